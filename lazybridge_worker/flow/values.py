@@ -1,0 +1,105 @@
+"""What goes into a stage and what comes out. Both travel as JSON that leaves defaults out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+ROW = "row"  # the `origin` of a prompt that is the run's own task
+
+
+class Usage(NamedTuple):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = 0.0  # None where a price is unknown
+    calls: int = 0  # replies from a model
+
+    @staticmethod
+    def total(usages: Iterable[Usage]) -> Usage:
+        paid = [usage for usage in usages if usage is not FREE]
+        if not paid:
+            return FREE
+        inputs, outputs, costs, calls = zip(*paid, strict=True)
+        return Usage(sum(inputs), sum(outputs), None if None in costs else round(sum(costs), 12), sum(calls))
+
+
+FREE = Usage()
+
+
+class Failure(NamedTuple):
+    type: str
+    message: str
+    retryable: bool = False
+    stage: str = ""
+    redo: tuple[str, ...] = ()  # the checkpoints that a retry sets aside; KEY/ means all those inside a stage
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
+
+@dataclass(slots=True)
+class Prompt:
+    text: str
+    origin: str = ""  # the checkpoint whose text this is, so that the store keeps a reference and no copy
+    kind: str = ""  # the type that the text spells, as in Outcome
+    context: str = ""  # for the first stage that reads context
+    sources: str = ""  # for every stage
+    schema: str = ""  # for the last stage
+    history: list[list[str]] = field(default_factory=list)  # earlier turns, each [user, assistant]
+    data: Any = None  # JSON for one stage: named inputs, a tool loop's turns, what a predicate looks at
+
+    def after(self, outcome: Outcome, context_was_read: bool = True) -> Prompt:
+        """The hand-off: the next stage's prompt, given what the last one made of this one."""
+        if context_was_read:
+            return Prompt(outcome.text, outcome.key, outcome.kind, sources=self.sources)
+        return Prompt(outcome.text, outcome.key, outcome.kind, self.context, self.sources, history=self.history)
+
+    def extras(self) -> dict[str, Any]:
+        """All that shapes an answer, besides the text."""
+        if not (self.context or self.sources or self.schema or self.history or self.data):
+            return {}
+        return {name: value for name in ("context", "sources", "schema", "history", "data") if (value := getattr(self, name))}
+
+    def pack(self) -> dict[str, Any]:
+        return {"text": self.text, "origin": self.origin, "kind": self.kind, **self.extras()}
+
+
+@dataclass(slots=True)
+class Outcome:
+    text: str = ""
+    kind: str = ""  # names the type that the text is JSON for; empty for plain text
+    error: Failure | None = None
+    usage: Usage = FREE  # with that of the calls inside it
+    seconds: float = 0.0
+    model: str = ""
+    provider: str = ""
+    data: Any = None  # JSON for the node that asked: a reply's tool calls, a team's rounds
+    key: str = ""  # the checkpoint that holds this text, if one does
+
+    @staticmethod
+    def failed(kind: str, message: str, stage: str = "", redo: Iterable[str] = (), text: str = "") -> Outcome:
+        return Outcome(text, error=Failure(kind, message, False, stage, tuple(redo)))
+
+    def pack(self) -> dict[str, Any]:
+        packed: dict[str, Any] = {"text": self.text, "seconds": self.seconds}
+        if self.kind:
+            packed["kind"] = self.kind
+        if self.error:
+            packed["error"] = tuple(self.error)
+        if self.usage is not FREE:
+            packed["usage"] = tuple(self.usage)
+        if self.model:
+            packed["model"], packed["provider"] = self.model, self.provider
+        if self.data is not None:
+            packed["data"] = self.data
+        return packed
+
+    @staticmethod
+    def unpack(packed: dict[str, Any], key: str = "") -> Outcome:
+        outcome = Outcome(**packed, key=key)
+        if outcome.error:
+            outcome.error = Failure(*outcome.error[:4], tuple(outcome.error[4]))
+        if outcome.usage is not FREE:
+            outcome.usage = Usage(*outcome.usage)
+        return outcome

@@ -1,0 +1,52 @@
+"""Settings and secrets, from the environment or from `.env` in the working directory."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+from dotenv import dotenv_values
+
+from lazybridge_worker.errors import UsageError
+
+SECRET_NAME = re.compile(r"(?i)api_?key|secret|password|(auth|access|hf|github)_token")
+URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/\s]+@")
+SHORTEST_SECRET = 8
+
+_secrets: set[str] = set()
+
+
+@cache
+def _dotenv(folder: str) -> dict[str, str | None]:
+    return dotenv_values(Path(folder, ".env"), encoding="utf-8-sig")
+
+
+def setting(name: str) -> str | None:
+    return (os.environ.get(name) or _dotenv(os.getcwd()).get(name) or "").strip() or None
+
+
+def number(name: str, default: float) -> float:
+    value = setting(name)
+    try:
+        return default if value is None else float(value)
+    except ValueError:
+        raise UsageError(f"{name} is {value!r}. Set it to a number, or unset it.") from None
+
+
+def switch(name: str, default: bool) -> bool:
+    value = setting(name)
+    return default if value is None else value.lower() not in ("0", "false", "no", "off")
+
+
+def keep_secret(value: str) -> None:
+    """Have `redact` hide a secret that did not come from the environment."""
+    _secrets.add(value)
+
+
+def redact(text: str) -> str:
+    """The text without API keys or the passwords of URLs."""
+    named = {**_dotenv(os.getcwd()), **os.environ}
+    for secret in _secrets.union(value for name, value in named.items() if value and SECRET_NAME.search(name)):
+        if len(secret) >= SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return URL_PASSWORD.sub(r"\1:***@", text)
