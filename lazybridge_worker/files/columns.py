@@ -1,0 +1,39 @@
+"""Column names, which match whatever their case and outer spaces."""
+
+from collections.abc import Iterable, Sequence
+
+from lazybridge_worker.errors import UsageError
+
+PROMPT = "prompt"
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def listed(names: Iterable[str]) -> str:
+    """Names for a one-line message. A misread header can hold whole prompts, so long ones are shortened."""
+    return ", ".join(repr(name if len(name) <= 60 else name[:57] + "...") for name in names)
+
+
+def find_column(columns: Sequence[str], name: str) -> str:
+    matches = [column for column in columns if folded(column) == folded(name)]
+    if not matches:
+        raise UsageError(f"No column is called {name!r}. The columns are {listed(columns)}.")
+    if len(matches) > 1:
+        raise UsageError(f"Several columns match {name!r}: {listed(matches)}. Rename all but one.")
+    return matches[0]
+
+
+def prompt_column(columns: Sequence[str], asked: str | None) -> str:
+    """The column that was asked for, else the only one, else the one called prompt."""
+    if asked is not None:
+        return find_column(columns, asked)
+    if len(columns) == 1:
+        return columns[0]
+    if PROMPT not in map(folded, columns):
+        raise UsageError(
+            f"Which column holds the prompt? The columns are {listed(columns)}. "
+            "Choose one with --column (column= in Python)."
+        )
+    return find_column(columns, PROMPT)

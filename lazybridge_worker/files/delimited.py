@@ -1,0 +1,85 @@
+"""CSV and TSV, with whichever usual separator the file has."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from statistics import mode
+from typing import NamedTuple, TextIO
+
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.files.columns import listed
+from lazybridge_worker.files.rows import MAX_ROW_BYTES, Row, check_size
+from lazybridge_worker.files.tables import Cells, Header, Line, find_header, head_of, named_rows
+from lazybridge_worker.files.text import lines
+
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\x1f"  # the csv module needs one, and prompts do not hold this
+_FENCE = "```"
+
+
+class Layout(NamedTuple):
+    separator: str
+    head: list[Line]
+    header: Header
+
+
+def _grid(text: TextIO, separator: str, strict: bool, spaced: bool = False) -> Iterator[tuple[int, Cells]]:
+    """Each record, with the number of the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    reader = csv.reader(lines(text), delimiter=separator, strict=strict, skipinitialspace=spaced)
+    number = 1
+    try:
+        for cells in reader:
+            if reader.line_num > number:  # single lines are already measured
+                check_size("".join(cells), "the row on line", number)
+            yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        if not strict and number > 1:  # a wrong separator, on trial, can take any quote for an opening one
+            return
+        if "limit" in str(error):
+            problem = f"is over the limit of {MAX_ROW_BYTES >> 20} MB a row, or has an unclosed quote"
+        else:
+            problem = "has an unclosed quote, or text after a closing quote"
+        raise UsageError(
+            f'the row on line {number} {problem}. Put the whole cell in quotes, and write a quote inside it as "".'
+        ) from None
+
+
+def find_layout(text: TextIO, wanted: Sequence[str], usual_separator: str = ",") -> Layout | None:
+    """The separator that reveals the wanted names, or else the most columns. None for a file with no cells."""
+    layouts = []
+    for separator in dict.fromkeys(usual_separator + _SEPARATORS):
+        head = head_of(_grid(text, separator, strict=False))
+        if not head:
+            return None
+        layouts.append(Layout(separator, head, find_header(head, wanted)))
+    return max(layouts, key=_fit)
+
+
+def _fit(layout: Layout) -> tuple[int, bool, int, int]:
+    columns = len(layout.header.line.cells)
+    usual_columns = mode(len(line.cells) for line in reversed(layout.head))
+    return layout.header.matches, columns > 1 and columns == usual_columns, columns, usual_columns
+
+
+def read_delimited(text: TextIO, wanted: Sequence[str], usual_separator: str = ",") -> Iterator[Row]:
+    layout = find_layout(text, wanted, usual_separator)
+    if layout is None:
+        return
+    separator, head, (header, matches) = layout
+    if len(header.cells) == 1:
+        if matches:  # surely the only column, so a comma below it is part of the prompt
+            separator = _NO_SEPARATOR
+        elif len(header.cells[0].split()) > 2 or header.cells[0].rstrip().endswith((".", "?", "!")):
+            raise UsageError(
+                f"line {header.number}, {listed(header.cells)}, may be a prompt, a title or a header. "
+                "Put a line saying prompt above the prompts, or name their column with --column."
+            )
+    # A header like "id, prompt" shows that the space belongs to the separator.
+    spaced = header.is_prose and all(name.startswith(" ") and name == name.rstrip() for name in header.cells[1:])
+    grid = _grid(text, separator, strict=True, spaced=spaced)
+    if spaced:
+        header = header._replace(cells=[name.lstrip() for name in header.cells])
+    if head[0].cells[0].startswith(_FENCE):  # pasted from a chat: the closing fence is no row to pay for
+        grid = (record for record in grid if record[1] != [_FENCE])
+    yield from named_rows(grid, header, "line", "")

@@ -1,0 +1,103 @@
+"""Checking where results go, and putting them there whole or not at all."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import BinaryIO
+from uuid import uuid4
+
+from lazybridge_worker.errors import LazyBridgeError, UsageError
+from lazybridge_worker.files.extras import require_extra
+from lazybridge_worker.files.parquet import write_parquet
+from lazybridge_worker.files.plain_writers import write_delimited, write_json, write_jsonl
+from lazybridge_worker.files.rows import Row
+from lazybridge_worker.files.xlsx import write_xlsx
+
+_WRITERS: dict[str, Callable[[BinaryIO, Sequence[str], Iterable[Row]], None]] = {
+    ".jsonl": write_jsonl,
+    ".ndjson": write_jsonl,
+    ".json": write_json,
+    ".csv": partial(write_delimited, separator=","),
+    ".tsv": partial(write_delimited, separator="\t"),
+    ".xlsx": write_xlsx,
+    ".parquet": write_parquet,
+}
+
+
+def check_output(path: str | os.PathLike[str], input_path: str | os.PathLike[str] | None) -> None:
+    """Raise UsageError now, before any spend, if results could not or should not be written to `path`."""
+    if path == "-":
+        return
+    try:
+        problem = _obstacle(Path(path), input_path)
+    except OSError as error:
+        problem = f"{error.strerror}. Choose another path."
+    if problem:
+        raise UsageError(f"Cannot write {os.fspath(path)!r}: {problem}")
+
+
+def _obstacle(path: Path, input_path: str | os.PathLike[str] | None) -> str | None:
+    if path.is_dir():
+        return "it is a directory. Name a file in it, such as results.jsonl."
+    if path.suffix.lower() not in _WRITERS:
+        return f"its format is unknown. End the name with one of {', '.join(_WRITERS)}."
+    require_extra(path.suffix.lower())
+    folder = Path(os.path.realpath(path)).parent
+    if not folder.is_dir():
+        return f"the folder {str(folder)!r} does not exist. Create it first."
+    if path.exists():
+        if input_path is not None and _is_input(path, input_path):
+            return "it is the input, which results never overwrite. Choose another name."
+        if not path.is_file() or not os.access(path, os.W_OK):
+            return "it is read-only or not an ordinary file. Choose another name."
+    TemporaryFile(dir=folder).close()  # only trying shows that a folder takes files
+    return None
+
+
+def _is_input(path: Path, input_path: str | os.PathLike[str]) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.stat(sys.stdin.fileno() if input_path == "-" else input_path))
+    except OSError:  # an input that is gone cannot be overwritten
+        return False
+
+
+def write_records(path: str | os.PathLike[str], columns: Sequence[str], records: Iterable[Row]) -> None:
+    """Stream `records` to a file in the format of its extension, or as JSONL to standard output for "-"."""
+    if path == "-":
+        sys.stdout.flush()
+        write_jsonl(sys.stdout.buffer, columns, records)
+        sys.stdout.buffer.flush()
+        return
+    check_output(path, None)
+    try:
+        with _replacing(Path(os.path.realpath(path))) as file:
+            _WRITERS[Path(path).suffix.lower()](file, columns, records)
+    except OSError as error:
+        raise LazyBridgeError(
+            f"Cannot write {os.fspath(path)!r}: {error.strerror or error}. Put that right, then export again."
+        ) from error
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    draft = path.with_name(f".{uuid4().hex}.partial")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)  # results that were made private stay so
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # the rename itself must survive a power cut
+    finally:
+        os.close(folder)

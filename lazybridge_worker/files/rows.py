@@ -1,0 +1,47 @@
+"""What every reader's rows have in common: JSON values, and a limit on their size."""
+
+import math
+from base64 import b64encode
+from collections.abc import Iterable
+from datetime import date, time
+from typing import Any
+
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.files.columns import listed
+
+Row = dict[str, Any]
+
+MAX_ROW_BYTES = 16 * 1024 * 1024
+
+
+def check_size(text: str, place: str, number: int) -> None:
+    # A character is at most four bytes, which spares nearly every row the encoding.
+    if len(text) * 4 > MAX_ROW_BYTES and len(text.encode(errors="surrogatepass")) > MAX_ROW_BYTES:
+        raise UsageError(f"{place} {number} is over the limit of {MAX_ROW_BYTES >> 20} MB a row. Shorten or split it.")
+
+
+def check_distinct(names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise UsageError(f"two columns are called {listed([name])}. Rename one.")
+        seen.add(name)
+
+
+def json_value(value: Any) -> Any:
+    """The JSON value nearest to a typed cell."""
+    match value:
+        case None | str() | int():
+            return value
+        case float():
+            return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+        case date() | time():
+            return value.isoformat()
+        case bytes():
+            return b64encode(value).decode()
+        case list() | tuple():
+            return [json_value(item) for item in value]
+        case dict():
+            return {key: json_value(item) for key, item in value.items()}
+        case _:
+            return str(value)

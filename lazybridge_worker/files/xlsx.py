@@ -1,0 +1,123 @@
+"""Excel workbooks, in and out."""
+
+import re
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from datetime import datetime, time
+from typing import Any, BinaryIO
+from zipfile import BadZipFile
+
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.files.cells import cell_text, surveyed
+from lazybridge_worker.files.rows import Row, check_size, json_value
+from lazybridge_worker.files.tables import Cells, find_header, head_of, named_rows
+
+MAX_CELL_CHARACTERS = 32_767
+MAX_SHEET_ROWS = 1_048_576
+_MAX_EXACT_INTEGER = 10**15 - 1  # Excel keeps 15 digits
+
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+# The format spells a carriage return _x000D_, so text that looks like such a code needs its underscore spelled too.
+_NEEDS_CODE = re.compile("\r|_(?=x[0-9A-Fa-f]{4}[_\r])")
+_CODE = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
+
+
+def read_xlsx(file: BinaryIO, wanted: Sequence[str]) -> Iterator[Row]:
+    """The rows of the first visible sheet that has the wanted columns, or else any cells."""
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        with closing(book):
+            tables = [
+                (sheet, find_header(head, wanted))
+                for sheet in book.worksheets
+                if sheet.sheet_state == "visible" and (head := head_of(_grid(sheet)))
+            ]
+            if tables:
+                sheet, header = max(tables, key=lambda table: table[1].matches)
+                yield from named_rows(_grid(sheet), header.line, "row", None)
+    except UsageError:
+        raise
+    except (BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError):
+        raise UsageError("it is not a readable workbook. Save it again as .xlsx, with no password.") from None
+
+
+def _grid(sheet: Any) -> Iterator[tuple[int, Cells]]:
+    sheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
+    for number, values in enumerate(sheet.values, 1):
+        cells = [_read_cell(value) for value in values]
+        check_size("".join(map(str, cells)), "row", number)
+        yield number, cells
+
+
+def _read_cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return _CODE.sub(lambda match: chr(int(match[1], 16)), value)
+    if isinstance(value, datetime) and value.time() == time.min:  # how a workbook stores a plain date
+        value = value.date()
+    return json_value(value)
+
+
+def write_xlsx(file: BinaryIO, columns: Sequence[str], records: Iterable[Row]) -> None:
+    """What does not fit a cell continues in the next columns, and what does not fit a sheet on the next sheet."""
+    import openpyxl
+    from openpyxl.cell import WriteOnlyCell
+
+    book = openpyxl.Workbook(write_only=True)
+    spans = [1] * len(columns)
+
+    def note(position: int, pieces: Cells) -> None:
+        spans[position] = max(spans[position], len(pieces))
+
+    def append(sheet: Any, row: Iterable[Cells]) -> None:
+        values = [value for pieces, span in zip(row, spans, strict=True) for value in _padded(pieces, span)]
+        cells = [WriteOnlyCell(sheet, value) for value in values]
+        for cell in cells:
+            if cell.data_type in ("f", "e"):  # text that was taken for a formula or an error
+                cell.data_type, cell.quotePrefix = "s", True
+        sheet.append(cells)
+
+    def new_sheet(title: str) -> Any:
+        sheet = book.create_sheet(title)
+        sheet.freeze_panes = "A2"
+        append(sheet, map(_headings, columns, spans))
+        return sheet
+
+    with surveyed(([_pieces(record.get(column)) for column in columns] for record in records), note) as rows:
+        sheet = new_sheet("Results")
+        for index, row in enumerate(rows):
+            full_sheets, position = divmod(index, MAX_SHEET_ROWS - 1)
+            if full_sheets and not position:
+                sheet = new_sheet(f"Results {full_sheets + 1}")
+            append(sheet, row)
+    book.save(file)
+
+
+def _padded(pieces: Cells, span: int) -> Cells:
+    return pieces + [None] * (span - len(pieces))
+
+
+def _headings(column: str, span: int) -> Cells:
+    return [_coded(cell_text(f"{column} (part {n + 1})" if n else column, _NOT_IN_XML)) for n in range(span)]
+
+
+def _coded(text: str) -> str:
+    return _NEEDS_CODE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+
+
+def _pieces(value: Any) -> Cells:
+    """The cells that one value needs."""
+    if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) <= _MAX_EXACT_INTEGER):
+        return [value]
+    text, start, pieces = cell_text(value, _NOT_IN_XML), 0, []
+    while piece := text[start : start + MAX_CELL_CHARACTERS]:
+        # An emoji counts as two characters and a code as seven.
+        while (excess := len(_coded(piece).encode("utf-16-le")) // 2 - MAX_CELL_CHARACTERS) > 0:
+            piece = piece[: -max(1, excess // 7)]
+        pieces.append(_coded(piece))
+        start += len(piece)
+    return pieces
