@@ -28,6 +28,7 @@ import uvloop
 
 from lazybridge_worker import codec
 from lazybridge_worker.errors import LazyBridgeError, UsageError
+from lazybridge_worker.models.clients import allow_many_connections
 from lazybridge_worker.testing.standin_dialects import APIS, Answer, Json, Question, read_question
 
 Account = Literal["good", "empty", "revoked", "down"]
@@ -244,6 +245,7 @@ class StandIn:
 
 async def serve(port: int, behaviour: Behaviour) -> None:
     parent = os.getppid()
+    allow_many_connections()
     listener = await asyncio.start_server(Server(behaviour).converse, HOST, port, backlog=8192)
     print(f"http://{HOST}:{listener.sockets[0].getsockname()[1]}", flush=True)
     while os.getppid() == parent:

@@ -86,7 +86,7 @@ def _message(model: str, answer: Answer) -> Json:
 
 
 def _message_events(message: Json) -> Iterator[Json]:
-    so_far = {"content": [], "stop_reason": None, "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1}}
+    so_far: Json = {"content": [], "stop_reason": None, "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1}}
     yield {"type": "message_start", "message": message | so_far}
     for index, block in enumerate(message["content"]):
         if block["type"] == "text":

@@ -1,0 +1,129 @@
+"""One official SDK client for each API, address and key. The SDKs are slow to import, so that waits for a call."""
+
+import json
+import os
+import resource
+from base64 import b64encode
+from collections.abc import AsyncGenerator
+from importlib import import_module
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+import orjson
+
+from lazybridge_worker.models import faults
+from lazybridge_worker.models.dialect import Dialect, Json
+from lazybridge_worker.models.providers import BY_NAME, Address, public_url, serves
+
+MAX_CONNECTIONS = 10_000
+CONNECT_SECONDS = 30
+
+
+class Client:
+    """Bytes in and bytes out: the SDKs' typed layer costs CPU and rejects what compatible servers send."""
+
+    def __init__(self, dialect: Dialect, address: Address) -> None:
+        import aiohttp
+        import httpx2
+
+        allow_many_connections()
+        sdk, url = import_module(dialect.sdk), address.url
+        self._sdk = (sdk.AsyncAnthropic if dialect.sdk == "anthropic" else sdk.AsyncOpenAI)(
+            api_key=address.key,
+            base_url=public_url(url),
+            default_headers=_headers(dialect.sdk, address, sdk.Omit()),
+            default_query=dict(parse_qsl(url.query)),
+            max_retries=0,
+            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),  # the engine times the whole call
+            http_client=sdk.DefaultAioHttpClient(
+                limits=httpx2.Limits(max_connections=MAX_CONNECTIONS),
+                follow_redirects=False,  # a redirect could carry the key to another host
+            ),
+        )
+        self._httpx = httpx2
+        self._path, self._address = dialect.path, address
+        self._refusal = sdk.APIStatusError
+        self._breakdowns = (sdk.APIError, httpx2.HTTPError, aiohttp.ClientError, OSError)
+
+    async def fetch(self, body: Json) -> bytes:
+        content: bytes = (await self._post(body, stream=False)).content
+        return content
+
+    async def stream(self, body: Json) -> AsyncGenerator[str]:
+        """The data of each server-sent event."""
+        response = await self._post(body, stream=True)
+        try:
+            async for event in self._httpx.EventSource(response, max_event_size=None):
+                if event.data and event.data != "[DONE]":
+                    yield event.data
+        except self._breakdowns as error:
+            raise faults.from_connection(error, self._address) from None
+        finally:
+            await response.aclose()
+
+    async def close(self) -> None:
+        await self._sdk.close()
+
+    async def _post(self, body: Json, stream: bool) -> Any:
+        try:
+            return await self._sdk.post(self._path, cast_to=self._httpx.Response, content=_encode(body), stream=stream)
+        except self._refusal as error:
+            reply = error.response
+            raise faults.from_status(
+                reply.status_code, reply.content, reply.headers, body["model"], self._address
+            ) from None  # the SDK's error may quote the key
+        except self._breakdowns as error:
+            raise faults.from_connection(error, self._address) from None
+
+
+def _headers(vendor: str, address: Address, omit: object) -> Json:
+    headers: Json = {}
+    if not serves(BY_NAME[vendor], address.url):
+        # The SDKs take extra headers from the environment. They may be credentials, and are for the vendor alone.
+        lines = os.environ.get(f"{vendor.upper()}_CUSTOM_HEADERS", "").splitlines()
+        names = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        headers = dict.fromkeys([*names, "OpenAI-Organization", "OpenAI-Project"], omit)
+        headers |= {"X-Api-Key": address.key} if vendor == "anthropic" else {"Authorization": f"Bearer {address.key}"}
+    if address.url.username:
+        login = unquote(f"{address.url.username}:{address.url.password or ''}")
+        headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+    return headers
+
+
+def _encode(body: Json) -> bytes:
+    try:
+        return orjson.dumps(body)
+    except TypeError:  # a lone surrogate, which providers refuse even as an escape
+        text = json.dumps(body, ensure_ascii=False)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+
+def allow_many_connections() -> None:
+    """Each call in flight is an open file, and a shell often allows 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, MAX_CONNECTIONS)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+_clients: dict[tuple[str, Address], Client] = {}
+_inherited: list[Client] = []
+
+
+def client_for(dialect: Dialect, address: Address) -> Client:
+    key = dialect.name, address
+    return _clients.get(key) or _clients.setdefault(key, Client(dialect, address))
+
+
+async def close_clients() -> None:
+    """Await this on the loop that made the calls. A later call opens a new client."""
+    while _clients:
+        await _clients.popitem()[1].close()
+
+
+def _forget_clients() -> None:
+    _inherited.extend(_clients.values())  # collecting them would close connections that the parent is using
+    _clients.clear()
+
+
+os.register_at_fork(after_in_child=_forget_clients)

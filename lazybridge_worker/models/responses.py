@@ -1,0 +1,94 @@
+"""OpenAI's Responses API, with nothing stored on OpenAI's side."""
+
+import re
+
+from lazybridge_worker import codec
+from lazybridge_worker.models.base import Request, ToolCall
+from lazybridge_worker.models.dialect import (
+    Dialect,
+    Json,
+    Options,
+    Stop,
+    Tokens,
+    Turn,
+    conversation,
+    effort,
+    tool_choice,
+    without_none,
+)
+
+NEVER_REASONS = re.compile(r"(ft:)?(gpt-[34]|chatgpt)|.*-chat")
+LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class Responses(Dialect):
+    name = "responses"
+    path = "/responses"
+
+    def body(self, options: Options, request: Request, streamed: bool) -> Json:
+        items = conversation(request)
+        for said, results in request.exchanges:
+            items += said
+            items += [{"type": "function_call_output", "call_id": r.id, "output": r.text} for r in results]
+        body: Json = {
+            "model": options.model,
+            "instructions": request.system or None,
+            "input": items,
+            "store": False,
+            "temperature": options.temperature,
+            "max_output_tokens": options.max_tokens,
+            "stream": streamed or None,
+        }
+        if options.thinking or (options.thinking is False and not NEVER_REASONS.match(options.model)):
+            body["reasoning"] = {"effort": effort(options.thinking)}
+        if request.tools or request.web_search:
+            tools = [{"type": "function", **tool._asdict(), "strict": False} for tool in request.tools]
+            body["tools"] = [*tools, {"type": "web_search"}] if request.web_search else tools
+            choice = tool_choice(options, request)
+            named = choice not in ("auto", "required", "none")
+            body["tool_choice"] = {"type": "function", "name": choice} if named else choice
+        if request.tools and not NEVER_REASONS.match(options.model):
+            body["include"] = ["reasoning.encrypted_content"]  # unstored, reasoning can only travel with the turn
+        if request.cache:
+            body["prompt_cache_key"] = codec.digest(request.system)
+        return without_none(body)
+
+    def read(self, reply: Json) -> Turn:
+        items = reply["output"]
+        parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+        calls = [
+            ToolCall(item["call_id"], item["name"], item["arguments"])
+            for item in items
+            if item["type"] == "function_call"
+        ]
+        return Turn(
+            "".join(part.get("text") or part.get("refusal") or "" for part in parts),
+            _tokens(reply["usage"], items) if reply.get("usage") else None,
+            calls,
+            items if calls else None,
+            _stop(reply, parts),
+        )
+
+    def text_in(self, event: Json) -> str | None:
+        return event["delta"] if event["type"] in ("response.output_text.delta", "response.refusal.delta") else None
+
+    def assemble(self, events: list[Json]) -> Json | None:
+        return next((event["response"] for event in reversed(events) if event["type"] in LAST_EVENTS), None)
+
+
+def _stop(reply: Json, parts: list[Json]) -> Stop | None:
+    if reply.get("status", "completed") != "completed":
+        return "filtered" if (reply.get("incomplete_details") or {}).get("reason") == "content_filter" else "truncated"
+    return "filtered" if any(part["type"] == "refusal" for part in parts) else None
+
+
+def _tokens(usage: Json, items: list[Json]) -> Tokens:
+    details = usage.get("input_tokens_details") or {}
+    actions = [item.get("action") or {} for item in items if item["type"] == "web_search_call"]
+    return Tokens(
+        usage["input_tokens"],
+        usage["output_tokens"],
+        details.get("cached_tokens") or 0,
+        details.get("cache_write_tokens") or 0,
+        sum(action.get("type", "search") == "search" for action in actions),  # opening a page is not a search
+    )
