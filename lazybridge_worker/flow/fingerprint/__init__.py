@@ -103,7 +103,9 @@ class _Description:
             case FunctionType():  # a library's, though it may be a decorator around the user's
                 held = [*map(content_of, value.__closure__ or ()), *vars(value).get("registry", {}).values()]
                 own = [each for each in held if isinstance(each, FunctionType) and is_own(each)]
-                return self.each([vars(value).get("__wrapped__") or name_of(value), *own])
+                inner = inspect.unwrap(value)
+                is_library = isinstance(inner, FunctionType) and not is_own(inner)
+                return self.each([name_of(value) if is_library else vars(value)["__wrapped__"], *own])
             case type():
                 return self.own_class(value)
             case ModuleType() if is_own(value):  # used whole, as in `getattr(prompts, name)`
