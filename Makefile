@@ -1,0 +1,50 @@
+# Needs only make and Python 3.11 or later. Each target installs what it uses into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PACKAGE := .venv/.package-installed
+TOOLS := .venv/.tools-installed
+
+.PHONY: help demo test lint format bench chaos lock
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+
+demo: $(PACKAGE) ## Run the demonstration, which needs no API key
+	$(BIN)/python examples/demo.py
+
+test: $(TOOLS) ## Run the tests; ARGS="-k name" picks some
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+lint: $(TOOLS) ## Check style, formatting, types and the layers of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(TOOLS) ## Sort imports and format the code
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+bench: $(TOOLS) ## Measure throughput
+	$(BIN)/python -m tests.bench $(ARGS)
+
+chaos: $(TOOLS) ## Run batches while workers and servers are killed
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+lock: | $(BIN)/python ## Bring requirements-dev.txt into line with pyproject.toml; ARGS=--upgrade takes newer versions
+	$(INSTALL) uv
+	echo "-e ." | $(BIN)/uv pip compile - --group dev --universal --python-version 3.11 --quiet --no-annotate \
+		--no-emit-package lazybridge-worker --custom-compile-command "make lock" -o requirements-dev.txt $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+$(PACKAGE): pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+$(TOOLS): pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(INSTALL) --requirement requirements-dev.txt --editable .
+	@touch $@ $(PACKAGE)
