@@ -1,0 +1,261 @@
+"""Odd replies and refusals, from a scripted server."""
+
+import asyncio
+import json
+import time
+import traceback
+from email.utils import formatdate
+
+import pytest
+from aiohttp import web
+
+from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError
+from lazybridge_worker.flow.values import Usage
+from lazybridge_worker.models.base import Exchange, Request, ToolResult, ToolSpec
+from lazybridge_worker.models.clients import close_clients
+from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.testing.standin_dialects import server_sent
+
+CLAUDE, GPT, GEMINI = "claude-haiku-4-5", "gpt-5", "gemini-2.5-flash"
+USAGE = {"input_tokens": 10, "output_tokens": 5}
+HELLO = {"choices": [{"message": {"content": "hello"}, "finish_reason": "stop"}]}
+TOOLS = [ToolSpec("find", "Finds.", {"type": "object"})]
+
+
+class Script:
+    def __init__(self, run):
+        self.run = run
+
+    async def handle(self, request):
+        self.headers, self.query, self.body = request.headers, request.query, await request.json()
+        return self.response
+
+    def ask(self, engine, reply, request=None, status=200, headers=None):
+        body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+        self.response = web.Response(body=body, status=status, headers=headers, content_type="application/json")
+        return self.run((LLMEngine(engine) if isinstance(engine, str) else engine).complete(request or Request("x")))
+
+    def stream(self, model, events):
+        self.response = web.Response(body=b"".join(map(server_sent, events)), content_type="text/event-stream")
+        return self.run(LLMEngine(model).complete(Request("x"), len))
+
+    def fault(self, *arguments, **options):
+        with pytest.raises(StageError) as caught:
+            self.ask(*arguments, **options)
+        return caught.value
+
+
+@pytest.fixture(scope="module")
+def running():
+    async def listen(script):
+        server = web.ServerRunner(web.Server(script.handle))
+        await server.setup()
+        await web.TCPSite(server, "127.0.0.1", 0).start()
+        return server
+
+    with asyncio.Runner() as runner:
+        script = Script(runner.run)
+        server = runner.run(listen(script))
+        script.url = f"http://127.0.0.1:{server.addresses[0][1]}"
+        yield script
+        runner.run(close_clients())
+        runner.run(server.cleanup())
+
+
+@pytest.fixture
+def script(running, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for vendor in ("OPENAI", "ANTHROPIC", "GEMINI"):
+        monkeypatch.setenv(f"{vendor}_BASE_URL", running.url)
+        monkeypatch.setenv(f"{vendor}_API_KEY", f"secret-of-{vendor}")
+    return running
+
+
+def error(message, **fields):
+    return {"error": {"message": message, **fields}}
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "fault", "kind"),
+    [
+        (402, error("Pay up"), AccountFault, "InsufficientQuota"),
+        (400, [error("API key not valid.", code=400)], AccountFault, "AuthenticationError"),
+        (403, error("Not in your region"), AccountFault, "PermissionDeniedError"),
+        (403, error("Your input was flagged by moderation"), StageError, "BadRequestError"),
+        (404, {"detail": "Not Found"}, AccountFault, "NotFoundError"),
+        (400, error("Model Not Exist"), AccountFault, "NotFoundError"),
+        (400, error("Only the default is allowed", param="temperature"), AccountFault, "UnsupportedSetting"),
+        (400, error("`temperature` is deprecated for this model."), AccountFault, "UnsupportedSetting"),
+        (400, {"error": "llama does not support tools"}, AccountFault, "UnsupportedSetting"),
+        (400, error("max_tokens: 99999 > 64000"), AccountFault, "UnsupportedSetting"),
+        (400, error("'max_tokens' plus your input is over the context length"), StageError, "BadRequestError"),
+        (400, error("Invalid prompt: 'what temperature is safe?'"), StageError, "BadRequestError"),
+        (413, b"<html>\nToo big\xff\n</html>", StageError, "BadRequestError"),
+        (429, error("Request too large for gpt-5 on tokens per min"), StageError, "BadRequestError"),
+        (429, [error("You exceeded your current quota, check your billing", code=429)], RateLimited, "RateLimitError"),
+        (408, b"", PassingFault, "APIStatusError"),
+        (409, b"", PassingFault, "APIStatusError"),
+        (529, error("Overloaded"), PassingFault, "InternalServerError"),
+        (200, error("Upstream failed", code=502), PassingFault, "InternalServerError"),
+        (200, error("Pay up", code=402), AccountFault, "InsufficientQuota"),
+        (200, error("Not this one", code="invalid_prompt"), StageError, "BadRequestError"),
+        (200, b'{"half": "writ', PassingFault, "InvalidReply"),
+        (200, b"null", PassingFault, "InvalidReply"),
+        (200, {"choices": []}, PassingFault, "InvalidReply"),
+    ],
+)
+@pytest.mark.parametrize("model", [CLAUDE, GPT])
+def test_refusals_are_sorted_by_who_must_act(script, model, status, body, fault, kind):
+    raised = script.fault(model, body, status=status)
+    assert (type(raised), raised.kind) == (fault, kind)
+    assert "\n" not in str(raised)
+
+
+@pytest.mark.parametrize(
+    ("headers", "expected"),
+    [
+        ({"retry-after": "7", "x-ratelimit-limit-requests": "60", "x-ratelimit-limit-tokens": "900"}, (7, 60, 900)),
+        ({"retry-after": "1", "retry-after-ms": "250", "anthropic-ratelimit-requests-limit": "50"}, (0.25, 50, None)),
+        ({"retry-after": "soon", "x-ratelimit-limit-requests": "0", "x-ratelimit-limit-tokens": "-1"}, (None,) * 3),
+        ({"retry-after": "inf"}, (None,) * 3),
+    ],
+)
+def test_a_rate_limit_carries_what_its_headers_state(script, headers, expected):
+    raised = script.fault(GPT, error("Slow down"), status=429, headers=headers)
+    assert (raised.retry_after_seconds, raised.rpm, raised.tpm) == expected
+
+
+def test_retry_after_may_be_a_date(script):
+    raised = script.fault(GPT, b"", status=503, headers={"retry-after": formatdate(time.time() + 3600, usegmt=True)})
+    assert 3400 < raised.retry_after_seconds <= 3600
+
+
+def test_a_key_that_the_provider_quotes_is_not_in_the_error_or_its_traceback(script):
+    engine = LLMEngine(GPT, api_key="sk-very-private")
+    raised = script.fault(engine, error("Wrong key: sk-very-private"), status=401)
+    assert "Wrong key: ***" in str(raised)
+    assert "very-private" not in "".join(traceback.format_exception(raised)) + repr(engine)
+
+
+def test_a_replaced_key_is_used_after_the_old_one_is_refused(script, monkeypatch):
+    engine = LLMEngine(GEMINI)
+    script.fault(engine, error("No"), status=401)
+    monkeypatch.setenv("GEMINI_API_KEY", "replaced")
+    script.ask(engine, HELLO)
+    assert script.headers["authorization"] == "Bearer replaced"
+
+
+@pytest.mark.parametrize("provider", [None, "openai", "anthropic"])
+def test_another_server_gets_nothing_that_was_set_for_a_vendor(script, monkeypatch, provider):
+    for vendor in ("OPENAI", "ANTHROPIC", "GEMINI"):
+        monkeypatch.delenv(f"{vendor}_BASE_URL")
+        monkeypatch.setenv(f"{vendor}_CUSTOM_HEADERS", "X-Gate: secret\nauthorization: secret\nx-api-key: secret")
+    for name in ("OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "ANTHROPIC_AUTH_TOKEN"):
+        monkeypatch.setenv(name, "secret")
+    script.fault(LLMEngine("local", provider=provider, base_url=script.url), error("No"), status=401)
+    sent = str(list(script.headers.items()))
+    assert "no-key" in sent
+    assert "secret" not in sent
+
+
+def test_a_redirect_is_not_followed(script):
+    assert "answered 307" in str(script.fault(CLAUDE, b"", status=307, headers={"location": f"{script.url}/moved"}))
+
+
+def test_a_login_and_query_in_the_base_url_are_sent_but_never_shown(script):
+    engine = LLMEngine("local", base_url=script.url.replace("//", "//ann:open%20up@") + "/v1?token=hush")
+    shown = f"{script.fault(engine, b'', status=500)} {engine!r} {engine.endpoint} {engine.identity()}"
+    assert (script.headers["authorization"], script.query["token"]) == ("Basic YW5uOm9wZW4gdXA=", "hush")
+    assert not any(secret in shown for secret in ("ann:", "open%20up", "hush"))
+
+
+@pytest.mark.parametrize(
+    ("model", "reply"),
+    [
+        (CLAUDE, {"content": [], "stop_reason": "refusal", "usage": USAGE}),
+        (GPT, {"output": [], "status": "incomplete", "incomplete_details": {"reason": "content_filter"}}),
+        (GPT, {"output": [{"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}]}),
+        (GEMINI, {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}),
+    ],
+)
+def test_a_filtered_reply_is_a_failure(script, model, reply):
+    assert script.ask(model, reply).error.type == "FilteredReply"
+
+
+def test_a_reply_without_usage_has_an_unknown_cost(script):
+    assert script.ask(LLMEngine(GEMINI, price=(1, 1)), HELLO).usage == Usage(0, 0, None, 1)
+
+
+def test_cached_tokens_and_searches_are_priced(script):
+    usage = {"input_tokens": 1000, "output_tokens": 100, "cache_read_input_tokens": 2000}
+    usage |= {"cache_creation_input_tokens": 4000, "server_tool_use": {"web_search_requests": 2}}
+    reply = script.ask(CLAUDE, {"content": [], "stop_reason": "end_turn", "usage": usage})
+    assert reply.usage == Usage(7000, 100, pytest.approx(0.001 + 0.0005 + 0.0002 + 0.005 + 0.02), 1)
+
+    usage = {"input_tokens": 3000, "output_tokens": 100, "input_tokens_details": {"cached_tokens": 2000}}
+    output = [{"type": "web_search_call", "action": {"type": kind}} for kind in ("search", "open_page")]
+    reply = script.ask(GPT, {"output": output, "usage": usage})
+    assert reply.usage == Usage(3000, 100, pytest.approx(0.00125 + 0.001 + 0.00025 + 0.01), 1)
+
+
+def test_thinking_that_only_the_total_shows_is_billed(script):
+    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 115}
+    assert script.ask(GEMINI, HELLO | {"usage": usage}).usage.output_tokens == 105
+
+
+def test_a_paused_search_is_streamed_and_sent_back_with_its_signed_thinking(script):
+    def block(index, start, *deltas):
+        yield {"type": "content_block_start", "index": index, "content_block": start}
+        yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    events = [
+        {"type": "message_start", "message": {"usage": USAGE}},
+        {"type": "ping"},
+        *block(0, {"type": "thinking", "thinking": ""}, {"thinking": "h"}, {"thinking": "m"}, {"signature": "sig"}),
+        *block(1, search, {"partial_json": '{"query":'}, {"partial_json": '"q"}'}),
+        {"type": "message_delta", "delta": {"stop_reason": "pause_turn"}, "usage": {"input_tokens": None}},
+        {"type": "message_stop"},
+    ]
+    paused = script.stream(CLAUDE, events)
+    assert (paused.text, paused.tool_calls, paused.usage.input_tokens) == ("", (), 10)
+    request = Request("x", exchanges=[Exchange(paused.said, [])], web_search=True)
+    script.ask(CLAUDE, {"content": [], "stop_reason": "end_turn"}, request)
+    content = [{"type": "thinking", "thinking": "hm", "signature": "sig"}, search | {"input": {"query": "q"}}]
+    assert script.body["messages"][1:] == [{"role": "assistant", "content": content}]
+
+
+def test_openais_reasoning_is_carried_between_tool_turns(script):
+    output = [
+        {"type": "reasoning", "id": "r", "summary": [], "encrypted_content": "sealed"},
+        {"type": "function_call", "call_id": "c", "name": "find", "arguments": "{"},
+    ]
+    first = script.ask(GPT, {"output": output}, Request("x", tools=TOOLS))
+    assert script.body["include"] == ["reasoning.encrypted_content"]
+    script.ask(GPT, {"output": []}, Request("x", exchanges=[Exchange(first.said, [ToolResult("c", "bad", True)])]))
+    assert script.body["input"][1:] == [*output, {"type": "function_call_output", "call_id": "c", "output": "bad"}]
+
+
+def test_streamed_calls_that_share_an_index_stay_apart_and_keep_their_reasoning(script):
+    signed = {"extra_content": {"google": {"thought_signature": "sig"}}}
+    calls = [{"id": id, "function": {"name": "find", "arguments": "{}"}, **signed} for id in "ab"]
+    deltas = [{"reasoning_content": "h", "tool_calls": [call | {"index": 0}]} for call in calls]
+    reply = script.stream(GEMINI, [{"choices": [{"delta": delta, "finish_reason": "stop"}]} for delta in deltas])
+    assert reply.said == {"role": "assistant", "content": "", "tool_calls": calls, "reasoning_content": "hh"}
+
+
+@pytest.mark.parametrize(
+    ("model", "events"),
+    [
+        (CLAUDE, [{"type": "message_start", "message": {"usage": USAGE}}]),
+        (CLAUDE, [{"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}]),
+        (GPT, [{"type": "response.output_text.delta", "delta": "hal"}]),
+        (GPT, [{"type": "error", "code": "server_error", "message": "Oops"}]),
+        (GPT, [{"type": "response.failed", "response": error("Oops", code="server_error") | {"output": []}}]),
+        (GEMINI, [{"choices": [{"delta": {"content": "hal"}}]}]),
+        (GEMINI, [{"choices": [{"delta": {"content": "hal"}, "finish_reason": "error"}]}]),
+    ],
+)
+def test_a_stream_that_ends_early_or_in_an_error_is_a_passing_fault(script, model, events):
+    with pytest.raises(PassingFault):
+        script.stream(model, events)
