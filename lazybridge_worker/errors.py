@@ -57,3 +57,7 @@ class RateLimited(PassingFault):
 
 class AccountFault(StageError):
     """No row can succeed until a person acts: a revoked key, an empty account, an unknown model."""
+
+
+class StoreUnavailable(LazyBridgeError):
+    """The store cannot be reached or written just now. Nothing of the transaction was kept, or all of it was."""

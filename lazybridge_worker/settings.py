@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from dotenv import dotenv_values
 
 from lazybridge_worker.errors import UsageError
 
-SECRET_NAME = re.compile(r"(?i)api_?key|secret|password|(auth|access|hf|github)_token")
+SECRET_NAME = re.compile(r"(?i)(api_?key|(^|_)(secret(_\w*key)?|password)|(auth|access|hf|github)_token)$")
 URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/\s]+@")
 SHORTEST_SECRET = 8
 
@@ -43,10 +44,20 @@ def keep_secret(value: str) -> None:
     _secrets.add(value)
 
 
+def redactor() -> Callable[[str], str]:
+    """A quick `redact` for the secrets known now."""
+    named = {**_dotenv(os.getcwd()), **os.environ}
+    known = _secrets.union(value.strip() for name, value in named.items() if value and SECRET_NAME.search(name))
+    secrets = sorted((secret for secret in known if len(secret) >= SHORTEST_SECRET), key=len, reverse=True)
+
+    def hide(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, "***")
+        return URL_PASSWORD.sub(r"\1:***@", text) if "://" in text else text
+
+    return hide
+
+
 def redact(text: str) -> str:
     """The text without API keys or the passwords of URLs."""
-    named = {**_dotenv(os.getcwd()), **os.environ}
-    for secret in _secrets.union(value for name, value in named.items() if value and SECRET_NAME.search(name)):
-        if len(secret) >= SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return URL_PASSWORD.sub(r"\1:***@", text)
+    return redactor()(text)

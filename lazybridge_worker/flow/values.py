@@ -32,7 +32,7 @@ class Failure(NamedTuple):
     message: str
     retryable: bool = False
     stage: str = ""
-    redo: tuple[str, ...] = ()  # the checkpoints that a retry sets aside; KEY/ means all those inside a stage
+    redo: tuple[str, ...] = ()  # the checkpoints that a retry sets aside; "KEY/" takes those inside it too
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
@@ -59,7 +59,11 @@ class Prompt:
         """All that shapes an answer, besides the text."""
         if not (self.context or self.sources or self.schema or self.history or self.data):
             return {}
-        return {name: value for name in ("context", "sources", "schema", "history", "data") if (value := getattr(self, name))}
+        return {
+            name: value
+            for name in ("context", "sources", "schema", "history", "data")
+            if (value := getattr(self, name))
+        }
 
     def pack(self) -> dict[str, Any]:
         return {"text": self.text, "origin": self.origin, "kind": self.kind, **self.extras()}
@@ -76,6 +80,7 @@ class Outcome:
     provider: str = ""
     data: Any = None  # JSON for the node that asked: a reply's tool calls, a team's rounds
     key: str = ""  # the checkpoint that holds this text, if one does
+    guessed: bool = False  # stands in for a call that a dry run does not make
 
     @staticmethod
     def failed(kind: str, message: str, stage: str = "", redo: Iterable[str] = (), text: str = "") -> Outcome:

@@ -1,0 +1,169 @@
+"""The one result type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from lazybridge_worker.flow.payloads import decode, encode
+from lazybridge_worker.flow.values import Failure, Outcome
+
+
+class Round(NamedTuple):
+    """One member's turn in a team."""
+
+    number: int
+    agent: str
+    prompt: str
+    output: str
+
+
+@dataclass
+class Metadata:
+    """Totals for everything that went into a result. `cost_usd` is None if any price is unknown."""
+
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    latency_ms: float
+    model: str | None
+    provider: str | None
+    run_id: str | None
+    parsed: Any = None  # the typed output, if there is one
+    nested_input_tokens: int = 0  # always 0: the totals above hold it all, and adding these counts nothing twice
+    nested_output_tokens: int = 0
+    nested_cost_usd: float = 0.0
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __contains__(self, name: str) -> bool:
+        return vars(self).get(name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return vars(self).get(name, default)
+
+
+class Envelope:
+    def __init__(
+        self, task: str | None = None, payload: Any = None, error: Failure | None = None, context: str | None = None
+    ) -> None:
+        self.task, self.context, self.name = task, context, ""
+        self._outcome = Outcome(*encode(payload), error=error)
+        self._steps: Mapping[str, Outcome] = {}
+        self._run_id: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        outcome: Outcome,
+        task: str | None = None,
+        steps: Mapping[str, Outcome] | None = None,
+        name: str = "",
+        run_id: str | None = None,
+    ) -> Envelope:
+        envelope = cls(task)
+        envelope._outcome, envelope._steps, envelope.name, envelope._run_id = outcome, steps or {}, name, run_id
+        return envelope
+
+    @property
+    def error(self) -> Failure | None:
+        return self._outcome.error
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+    def text(self) -> str:
+        return self._outcome.text
+
+    @property
+    def output(self) -> str:
+        return self._outcome.text
+
+    @cached_property
+    def payload(self) -> Any:
+        """The text, or the typed value that it spells."""
+        return None if self.error and not self.output else decode(self.output, self._outcome.kind)
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        outcome = self._outcome
+        parsed = self.payload if outcome.kind else None
+        model, provider = outcome.model or None, outcome.provider or None
+        return Metadata(*outcome.usage[:3], outcome.seconds * 1000, model, provider, self._run_id, parsed)
+
+    @property
+    def steps(self) -> Steps:
+        return Steps(self._steps)
+
+    @property
+    def rounds(self) -> list[Round]:
+        data = self._outcome.data
+        return [Round(*fields) for fields in data.get("rounds", ())] if isinstance(data, dict) else []
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values: the output, each step or round, the totals, and the error if there is one."""
+        totals = {
+            name: value for name, value in asdict(self.metadata).items() if not name.startswith(("nested", "parsed"))
+        }
+        result: dict[str, Any] = {**_described(self._outcome), "metadata": totals}
+        result["steps"] = {name: {"name": name, **_described(step)} for name, step in self._steps.items()}
+        if rounds := self.rounds:
+            result["rounds"] = [turn._asdict() for turn in rounds]
+        return result
+
+    def __str__(self) -> str:
+        return self.output
+
+    def __repr__(self) -> str:
+        return f"Envelope(error={str(self.error)!r})" if self.error else f"Envelope(output={self.output!r})"
+
+
+def _described(outcome: Outcome) -> dict[str, Any]:
+    described: dict[str, Any] = {"output": outcome.text}
+    if outcome.kind:
+        described["parsed"] = decode(outcome.text, "json")
+    if error := outcome.error:
+        described["error"] = {"type": error.type, "message": error.message, "retryable": error.retryable}
+    return described
+
+
+class Steps(Mapping[str, Envelope]):
+    """Results by label. A nested step is `outer.inner`, and also just `inner` if no other has that name."""
+
+    def __init__(self, outcomes: Mapping[str, Outcome]) -> None:
+        self._outcomes = outcomes
+
+    def __getitem__(self, name: str) -> Envelope:
+        found = [name] if name in self._outcomes else [label for label in self if label.endswith(f".{name}")]
+        if len(found) != 1:
+            raise KeyError(f"{name!r} does not name one step. The steps are: {', '.join(found or self)}")
+        return Envelope.of(self._outcomes[found[0]], steps=_Under(self._outcomes, f"{found[0]}."), name=name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outcomes)
+
+    def __len__(self) -> int:
+        return len(self._outcomes)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+class _Under(Mapping[str, Outcome]):
+    """The steps inside one step, found only when asked for."""
+
+    def __init__(self, outcomes: Mapping[str, Outcome], prefix: str) -> None:
+        self._outcomes, self._prefix = outcomes, prefix
+
+    def __getitem__(self, label: str) -> Outcome:
+        return self._outcomes[self._prefix + label]
+
+    def __iter__(self) -> Iterator[str]:
+        return (label.removeprefix(self._prefix) for label in self._outcomes if label.startswith(self._prefix))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

@@ -1,0 +1,45 @@
+"""A whole pipeline as data: its nodes, its hash, and its stages by number."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lazybridge_worker.codec import digest
+from lazybridge_worker.flow.node import Node, Stage
+from lazybridge_worker.flow.planner import Planner
+from lazybridge_worker.flow.scope import DEFAULT_QUEUE, Scope, Setting
+from lazybridge_worker.flow.shapes import announced
+from lazybridge_worker.flow.values import ROW, Prompt
+from lazybridge_worker.flow.wrappers import Observe, OnQueue
+
+
+class Flow:
+    def __init__(self, name: str, node: Node) -> None:
+        self.name, self.node = name, node
+        self.nodes = list(walk(node))
+        self.stages = [node for node in self.nodes if isinstance(node, Stage)]
+        self.numbers = {stage: number for number, stage in enumerate(self.stages)}
+        self.queues = sorted({DEFAULT_QUEUE, *(node.queue for node in self.nodes if isinstance(node, OnQueue))})
+        self.hash = digest(name, node.signature, self.queues)[:16]
+        self.labels = list(dict.fromkeys(node.labels()))
+        self.calls_models = any(stage.model for stage in self.stages)
+        self.is_observed = any(isinstance(node, Observe) for node in self.nodes)
+        self.checked = False  # its engines have what they need
+
+    def planner(self, task: str, **setting: Any) -> Planner:
+        scope = Scope(Setting(**setting))
+        prompt = Prompt(task, ROW)
+        planning = (
+            announced(self.node, scope, prompt, self.name, True)
+            if scope.setting.observed
+            else self.node.plan(scope, prompt)
+        )
+        return Planner(planning, scope.trail)
+
+
+def walk(root: Node) -> Iterator[Node]:
+    """Every use of every node, so that the numbering follows from the flow's shape alone."""
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        waiting += node.children

@@ -1,0 +1,131 @@
+"""The two things that a node can ask of the planner, a call and a fork, and the leaf that makes calls.
+
+A node's `plan` is a generator with no effects: given the same outcomes it asks for the same calls. That is all
+that resuming needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from lazybridge_worker.codec import digest
+from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.flow.scope import DEFAULT_QUEUE, Scope
+from lazybridge_worker.flow.values import Outcome, Prompt
+
+MAX_DEPTH = 400  # nodes; a plain chain or parallel inside another adds two
+
+Planning: TypeAlias = "Generator[Call | Fork, Any, Outcome]"
+
+
+class Link(NamedTuple):
+    """A stage at its place in a run."""
+
+    stage: Stage
+    path: str
+    label: str
+    queue: str = DEFAULT_QUEUE
+
+    def key(self, seed: str, prompt: Prompt) -> str:
+        return seed + digest(self.path, self.stage.signature, prompt.text, prompt.extras())
+
+
+@dataclass(slots=True)
+class Call:
+    link: Link
+    prompt: Prompt
+    key: str
+    seconds_left: float | None
+    scope: Scope
+    then: Sequence[Link] = ()  # the stages known to follow, each given the text of the one before
+    streamed: int = 0
+
+    def hear(self, offset: int, text: str) -> None:
+        """Pass on a piece of the reply as it is written, unless an earlier piece was missed."""
+        if offset == self.streamed and text:
+            self.streamed += len(text)
+            self.scope.emit("text_delta", text, text=text, last=self.scope.setting.last)
+
+
+class Fork(NamedTuple):
+    """Run these side by side, `limit` at a time, and answer with their outcomes in order."""
+
+    lanes: Sequence[Planning]
+    limit: int | None
+
+
+class Node:
+    def __init__(self, *children: Node, shape: Any = None) -> None:
+        """`shape` is JSON for whatever, besides its children, decides what the node does."""
+        self.children = children
+        self.signature = digest(type(self).__name__, shape, [child.signature for child in children])
+        self.depth: int = 1 + max((child.depth for child in children), default=0)
+        self.reads_context: bool = any(child.reads_context for child in children)
+        self.inputs: tuple[str, ...] = children[0].inputs if children else ()  # named inputs wanted from a row
+        if self.depth > MAX_DEPTH:
+            raise PlanCompileError(
+                f"This composition is nested more than {MAX_DEPTH // 2} levels deep. "
+                "List stages side by side in one chain, which can be of any length."
+            )
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        raise NotImplementedError
+
+    def labels(self) -> list[str]:
+        """The steps whose results are kept, in declared order."""
+        labels: list[str] = []
+        for child in self.children:
+            labels += child.labels()
+        return labels
+
+
+class Stage(Node):
+    """A leaf: one Celery task and one checkpoint. Its signature is its fingerprint."""
+
+    model = ""  # set where the stage is a call to a model
+    runs_user_code = True
+
+    def plan(self, scope: Scope, given: Prompt, then: Sequence[Link] = ()) -> Planning:
+        link, setting = Link(self, scope.path, scope.label, scope.setting.queue), scope.setting
+        seconds_left = None if setting.deadline is None else setting.deadline - scope.trail.seconds
+        call = Call(link, given, link.key(setting.seed, given), seconds_left, scope, then)
+        watched = self.model and setting.watchers
+        if watched:
+            scope.emit("model_request", given.text, model=self.model, prompt=given.text, context=given.context)
+        outcome: Outcome = yield call
+        if error := outcome.error:
+            error = error._replace(stage=error.stage or link.label, redo=(*error.redo, call.key))
+            outcome = replace(outcome, error=error)
+        scope.trail.calls.append(outcome)
+        scope.trail.seconds += outcome.seconds
+        if watched:
+            if setting.streaming and not error:
+                call.hear(call.streamed, outcome.text[call.streamed :])
+            scope.emit("model_response", outcome.text, model=self.model, output=outcome.text, **outcome.usage._asdict())
+        return outcome
+
+    def labels(self) -> list[str]:
+        return []
+
+
+class Inline(Stage):
+    """A whole flow inside one task, as a tool loop is. Each of its calls is still a checkpoint."""
+
+    def __init__(self, inner: Node) -> None:
+        super().__init__(inner)
+        self.inner = inner
+
+    def plan(self, scope: Scope, given: Prompt, then: Sequence[Link] = ()) -> Planning:
+        if not scope.setting.inside:
+            return super().plan(scope, given, then)
+        return self.plan_inside(scope, given, Link(self, scope.path, "").key(scope.setting.seed, given))
+
+    def plan_inside(self, scope: Scope, given: Prompt, key: str) -> Planning:
+        inner = scope.branch()
+        inner.path = key
+        outcome = yield from self.inner.plan(inner, given)
+        inner.trail.steps.clear()  # what a tool's agent did is not a step of the caller
+        scope.trail.merge(inner.trail)
+        return outcome

@@ -1,0 +1,93 @@
+"""The planner: given a flow, a task and checkpoints, it says what is due next or how the run ended."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from lazybridge_worker.flow.node import Call, Fork, Planning
+from lazybridge_worker.flow.scope import Trail
+from lazybridge_worker.flow.values import Outcome
+
+
+@dataclass(slots=True)
+class _Join:
+    owner: _Lane
+    unstarted: Iterator[tuple[int, Planning]]
+    missing: int
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Lane:
+    planning: Planning
+    join: _Join | None = None
+    place: int = 0
+
+
+class Planner:
+    """It keeps its place between feeds, so a run of any length is planned in one pass."""
+
+    def __init__(self, planning: Planning, trail: Trail) -> None:
+        self.trail = trail
+        self.result: Outcome | None = None
+        self.due: dict[str, Call] = {}
+        self._waiting: dict[str, _Lane] = {}
+        self.recorded: dict[str, Outcome] = {}
+        self._ready: deque[tuple[_Lane, Any]] = deque([(_Lane(planning), None)])
+
+    @classmethod
+    def failed(cls, kind: str, message: str) -> Planner:
+        """One for a run that ends before its first call."""
+
+        def nothing() -> Planning:
+            yield Fork([], None)
+            return Outcome.failed(kind, message)
+
+        return cls(nothing(), Trail())
+
+    def feed(self, outcomes: Iterable[Outcome] = ()) -> list[Call]:
+        """Take in checkpoints, in any order and any number of times. Returns the calls that have just come due."""
+        for outcome in outcomes:
+            self.recorded[outcome.key] = outcome
+            if self.due.pop(outcome.key, None):
+                self._ready.append((self._waiting.pop(outcome.key), outcome))
+        calls = []
+        while self._ready:
+            if call := self._advance(*self._ready.popleft()):
+                calls.append(call)
+        return calls
+
+    def _advance(self, lane: _Lane, answer: Any) -> Call | None:
+        try:
+            while isinstance(request := lane.planning.send(answer), Call):
+                answer = self.recorded.get(request.key)
+                if answer is None:
+                    self.due[request.key], self._waiting[request.key] = request, lane
+                    return request
+        except StopIteration as end:
+            self._finish(lane, end.value)
+            return None
+        join = _Join(lane, enumerate(request.lanes), len(request.lanes))
+        for _ in range(min(request.limit or join.missing, join.missing)):
+            self._start_one(join)
+        if not join.missing:
+            self._ready.append((lane, []))
+        return None
+
+    def _start_one(self, join: _Join) -> None:
+        if unstarted := next(join.unstarted, None):
+            self._ready.append((_Lane(unstarted[1], join, unstarted[0]), None))
+
+    def _finish(self, lane: _Lane, outcome: Outcome) -> None:
+        join = lane.join
+        if join is None:
+            self.result = self.trail.totalled(outcome, (0, 0.0))
+            return
+        join.outcomes[lane.place] = outcome
+        join.missing -= 1
+        self._start_one(join)
+        if not join.missing:
+            self._ready.append((join.owner, [outcome for _, outcome in sorted(join.outcomes.items())]))

@@ -1,0 +1,110 @@
+"""Where a node stands in a run: its path, what surrounds it, and what has happened on its lane."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from lazybridge_worker.flow.events import Event, Watcher
+from lazybridge_worker.flow.values import Outcome, Prompt, Usage
+
+DEFAULT_QUEUE = "default"
+
+
+@dataclass(slots=True)
+class Trail:
+    """One lane's past. Each branch of a fan-out has its own, merged in declared order at the join."""
+
+    parent: Trail | None = None
+    seconds: float = 0.0  # spent inside calls; waiting in a queue does not count
+    calls: list[Outcome] = field(default_factory=list)
+    steps: dict[str, Outcome] = field(default_factory=dict)  # the latest result under each label
+    rejections: list[str] = field(default_factory=list)  # a label for each draft that its judge turned down
+
+    def lineage(self) -> Iterator[Trail]:
+        trail: Trail | None = self
+        while trail:
+            yield trail
+            trail = trail.parent
+
+    def step(self, label: str) -> Outcome | None:
+        return next((trail.steps[label] for trail in self.lineage() if label in trail.steps), None)
+
+    def merge(self, branch: Trail) -> None:
+        self.seconds = max(self.seconds, branch.seconds)
+        self.calls += branch.calls
+        self.steps |= branch.steps
+        self.rejections += branch.rejections
+
+    def mark(self) -> tuple[int, float]:
+        return len(self.calls), self.seconds
+
+    def totalled(self, outcome: Outcome, mark: tuple[int, float]) -> Outcome:
+        """The outcome with the cost and time of every call since the mark."""
+        calls = self.calls[mark[0] :]
+        if len(calls) == 1 and calls[0] is outcome:
+            return outcome
+        return replace(outcome, usage=Usage.total(call.usage for call in calls), seconds=self.seconds - mark[1])
+
+    def everything_since(self, mark: tuple[int, float]) -> list[str]:
+        """What a retry must set aside to give an exhausted loop a new try."""
+        return [f"{call.key}/" for call in self.calls[mark[0] :]]
+
+
+class Setting(NamedTuple):
+    """What the nodes above have set for all those below."""
+
+    seed: str = ""  # starts every checkpoint key of the run
+    inputs: Mapping[str, str] = {}  # named inputs, for templates
+    inside: bool = False  # already inside one task or one process, so nothing needs wrapping as a stage
+    observed: bool = False  # planned in the caller's process, where sessions and `verbose` can listen
+    streaming: bool = False
+    last: bool = True  # text written here is the run's answer, with nobody left to judge or change it
+    watchers: tuple[Watcher, ...] = ()
+    deadline: float | None = None  # on the trail's clock
+    queue: str = DEFAULT_QUEUE
+    frame: str = ""  # the label that references to steps start from
+    start: Prompt = Prompt("")  # what that frame was given
+    turns: list[list[str]] | None = None  # the conversation so far
+
+
+@dataclass(slots=True)
+class Scope:
+    setting: Setting
+    trail: Trail = field(default_factory=Trail)
+    path: str = ""  # unique to one call of a run. Its separators cannot be in a name, which is printable.
+    names: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return ".".join(self.names)
+
+    def enter(self, name: str) -> Scope:
+        """Into a step that the user named."""
+        return Scope(self.setting, self.trail, f"{self.path}\n{name}", (*self.names, name))
+
+    def aside(self, role: str) -> Scope:
+        """Into a helper, such as a judge or a guard."""
+        return Scope(self.muted().setting, self.trail, f"{self.path}\t{role}", (*self.names, role))
+
+    def again(self, loop: str, number: int) -> Scope:
+        """Into a round of a loop. The first keeps the path, so that adding a judge reuses the first draft."""
+        return self if number == 1 else Scope(self.setting, self.trail, f"{self.path}\t{loop}#{number}", self.names)
+
+    def branch(self) -> Scope:
+        return Scope(self.setting, Trail(self.trail, self.trail.seconds), self.path, self.names)
+
+    def having(self, **changes: Any) -> Scope:
+        return Scope(self.setting._replace(**changes), self.trail, self.path, self.names)
+
+    def muted(self) -> Scope:
+        return self.having(last=False) if self.setting.streaming and self.setting.last else self
+
+    def emit(self, kind: str, message: str = "", /, **payload: Any) -> None:
+        for watcher in self.setting.watchers:
+            watcher(Event(kind, message, {"stage": self.label, "path": self.names, **payload}))
+
+
+def label_under(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name

@@ -1,0 +1,220 @@
+"""The shapes of control: a named step, a sequence, a fan-out, a branch, and a graph with jumps."""
+
+import json
+from collections import Counter
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
+
+from lazybridge_worker.flow.node import Fork, Link, Node, Planning, Stage
+from lazybridge_worker.flow.scope import Scope, label_under
+from lazybridge_worker.flow.values import Outcome, Prompt
+
+MAX_LINKS = 16  # each message carries the rest of its chain, so a long one goes in stretches
+END = "\tend"  # a route's answer that ends its graph
+
+
+def announced(node: Node, scope: Scope, given: Prompt, name: str, outermost: bool = False) -> Planning:
+    """Plan the node as the agent of that name, and tell the watchers when it starts and ends."""
+    mark = scope.trail.mark()
+    scope.emit("agent_start", name, agent=name, outermost=outermost, task=given.text, inputs=list(scope.setting.inputs))
+    outcome = scope.trail.totalled((yield from node.plan(scope, given)), mark)
+    error = outcome.error and str(outcome.error)
+    scope.emit(
+        "agent_finish",
+        name,
+        agent=name,
+        outermost=outermost,
+        output=outcome.text,
+        error=error,
+        **outcome.usage._asdict(),
+    )
+    return outcome
+
+
+def passed_on(given: Prompt) -> Outcome:
+    return Outcome(given.text, given.kind)
+
+
+class Named(Node):
+    """A step: its result is kept under its label. One that does not `nest` leaves its children's labels alone."""
+
+    def __init__(self, name: str, body: Node, nest: bool = True) -> None:
+        super().__init__(body, shape=[name, nest])
+        self.name, self.body, self.nest = name, body, nest
+
+    def plan(self, scope: Scope, given: Prompt, then: list[Link] | None = None) -> Planning:
+        inner, mark = scope.enter(self.name), scope.trail.mark()
+        label = inner.label
+        if not self.nest:
+            inner.names = scope.names
+        if scope.setting.watchers:
+            outcome = yield from announced(self.body, inner, given, self.name)
+        elif then and isinstance(self.body, Stage):
+            outcome = yield from self.body.plan(inner, given, then)
+        else:
+            outcome = scope.trail.totalled((yield from self.body.plan(inner, given)), mark)
+        scope.trail.steps[label] = outcome
+        return outcome
+
+    def labels(self) -> list[str]:
+        inner = self.body.labels()
+        return [*(label_under(self.name, label) if self.nest else label for label in inner), self.name]
+
+
+class Sequence(Node):
+    """Each node is given the text of the one before. The first error ends it."""
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        outcome, prompt, last = passed_on(given), given, len(self.children) - 1
+        links = self._links(scope, bool(given.schema))
+        for place, node in enumerate(self.children):
+            if given.schema:
+                prompt = replace(prompt, schema=given.schema if place == last else "")
+            here = scope if place == last else scope.muted()
+            if links[place] and isinstance(node, Named):
+                then = [link for link in takewhile(bool, links[place + 1 : place + MAX_LINKS]) if link]
+                outcome = yield from node.plan(here, prompt, then)
+            else:
+                outcome = yield from node.plan(here, prompt)
+            if outcome.error:
+                break
+            prompt = prompt.after(outcome, node.reads_context)
+        return outcome
+
+    def _links(self, scope: Scope, last_differs: bool) -> list[Link | None]:
+        """A link for each step that is one stage, and so can be handed its prompt with no planning."""
+        links: list[Link | None] = [None] * len(self.children)
+        if not scope.setting.inside:
+            for place, node in enumerate(islice(self.children, len(links) - last_differs)):
+                if isinstance(node, Named) and isinstance(node.body, Stage):
+                    inner = scope.enter(node.name)
+                    links[place] = Link(node.body, inner.path, inner.label, scope.setting.queue)
+        return links
+
+
+def side_by_side(
+    scope: Scope, work: Iterable[tuple[Node, Scope, Prompt]], limit: int | None
+) -> Generator[Fork, Any, list[Outcome]]:
+    """Plan each node on a lane of its own, and wait for them all."""
+    lanes = [(node, place.branch(), prompt) for node, place, prompt in work]
+    outcomes: list[Outcome] = yield Fork([node.plan(place, prompt) for node, place, prompt in lanes], limit)
+    for _, place, _ in lanes:
+        scope.trail.merge(place.trail)
+    return outcomes
+
+
+class Fan(Node):
+    """Every branch is given the same prompt, and all finish even if one fails."""
+
+    def __init__(self, *branches: Named, limit: int | None = None, fold: bool = True) -> None:
+        super().__init__(*branches, shape=fold)
+        self.branches, self.limit, self.fold = branches, limit, fold
+        self.inputs = tuple(dict.fromkeys(name for branch in branches for name in branch.inputs))
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        muted = scope.muted()
+        outcomes = yield from side_by_side(scope, ((branch, muted, given) for branch in self.branches), self.limit)
+        errors = [outcome.error for outcome in outcomes if outcome.error]
+        error = errors[0]._replace(redo=tuple(key for each in errors for key in each.redo)) if errors else None
+        if not self.fold:
+            return replace(outcomes[-1], error=error)
+        return Outcome(folded(zip((branch.name for branch in self.branches), outcomes, strict=True)), error=error)
+
+
+def folded(results: Iterable[tuple[str, Outcome]]) -> str:
+    return "\n\n".join(
+        f"[{name}]\n" + (f"(error) {outcome.error.message}" if outcome.error else outcome.text)
+        for name, outcome in results
+    )
+
+
+class Branch(Node):
+    """The router sees the inputs and the steps so far, and names the one branch that runs."""
+
+    def __init__(self, name: str, router: Node, branches: Mapping[str, Node]) -> None:
+        super().__init__(router, *branches.values(), shape=[name, list(branches)])
+        self.role, self.router, self.branches = f"{name}.router", router, branches
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        prefix = label_under(scope.setting.frame, "")
+        seen = {name: [text, ""] for name, text in scope.setting.inputs.items()}
+        for trail in reversed(list(scope.trail.lineage())):
+            for label, step in trail.steps.items():
+                if label.startswith(prefix):
+                    seen[label.removeprefix(prefix)] = [step.text, step.kind]
+        choice = yield from self.router.plan(scope.aside(self.role), Prompt("", data=seen))
+        if choice.error:
+            return choice
+        if choice.guessed:
+            choice = Outcome(next(iter(self.branches)))
+        if choice.text not in self.branches:
+            message = f"The router chose {choice.text!r}, but its branches are {', '.join(map(repr, self.branches))}."
+            return Outcome.failed("UnknownBranch", message, label_under(scope.label, self.role), [choice.key])
+        return (yield from self.branches[choice.text].plan(scope, given))
+
+
+class ReadField(Node):
+    """A route that makes no call: it answers with one field of the JSON that it is given."""
+
+    def __init__(self, field: str) -> None:
+        super().__init__(shape=field)
+        self.field = field
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        yield from ()
+        with suppress(ValueError, AttributeError):
+            return Outcome(str(json.loads(given.text).get(self.field) or ""))
+        return Outcome()
+
+
+class Move(NamedTuple):
+    """One place in a graph."""
+
+    name: str
+    node: Node
+    route: Node | None = None  # sees the node's outcome, and answers with a move's name, END, or nothing
+    after: str | None = None  # where control goes once the chosen move has run, or if none is chosen
+    routes_errors: bool = False
+
+
+class Graph(Node):
+    """Moves run in order, except where a route jumps."""
+
+    def __init__(self, moves: list[Move], max_iterations: int) -> None:
+        shape = [max_iterations, [[move.name, move.after, move.routes_errors, bool(move.route)] for move in moves]]
+        super().__init__(*(node for move in moves for node in (move.node, move.route) if node), shape=shape)
+        self.moves, self.max_iterations = moves, max_iterations
+        self.places = {move.name: place for place, move in enumerate(moves)} | {END: len(moves)}
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        outcome, prompt, mark = passed_on(given), given, scope.trail.mark()
+        visits: Counter[int] = Counter()
+        place, rejoin, done, last = 0, None, 0, len(self.moves) - 1
+        while place <= last:
+            if done == self.max_iterations:
+                message = f"The plan ran {done} steps without ending. Check its routes, or raise max_iterations."
+                redo = scope.trail.everything_since(mark)
+                return replace(outcome, error=Outcome.failed("MaxIterationsExceeded", message, scope.label, redo).error)
+            move = self.moves[place]
+            done += 1
+            visits[place] += 1
+            here = (scope if place == last and not move.route else scope.muted()).again("visit", visits[place])
+            outcome = yield from move.node.plan(here, replace(prompt, schema=given.schema if place == last else ""))
+            target = ""
+            if move.route and (move.routes_errors or not outcome.error):
+                seen = Prompt(outcome.text, outcome.key, outcome.kind, data=outcome.error and outcome.error[:3])
+                choice = yield from move.route.plan(here.aside(f"{move.name}.route"), seen)
+                if choice.error:
+                    return choice
+                target = choice.text if choice.text in self.places else ""
+            if outcome.error and not target:
+                break
+            handed = Outcome(str(outcome.error)) if outcome.error else outcome
+            prompt = prompt.after(handed, move.node.reads_context)
+            following = target or move.after or rejoin
+            place = self.places[following] if following else place + 1
+            rejoin = move.after if target and target != move.after else None
+        return outcome

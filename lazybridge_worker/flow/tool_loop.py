@@ -1,0 +1,106 @@
+"""A model that may call tools: turn, tool calls side by side, turn again."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lazybridge_worker.flow.node import Node, Planning
+from lazybridge_worker.flow.scope import Scope
+from lazybridge_worker.flow.shapes import side_by_side
+from lazybridge_worker.flow.values import Outcome, Prompt
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str
+    parameters: dict[str, Any]  # a JSON schema
+    node: Node  # given the arguments as JSON
+    text_parameter: str | None = None  # or, if this is set, given just that argument
+    boxed: bool = False  # its node serves a whole Toolbox
+
+
+class Toolbox(NamedTuple):
+    """Tools that are known only at run time, such as an MCP server's."""
+
+    contents: Node  # answers with [name, description, parameters] for each, as data
+    call: Node  # given the arguments as text and the tool's name as data
+
+
+class ToolLoop(Node):
+    """The turn is given {"tools", "exchanges"} as data, and has {"said", "calls"} as its own while it wants more."""
+
+    def __init__(self, turn: Node, tools: Sequence[Tool], boxes: Sequence[Toolbox], max_turns: int, limit: int) -> None:
+        nodes = [*(tool.node for tool in tools), *(node for box in boxes for node in box)]
+        super().__init__(turn, *nodes, shape=[[tool[:3] for tool in tools], max_turns])
+        self.turn, self.tools, self.boxes, self.max_turns, self.limit = turn, tools, boxes, max_turns, limit
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        mark = scope.trail.mark()
+        tools = {tool.name: tool for tool in self.tools}
+        for place, box in enumerate(self.boxes, 1):
+            contents = yield from box.contents.plan(scope.aside("tools").again("box", place), Prompt(""))
+            if contents.error:
+                return contents
+            for name, description, parameters in contents.data or ():
+                if name in tools:
+                    message = f"Two tools are named '{name}'. Rename one, or attach the servers to different agents."
+                    return Outcome.failed("DuplicateTool", message, scope.label, [contents.key])
+                tools[name] = Tool(name, description, parameters, box.call, boxed=True)
+        offered = [tool[:3] for tool in tools.values()]
+        exchanges: list[Any] = []
+        for number in range(1, self.max_turns + 1):
+            here = scope.again("turn", number)
+            here.emit("loop_step", turn=number)
+            reply = yield from self.turn.plan(here, replace(given, data={"tools": offered, "exchanges": [*exchanges]}))
+            if reply.error or not reply.data:
+                return reply
+            if number == self.max_turns:
+                break  # no turn is left to read the results
+            calls = reply.data["calls"]
+            work = [
+                (_Use(name, tools.get(name)), here.aside(f"tool {place}"), Prompt(arguments))
+                for place, (_, name, arguments) in enumerate(calls, 1)
+            ]
+            results = yield from side_by_side(scope, work, self.limit)
+            shown = [
+                [call[0], f"Error: {result.error}" if result.error else result.text, bool(result.error)]
+                for call, result in zip(calls, results, strict=True)
+            ]
+            exchanges.append([reply.data["said"], shown])
+        message = (
+            f"The model was still calling tools after {self.max_turns} turns. Raise max_turns, or narrow the task."
+        )
+        return Outcome.failed("MaxTurnsExceeded", message, scope.label, scope.trail.everything_since(mark))
+
+
+class _Use(Node):
+    """One call of a tool. Whatever goes wrong is shown to the model, which may try another way."""
+
+    def __init__(self, name: str, tool: Tool | None) -> None:
+        self.name, self.tool = name, tool
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        scope.names = (*scope.names[:-1], self.name)
+        scope.emit("tool_call", self.name, tool=self.name, arguments=given.text)
+        outcome = yield from self._run(scope, given.text)
+        if outcome.error:
+            scope.emit("tool_error", self.name, tool=self.name, error=str(outcome.error))
+        else:
+            scope.emit("tool_result", self.name, tool=self.name, output=outcome.text)
+        return outcome
+
+    def _run(self, scope: Scope, arguments: str) -> Planning:
+        if self.tool is None:
+            return Outcome.failed("UnknownTool", f"There is no tool named {self.name!r}.")
+        if self.tool.text_parameter is None:
+            return (
+                yield from self.tool.node.plan(scope, Prompt(arguments, data=self.name if self.tool.boxed else None))
+            )
+        try:
+            task = json.loads(arguments)[self.tool.text_parameter]
+        except (ValueError, LookupError, TypeError):
+            task = None
+        if not isinstance(task, str):
+            return Outcome.failed("BadArguments", f"Give one string argument, {self.tool.text_parameter!r}.")
+        return (yield from self.tool.node.plan(scope, Prompt(task)))

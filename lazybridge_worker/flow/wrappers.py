@@ -1,0 +1,169 @@
+"""Nodes that draw a boundary round a body: time, queue, watchers, guards, a fallback, history, a write."""
+
+from dataclasses import replace
+
+from lazybridge_worker.flow.events import Watcher
+from lazybridge_worker.flow.node import Node, Planning
+from lazybridge_worker.flow.scope import Scope
+from lazybridge_worker.flow.shapes import announced
+from lazybridge_worker.flow.templates import joined
+from lazybridge_worker.flow.values import Prompt
+
+SESSION = "\tsession"  # the named input that overrides a conversation's key
+
+
+class Unsigned(Node):
+    """A boundary that does not shape answers, so changing it pays for nothing again."""
+
+    def __init__(self, body: Node) -> None:
+        super().__init__(body)
+        self.body, self.signature = body, body.signature
+
+
+class Deadline(Unsigned):
+    def __init__(self, body: Node, seconds: float) -> None:
+        super().__init__(body)
+        self.seconds = seconds
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        own, outer = scope.trail.seconds + self.seconds, scope.setting.deadline
+        return self.body.plan(scope.having(deadline=own if outer is None else min(own, outer)), given)
+
+
+class OnQueue(Unsigned):
+    def __init__(self, body: Node, queue: str) -> None:
+        super().__init__(body)
+        self.queue = queue
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        return self.body.plan(scope.having(queue=self.queue), given)
+
+
+class Observe(Unsigned):
+    def __init__(self, body: Node, name: str, watcher: Watcher) -> None:
+        super().__init__(body)
+        self.name, self.watcher = name, watcher
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        setting = scope.setting
+        if not setting.observed or self.watcher in setting.watchers:
+            return self.body.plan(scope, given)
+        inner = _Within(self.body, (*setting.watchers, self.watcher))
+        return announced(inner, scope.having(watchers=(self.watcher,)), given, self.name, outermost=True)
+
+
+class _Within(Unsigned):
+    """Only the new watcher is told of the boundary itself; the others have already heard of it."""
+
+    def __init__(self, body: Node, watchers: tuple[Watcher, ...]) -> None:
+        super().__init__(body)
+        self.watchers = watchers
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        return self.body.plan(scope.having(watchers=self.watchers), given)
+
+
+class Guarded(Node):
+    """Each guard answers with the text to go on with, or fails."""
+
+    def __init__(self, body: Node, before: Node | None, after: Node | None) -> None:
+        super().__init__(body, *filter(None, (before, after)), shape=[bool(before), bool(after)])
+        self.body, self.before, self.after = body, before, after
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        if self.before:
+            allowed = yield from self.before.plan(scope.aside("input_guard"), Prompt(given.text, given.origin))
+            if allowed.error:
+                return allowed
+            if allowed.text != given.text:
+                given = replace(given, text=allowed.text, origin=allowed.key, kind="")
+        if not self.after:
+            return (yield from self.body.plan(scope, given))
+        inner = scope.having(streaming=False, last=False).branch()
+        outcome = yield from self.body.plan(inner, given)
+        scope.trail.seconds = inner.trail.seconds
+        allowed = outcome
+        if not outcome.error:
+            allowed = yield from self.after.plan(scope.aside("output_guard"), Prompt(outcome.text, outcome.key))
+        if allowed.error or allowed.text != outcome.text:  # the steps would show what the guard did not let through
+            inner.trail.steps.clear()
+            outcome = replace(allowed, text="", kind="", key="", data=None) if allowed.error else allowed
+        scope.trail.merge(inner.trail)
+        return outcome
+
+
+class Fallback(Node):
+    def __init__(self, body: Node, other: Node) -> None:
+        super().__init__(body, other)
+        self.body, self.other = body, other
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        first = yield from self.body.plan(scope.muted(), given)
+        if not first.error:
+            return first
+        context = joined(given.context, f"An earlier attempt failed with {first.error}")
+        second = yield from self.other.plan(scope.aside("fallback"), replace(given, context=context))
+        if second.error:
+            return replace(second, error=second.error._replace(redo=first.error.redo + second.error.redo))
+        return second
+
+    def labels(self) -> list[str]:
+        return self.body.labels()
+
+
+class Conversation(Node):
+    """Reads a history once, lets each Turn in its body add to it, and saves the new turns if all went well."""
+
+    def __init__(self, body: Node, read: Node, write: Node, key: str | None, unkeyed: Node | None = None) -> None:
+        """With `unkeyed`, a run may name its own key, and that node stands in when there is no key at all."""
+        super().__init__(body, read, write, *filter(None, [unkeyed]), shape=key)
+        self.body, self.read, self.write, self.key, self.unkeyed = body, read, write, key, unkeyed
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        key, role = self.key, "session" if self.unkeyed else "memory"
+        if self.unkeyed:
+            key = scope.setting.inputs.get(SESSION, key)
+            if key is None:
+                return (yield from self.unkeyed.plan(scope, given))
+        past = yield from self.read.plan(scope.aside(role), Prompt(key or ""))
+        if past.error:
+            return past
+        turns = [*given.history, *(past.data or ())]
+        known = len(turns)
+        outcome = yield from self.body.plan(scope.having(turns=turns), given)
+        if outcome.error:
+            return outcome
+        saved = yield from self.write.plan(scope.aside(role).again(role, 2), Prompt(key or "", data=turns[known:]))
+        return replace(outcome, error=saved.error)
+
+    def labels(self) -> list[str]:
+        return self.body.labels()
+
+
+class Turn(Node):
+    def __init__(self, body: Node) -> None:
+        super().__init__(body)
+        self.body = body
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        turns = scope.setting.turns
+        assert turns is not None, "a Turn is always inside a Conversation"
+        outcome = yield from self.body.plan(scope, replace(given, history=list(turns)))
+        if not outcome.error:
+            turns.append([given.text, outcome.text])
+        return outcome
+
+
+class Then(Node):
+    """Shows a good result to a helper, such as one that saves it, and keeps the result."""
+
+    def __init__(self, body: Node, role: str, helper: Node) -> None:
+        super().__init__(body, helper, shape=role)
+        self.body, self.role, self.helper = body, role, helper
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        outcome = yield from self.body.plan(scope, given)
+        if outcome.error:
+            return outcome
+        done = yield from self.helper.plan(scope.aside(self.role), Prompt(outcome.text, outcome.key, outcome.kind))
+        return replace(outcome, error=done.error) if done.error else outcome
