@@ -1,0 +1,93 @@
+"""The stage runner: one try at one call, the same for a direct call and in a worker."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+
+from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError
+from lazybridge_worker.flow.values import Failure, Outcome, Prompt
+from lazybridge_worker.models.base import Engine
+from lazybridge_worker.runtime.job import Job, current_job
+from lazybridge_worker.runtime.loop import hop, on_shared_loop, shared_loop
+from lazybridge_worker.runtime.pacing import Gate
+from lazybridge_worker.runtime.stages import ModelCall, Work
+from lazybridge_worker.settings import redact
+
+LONGEST_BACKOFF_SECONDS = 30
+LONGEST_RETRY_AFTER_SECONDS = 600
+
+Wait = Callable[[asyncio.Future[None]], Awaitable[None]]
+
+
+async def _simply(permit: asyncio.Future[None]) -> None:
+    await permit
+
+
+async def attempt(
+    stage: Work, prompt: Prompt, job: Job, seconds_left: float | None, gates: Sequence[Gate], wait: Wait = _simply
+) -> Outcome:
+    """Raises only what is worth another try: PassingFault and AccountFault. The model's own gate comes last."""
+    estimate = 0
+    for gate in gates:
+        if isinstance(stage, ModelCall) and not gate.is_open():
+            estimate = estimate or stage.input_tokens(prompt) + int(gate.output_tokens)
+            await hop(_take_turn(gate, estimate, wait))
+    try:
+        outcome = await _perform(stage, prompt, job, seconds_left)
+    except RateLimited as fault:
+        if gates and on_shared_loop():
+            gates[-1].refused(fault, estimate)
+        elif gates:
+            shared_loop().call_soon_threadsafe(gates[-1].refused, fault, estimate)
+        raise
+    for gate in gates:
+        gate.settle(estimate, outcome.usage.input_tokens, outcome.usage.output_tokens)
+    return outcome
+
+
+async def _take_turn(gate: Gate, tokens: int, wait: Wait) -> None:
+    await wait(gate.join(tokens))
+
+
+async def _perform(stage: Work, prompt: Prompt, job: Job, seconds_left: float | None) -> Outcome:
+    began, token = monotonic(), current_job.set(job)
+    try:
+        if seconds_left is None:
+            outcome = await stage.perform(prompt, job)
+        else:
+            outcome = await _within(seconds_left, stage, prompt, job)
+    except (PassingFault, AccountFault, GeneratorExit):
+        raise
+    except BaseException as error:  # SystemExit and CancelledError too: from a user's function they fail one row
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        outcome = Outcome(error=failure_from(error))
+    current_job.reset(token)
+    outcome.seconds, outcome.key = round(monotonic() - began, 4), job.key
+    return outcome
+
+
+async def _within(seconds: float, stage: Work, prompt: Prompt, job: Job) -> Outcome:
+    limit = asyncio.timeout(seconds)
+    try:
+        if seconds > 0:
+            async with limit:
+                return await stage.perform(prompt, job)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    raise StageError("TimeoutError", f"No result in the {max(seconds, 0):.3g} s that its timeout left.")
+
+
+def failure_from(error: BaseException) -> Failure:
+    kind = error.kind if isinstance(error, StageError) else type(error).__name__
+    return Failure(kind, redact(str(error) or kind), isinstance(error, PassingFault) or kind == "TimeoutError")
+
+
+def backoff_seconds(fault: PassingFault, engine: Engine | None, tries: int) -> float:
+    """How long to wait after that many earlier faults. It is spread out, so that calls do not come back together."""
+    delay = min(LONGEST_BACKOFF_SECONDS, (engine.retry_delay if engine else 1.0) * 1.5 ** min(tries, 30))
+    told = min(fault.retry_after_seconds or 0, LONGEST_RETRY_AFTER_SECONDS)
+    return max(delay * random.uniform(0.5, 1), told * random.uniform(1, 1.2))

@@ -1,0 +1,40 @@
+"""What a running stage may know about its surroundings."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from lazybridge_worker.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Shelf(Protocol):
+    """JSON values by name. None stands for no value."""
+
+    def get(self, key: str) -> Any: ...
+
+    def everything(self) -> dict[str, Any]: ...
+
+    def change(self, key: str, edit: Callable[[Any], tuple[Any, T]]) -> T: ...
+
+
+@dataclass(slots=True)
+class Job:
+    key: str
+    shelf: Shelf  # where conversations are kept: the store, or memory for a direct call
+    one_of_many: bool  # a row among others, which must not see its history
+    on_text: Callable[[int, str], None] | None = None  # given each piece of a reply, with its offset
+    streamed: int = 0
+
+
+current_job: ContextVar[Job] = ContextVar("current_job")
+
+
+def idempotency_key() -> str:
+    """A name for the running tool call or function stage. It outlives crashes and retries, but not edits."""
+    try:
+        return current_job.get().key
+    except LookupError:
+        raise UsageError("idempotency_key() works only inside a tool or a function stage.") from None

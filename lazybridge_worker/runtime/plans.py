@@ -1,0 +1,99 @@
+"""Planners for stored runs, brought up to date from the store. Long runs keep theirs, so they are not replayed."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from cachetools import LRUCache
+
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.node import Call
+from lazybridge_worker.flow.planner import Planner
+from lazybridge_worker.flow.values import Usage
+from lazybridge_worker.runtime.rows import planner_for
+from lazybridge_worker.store import checkpoints
+from lazybridge_worker.store.results import Result
+from lazybridge_worker.store.sql import Row, Transaction
+
+KEPT_BYTES = 48_000_000
+CALL_BYTES = 1500  # what a planner holds for each call, besides its text
+WORTH_KEEPING = 6  # calls; a shorter run is replayed in less time than its planner is worth in memory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Plan:
+    run: Row
+    planner: Planner
+    newly_due: list[Call] = field(default_factory=list)
+    seen: int = 0  # the highest checkpoint id that it was fed
+    text_bytes: int = 0
+    older: dict[str, str] = field(default_factory=dict)  # key → label, for checkpoints from before the last edit
+    wasted: list[Usage] = field(default_factory=list)  # paid for by tries that were set aside
+
+    def feed(self, rows: Iterable[Row], reuse_below: int) -> None:
+        outcomes, seen = [], self.seen
+        for row in rows:
+            if row.id <= seen:
+                continue
+            self.seen = max(self.seen, row.id)
+            if checkpoints.VOID in row.key:
+                self.wasted.append(checkpoints.usage_of(row))
+                continue
+            outcomes.append(checkpoints.outcome_of(row))
+            self.text_bytes += len(row.outcome)
+            if row.id < reuse_below:
+                self.older[row.key] = row.label
+        try:
+            self.newly_due = self.planner.feed(outcomes)
+        except Exception as error:  # one run must not stop the commits of all the others
+            log.exception("Planning run %s failed", self.run.id)
+            self.planner = Planner.failed(type(error).__name__, f"Planning failed: {error}")
+            self.newly_due = self.planner.feed()
+
+    @property
+    def calls(self) -> int:
+        return len(self.planner.recorded) + len(self.planner.due)
+
+    def result(self) -> Result | None:
+        outcome = self.planner.result
+        if outcome and self.wasted:
+            outcome = replace(outcome, usage=Usage.total([outcome.usage, *self.wasted]))
+        return outcome and Result(outcome, self.planner.trail.steps)
+
+
+def _weight(plan: Plan) -> int:
+    return min(KEPT_BYTES // 2, plan.calls * CALL_BYTES + plan.text_bytes + 2 * len(plan.run.cells))
+
+
+class Plans:
+    def __init__(self) -> None:
+        self._kept: LRUCache[tuple[int, int], Plan] = LRUCache(KEPT_BYTES, getsizeof=_weight)
+
+    def current(self, tx: Transaction, wanted: Sequence[tuple[Flow, Row, Row]], starting: bool = False) -> list[Plan]:
+        """A plan for each (flow, batch, run). A run that is starting for the first time has nothing to read."""
+        plans = [
+            self._kept.pop((run.id, run.generation), None) or Plan(run, planner_for(flow, batch, run))
+            for flow, batch, run in wanted
+        ]
+        cold = [plan.run.id for plan in plans if not plan.seen and not (starting and plan.run.generation == 1)]
+        warm = [plan for plan in plans if plan.seen]
+        since = min((plan.seen for plan in warm), default=0)
+        rows = defaultdict(list)
+        for row in checkpoints.since(tx, cold, 0) + checkpoints.since(tx, [plan.run.id for plan in warm], since):
+            rows[row.run_id].append(row)
+        for plan, (_, batch, run) in zip(plans, wanted, strict=True):
+            plan.feed(rows[run.id], batch.reuse_below)
+            if plan.planner.result is None and plan.calls >= WORTH_KEEPING:
+                self._kept[run.id, run.generation] = plan
+        return plans
+
+    def discard(self, plan: Plan) -> None:
+        """For one whose due calls were not acted on."""
+        self._kept.pop((plan.run.id, plan.run.generation), None)
+
+    def forget(self) -> None:
+        """After a transaction fails, they may know of checkpoints that were never kept."""
+        self._kept.clear()

@@ -1,0 +1,68 @@
+"""How a stored row becomes a run: its task, its named inputs, and the seed of its checkpoint keys."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lazybridge_worker.codec import digest, loads
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.planner import Planner
+from lazybridge_worker.flow.templates import as_text
+from lazybridge_worker.store.sql import Row
+
+KEY_DIGITS = len(digest())
+
+
+class Reading(NamedTuple):
+    """Which columns a flow reads."""
+
+    task: str
+    inputs: Mapping[str, str]  # name → column
+
+    def of(self, cells: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+        inputs = {name: _cell(cells, column) for name, column in self.inputs.items()} if self.inputs else {}
+        return _cell(cells, self.task), inputs
+
+
+def _cell(cells: Mapping[str, Any], column: str) -> str:
+    value = cells.get(column)
+    if type(value) is str:
+        return value
+    if column not in cells:  # lines of JSON need not all spell a key alike
+        value = next((value for name, value in cells.items() if name.strip().lower() == column.strip().lower()), None)
+    return as_text(value)
+
+
+@lru_cache(maxsize=256)
+def spec_of(stored: str) -> dict[str, Any]:
+    return dict(loads(stored))
+
+
+def cells_of(run: Row) -> dict[str, Any]:
+    cells: dict[str, Any] = json.loads(run.cells)  # not the faster codec, which rounds huge integers
+    return cells
+
+
+def task_of(batch: Row, run: Row) -> tuple[str, dict[str, str]]:
+    return Reading(*spec_of(batch.spec)["reading"]).of(cells_of(run))
+
+
+def seed_of(run: Row) -> str:
+    """The id keeps a run's checkpoints together in the index; the identity makes its keys unique among stores."""
+    return f"{run.id:08x}{run.identity[:10]}"
+
+
+def seed_in(key: str) -> str:
+    return key[:-KEY_DIGITS]
+
+
+def planner_for(flow: Flow, batch: Row, run: Row, **setting: Any) -> Planner:
+    task, inputs = task_of(batch, run)
+    return planner_of_row(flow, task, inputs, not batch.submitted, seed=seed_of(run), **setting)
+
+
+def planner_of_row(flow: Flow, task: str, inputs: dict[str, str], refuse_empty: bool, **setting: Any) -> Planner:
+    if refuse_empty and not (task.strip() or any(value.strip() for value in inputs.values())):
+        return Planner.failed("EmptyPrompt", "This row's prompt is empty, so no call was made.")
+    return flow.planner(task, inputs=inputs, **setting)

@@ -1,0 +1,98 @@
+"""The two things that a stage can do: call some Python, or call a model."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.node import Stage
+from lazybridge_worker.flow.templates import joined
+from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.models.base import Engine, Exchange, Request, ToolResult, ToolSpec
+from lazybridge_worker.runtime.job import Job
+from lazybridge_worker.runtime.loop import hop
+
+CHARACTERS_PER_TOKEN = 4
+
+
+class Work(Stage):
+    engine: Engine | None = None
+    local_only = ""  # names an object of this process that the stage uses, and that another process cannot see
+
+    async def perform(self, prompt: Prompt, job: Job) -> Outcome:
+        raise NotImplementedError
+
+
+class Action(Work):
+    def __init__(
+        self,
+        act: Callable[[Prompt], Awaitable[Outcome]],
+        identity: Any,
+        reads_context: bool = False,
+        local_only: str = "",
+    ) -> None:
+        super().__init__(shape=identity)
+        self.act, self.reads_context, self.local_only = act, reads_context, local_only
+
+    async def perform(self, prompt: Prompt, job: Job) -> Outcome:
+        return await self.act(prompt)
+
+
+class ModelCall(Work):
+    """One turn of a model."""
+
+    engine: Engine
+    runs_user_code = False
+
+    def __init__(self, engine: Engine, web_search: bool = False, cache: bool = False) -> None:
+        super().__init__(shape=[engine.identity(), web_search])
+        self.engine, self.model, self.web_search, self.cache = engine, engine.model, web_search, cache
+        self.reads_context = True
+
+    def request(self, prompt: Prompt) -> Request:
+        system = self.engine.system
+        if prompt.sources or prompt.context or prompt.schema:
+            context = joined(prompt.sources, prompt.context)
+            schema = prompt.schema and f"Reply with JSON alone, valid under this schema:\n{prompt.schema}"
+            system = joined(system, context and f"Context:\n{context}", schema)
+        request = Request(prompt.text, system, prompt.history, web_search=self.web_search, cache=self.cache)
+        if prompt.data:
+            request.tools = [ToolSpec(*tool) for tool in prompt.data["tools"]]
+            request.exchanges = [
+                Exchange(said, [ToolResult(*result) for result in results])
+                for said, results in prompt.data["exchanges"]
+            ]
+        return request
+
+    def input_tokens(self, prompt: Prompt) -> int:
+        """A rough count, from the length alone."""
+        characters = len(self.engine.system) + len(prompt.text) + len(str(prompt.extras()))
+        return characters // CHARACTERS_PER_TOKEN + 1
+
+    async def perform(self, prompt: Prompt, job: Job) -> Outcome:
+        if not prompt.text or prompt.text.isspace():
+            return Outcome.failed("EmptyPrompt", "The prompt is empty, so no call was made.")
+
+        def on_text(text: str) -> None:
+            if job.on_text:
+                job.on_text(job.streamed, text)
+                job.streamed += len(text)
+
+        engine = self.engine
+        reply = await hop(engine.complete(self.request(prompt), on_text if job.on_text else None))
+        outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, engine.model, engine.provider)
+        if reply.said is not None:
+            outcome.data = {"said": reply.said, "calls": [list(call) for call in reply.tool_calls]}
+        elif not reply.error and (not reply.text or reply.text.isspace()):
+            outcome.error = Outcome.failed("EmptyReply", "The model replied with no text.").error
+        return outcome
+
+
+def engines_of(flow: Flow) -> list[Engine]:
+    return list({id(stage.engine): stage.engine for stage in flow.stages if isinstance(stage, ModelCall)}.values())
+
+
+def check_engines(flow: Flow) -> None:
+    """Raise UsageError now for a key that a late stage would miss, after the early ones had been paid for."""
+    for engine in engines_of(flow):
+        engine.check()
+    flow.checked = True

@@ -1,0 +1,14 @@
+"""The truth about every batch, in SQLite or PostgreSQL. All SQL is here.
+
+| Table      | Holds                                            | Written by                          |
+| ---------- | ------------------------------------------------ | ----------------------------------- |
+| batch      | a batch or a submitted task, its limits and bill | clients; workers under its row lock |
+| run        | a row, its state and its result                  | clients load it, workers finish it  |
+| ticket     | a stage that is due, and who has claimed it      | whoever plans, claims or sweeps     |
+| checkpoint | what a call made, and what it cost               | workers; never changed but voided   |
+| tally      | totals by stage, so that `status` scans nothing  | workers, with each checkpoint       |
+| worker     | a heartbeat, and the flows served                | each worker                         |
+| entry      | users' values, conversations, shared rate limits | `Store`, `Memory` and workers       |
+
+Whoever changes a batch's runs, tickets, checkpoints or tallies first locks that batch's row.
+"""

@@ -1,0 +1,65 @@
+"""Rows on their way in. They are all read and checked before the store is touched, in flat memory."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from hashlib import blake2b
+
+NUMBER_REPEATS = """
+    INSERT INTO repeats
+    SELECT position, row_number() OVER (PARTITION BY content ORDER BY position) - 1 FROM contents
+    WHERE content IN (SELECT content FROM contents GROUP BY content HAVING count(*) > 1)
+"""
+READ = """
+    SELECT content, coalesce(repeat, 0), cells FROM contents JOIN cells USING (position) LEFT JOIN repeats USING (position)
+    WHERE position >= ? ORDER BY position
+"""
+CHUNK_ROWS, CHUNK_BYTES = 10_000, 8_000_000
+
+
+class Spool:
+    """Takes (content, cells) pairs: a hash of what the flow reads from a row, and the whole row as JSON."""
+
+    def __init__(self, rows: Iterable[tuple[str, str]]) -> None:
+        self._file = sqlite3.connect("", check_same_thread=False)  # private, on disk, gone with the process
+        self._file.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
+            "CREATE TABLE contents (position INTEGER PRIMARY KEY, content);"
+            "CREATE TABLE cells (position INTEGER PRIMARY KEY, cells);"
+            "CREATE TABLE repeats (position INTEGER PRIMARY KEY, repeat)"
+        )
+        self.total, whole, self._numbered = 0, blake2b(digest_size=12), False
+        for chunk in _chunked(rows):
+            contents, cells = zip(*chunk, strict=True)
+            self._file.executemany("INSERT INTO contents VALUES (?, ?)", enumerate(contents, self.total))
+            self._file.executemany("INSERT INTO cells VALUES (?, ?)", enumerate(cells, self.total))
+            whole.update("".join((*contents, *cells)).encode())
+            self.total += len(chunk)
+        self.digest = whole.hexdigest()
+
+    def chunks(self, sample: str, start: int = 0) -> Iterator[list[tuple[str, str]]]:
+        """(identity, cells) pairs. An identity is the sample, the content, and which repeat of it the row is."""
+        if not self._numbered:
+            self._file.execute(NUMBER_REPEATS)
+            self._numbered = True
+        rows = self._file.execute(READ, [start])
+        return _chunked((identity(sample, content, repeat), cells) for content, repeat, cells in rows)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def identity(sample: str, content: str, repeat: int = 0) -> str:
+    return f"{sample}{content}{repeat}"
+
+
+def _chunked(rows: Iterable[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
+    chunk: list[tuple[str, str]] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row[1])
+        if size > CHUNK_BYTES or len(chunk) == CHUNK_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

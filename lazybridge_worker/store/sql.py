@@ -1,0 +1,133 @@
+"""Core statements, compiled once and run on the driver's own cursor, each on a whole set of rows."""
+
+from collections import namedtuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from time import time
+from typing import Any
+
+from sqlalchemy import ColumnElement, Dialect, Double, Table, Text, bindparam, cast, column, extract, func, select, true
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.elements import ClauseElement
+from sqlalchemy.types import NullType
+
+from lazybridge_worker.codec import dumps
+
+Row = Any  # a named tuple with the statement's columns
+Upsert = Callable[[Any], Mapping[str, Any]]  # given the row that collided, the columns to set
+CLOCK = select(cast(extract("epoch", func.clock_timestamp()), Double))
+
+
+class Among(ColumnElement[bool]):
+    """`column IN (...)` with the whole list as one parameter, so that the statement's text never changes."""
+
+    inherit_cache = False
+
+    def __init__(self, of: ColumnElement[Any], name: str) -> None:
+        self.of, self.parameter = of, bindparam(name, type_=NullType())
+
+
+@compiles(Among, "sqlite")
+def _among_json(among: Among, compiler: Any, **options: Any) -> str:
+    return (
+        f"{compiler.process(among.of, **options)} IN (SELECT value FROM json_each({compiler.process(among.parameter)}))"
+    )
+
+
+@compiles(Among, "postgresql")
+def _among_array(among: Among, compiler: Any, **options: Any) -> str:
+    of, kind = compiler.process(among.of, **options), among.of.type.compile(compiler.dialect)
+    return f"{of} = ANY({compiler.process(among.parameter)}::{kind}[])"
+
+
+def as_json(value: Any) -> str:
+    return dumps(value).decode()
+
+
+class Transaction:
+    def __init__(self, cursor: Any, dialect: Dialect) -> None:
+        self._cursor, self._dialect, self._on_sqlite = cursor, dialect, dialect.name == "sqlite"
+
+    @cached_property
+    def now(self) -> float:
+        """By the database's clock, so that machines need not agree on the time."""
+        return time() if self._on_sqlite else float(self.value(CLOCK))
+
+    def run(self, statement: ClauseElement, /, **values: Any) -> int:
+        """Returns how many rows changed. The statement must be a constant, since it is compiled once and kept."""
+        text, fixed = _compiled(statement, self._dialect)
+        if self._on_sqlite:
+            values = {name: as_json(value) if type(value) is list else value for name, value in values.items()}
+        self._cursor.execute(text, fixed | values)
+        return int(self._cursor.rowcount)
+
+    def rows(self, statement: ClauseElement, /, **values: Any) -> list[Row]:
+        self.run(statement, **values)
+        return list(map(_row_type(statement)._make, self._cursor.fetchall()))
+
+    def row(self, statement: ClauseElement, /, **values: Any) -> Row:
+        return next(iter(self.rows(statement, **values)), None)
+
+    def value(self, statement: ClauseElement, /, **values: Any) -> Any:
+        row = self.row(statement, **values)
+        return row and row[0]
+
+    def insert(
+        self, table: Table, rows: Sequence[Mapping[str, Any]], on: str = "", upsert: Upsert | None = None
+    ) -> None:
+        """A row that collides `on` those columns is left out, or merged by `upsert`."""
+        if rows:
+            self._run_on_all(_insert(table, tuple(rows[0]), on, upsert, self._on_sqlite), rows)
+
+    def update(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Each row has an `id` and the same columns to set."""
+        if rows:
+            self._run_on_all(_update(table, tuple(rows[0]), self._on_sqlite), rows)
+
+    def _run_on_all(self, statement: ClauseElement, rows: Sequence[Mapping[str, Any]]) -> None:
+        if self._on_sqlite:
+            self._cursor.executemany(_compiled(statement, self._dialect)[0], rows)
+        else:
+            self.run(statement, rows=as_json(rows))
+
+
+@cache
+def _compiled(statement: ClauseElement, dialect: Dialect) -> tuple[str, dict[str, Any]]:
+    compiled: Any = statement.compile(dialect=dialect)
+    return str(compiled), {name: value for name, value in compiled.params.items() if value is not None}
+
+
+@cache
+def _row_type(statement: Any) -> Any:
+    return namedtuple("Row", [str(name) for name in statement.exported_columns.keys()], rename=True)  # noqa: SIM118
+
+
+def _given(table: Table, names: Sequence[str]) -> Any:
+    """PostgreSQL reads a set of rows from one JSON parameter several times faster than from one statement each."""
+    rows = func.json_to_recordset(cast(bindparam("rows", type_=Text), postgresql.JSON))
+    return rows.table_valued(*(column(name, table.c[name].type) for name in names)).render_derived(with_types=True)
+
+
+def _named(names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    return ((name, column(f":{name}", is_literal=True)) for name in names)
+
+
+@cache
+def _insert(table: Table, names: tuple[str, ...], on: str, upsert: Upsert | None, on_sqlite: bool) -> ClauseElement:
+    statement: Any
+    if on_sqlite:
+        statement = sqlite.insert(table).values(dict(_named(names))).inline()
+    else:
+        statement = postgresql.insert(table).from_select(names, select(_given(table, names)).where(true()))
+    if upsert:
+        statement = statement.on_conflict_do_update(index_elements=on.split(), set_=upsert(statement.excluded))
+    elif on:
+        statement = statement.on_conflict_do_nothing(index_elements=on.split())
+    return statement  # type: ignore[no-any-return]
+
+
+@cache
+def _update(table: Table, names: tuple[str, ...], on_sqlite: bool) -> ClauseElement:
+    given = dict(_named(names) if on_sqlite else _given(table, names).c.items())
+    return table.update().where(table.c.id == given.pop("id")).values(given)
