@@ -1,0 +1,95 @@
+"""Durable chains of LLM agents on Celery: no accepted row is lost, and no recorded call is paid for twice."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lazybridge_worker.agents.agent import Agent, ParallelAgent
+from lazybridge_worker.agents.boundary import ContentGuard, Guard, GuardAction, GuardChain
+from lazybridge_worker.agents.compose import compose, pipe
+from lazybridge_worker.agents.functions import version
+from lazybridge_worker.agents.pipeline import Pipeline, parallel, step
+from lazybridge_worker.agents.plan import Plan
+from lazybridge_worker.agents.predicates import when
+from lazybridge_worker.agents.state import Memory, Store
+from lazybridge_worker.agents.steps import (
+    Step,
+    from_agent,
+    from_memory,
+    from_parallel,
+    from_parallel_all,
+    from_prev,
+    from_start,
+    from_step,
+)
+from lazybridge_worker.agents.team import AgentTeam, TeamAgent
+from lazybridge_worker.agents.watching import Session
+from lazybridge_worker.errors import (
+    BatchPaused,
+    LazyBridgeError,
+    PassingFault,
+    PlanCompileError,
+    PlanPaused,
+    RunFailed,
+    UsageError,
+)
+from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.events import Event
+from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.runtime.job import idempotency_key
+
+if TYPE_CHECKING:
+    from lazybridge_worker.client.batch import Batch, delete_older_than, list_batches, open_batch
+    from lazybridge_worker.client.run import Run
+
+__all__ = [
+    "Agent",
+    "AgentTeam",
+    "Batch",
+    "BatchPaused",
+    "ContentGuard",
+    "Envelope",
+    "Event",
+    "Guard",
+    "GuardAction",
+    "GuardChain",
+    "LLMEngine",
+    "LazyBridgeError",
+    "Memory",
+    "ParallelAgent",
+    "PassingFault",
+    "Pipeline",
+    "Plan",
+    "PlanCompileError",
+    "PlanPaused",
+    "Run",
+    "RunFailed",
+    "Session",
+    "Step",
+    "Store",
+    "TeamAgent",
+    "UsageError",
+    "compose",
+    "delete_older_than",
+    "from_agent",
+    "from_memory",
+    "from_parallel",
+    "from_parallel_all",
+    "from_prev",
+    "from_start",
+    "from_step",
+    "idempotency_key",
+    "list_batches",
+    "open_batch",
+    "parallel",
+    "pipe",
+    "step",
+    "version",
+    "when",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The durable side is imported on first use, since Celery and SQLAlchemy are slow to import."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.client.{'run' if name == 'Run' else 'batch'}"), name)

@@ -1,0 +1,273 @@
+"""What every composition can do: be called, streamed, submitted, batched, nested and used as a tool.
+
+The durable ways in import the client when first used, since Celery and SQLAlchemy are slow to import.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from functools import cached_property
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lazybridge_worker.agents.lowering import Lowerable, verified
+from lazybridge_worker.agents.narration import narrate_steps
+from lazybridge_worker.agents.tools import agent_tool
+from lazybridge_worker.codec import digest
+from lazybridge_worker.errors import RunFailed, StageError, UsageError
+from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.events import Event
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.payloads import encode
+from lazybridge_worker.flow.shapes import Named
+from lazybridge_worker.flow.templates import EVERY_INPUT, as_text
+from lazybridge_worker.flow.tool_loop import Tool
+from lazybridge_worker.runtime.direct import call_now
+from lazybridge_worker.runtime.loop import block_on, start
+from lazybridge_worker.runtime.stages import check_engines
+
+if TYPE_CHECKING:
+    from lazybridge_worker.client.batch import Batch
+    from lazybridge_worker.client.estimate import Estimate
+    from lazybridge_worker.client.intake import Source
+    from lazybridge_worker.client.run import Run
+
+
+class Task(NamedTuple):
+    text: str
+    inputs: Mapping[str, str] = {}
+
+
+class Checkpointing(NamedTuple):
+    """Makes a plain call durable, as a Plan's `checkpoint_key` does."""
+
+    key: str
+    resume: bool
+    fork: bool
+
+
+class Composable(Lowerable):
+    checkpointing: Checkpointing | None = None
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.name, self.node)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def __call__(self, task: Any = None, /, **inputs: Any) -> Envelope:
+        """Run it here and now. A failure is returned in the Envelope."""
+        return block_on(self._perform(self._task(task, inputs)))
+
+    async def arun(self, task: Any = None, /, **inputs: Any) -> Envelope:
+        """The async form of a call."""
+        return await self._perform(self._task(task, inputs))
+
+    def run_many(self, tasks: Iterable[Any], concurrency: int | None = None) -> list[Envelope]:
+        """Call it on each task, 100 at a time by default. The results keep the tasks' order."""
+        return block_on(self.arun_many(tasks, concurrency))
+
+    async def arun_many(self, tasks: Iterable[Any], concurrency: int | None = None) -> list[Envelope]:
+        if isinstance(tasks, str) or (concurrency or 0) < 0:
+            raise UsageError("run_many takes a list of tasks, and a concurrency above 0.")
+        prepared = [self._task(task, {}) for task in tasks]
+        waiting, results = enumerate(prepared), dict[int, Envelope]()
+
+        async def work() -> None:
+            for place, task in waiting:
+                results[place] = await self._perform(task, place)
+
+        await asyncio.gather(*(work() for _ in range(min(concurrency or 100, len(prepared)))))
+        return [results[place] for place in range(len(prepared))]
+
+    def submit(self, task: Any = None, /, *, key: str | None = None, **inputs: Any) -> Run:
+        """Run it durably, on Celery. The same key and task find the same run."""
+        return self._submit(self._task(task, inputs), key)
+
+    async def asubmit(self, task: Any = None, /, *, key: str | None = None, **inputs: Any) -> Run:
+        return await asyncio.to_thread(self._submit, self._task(task, inputs), key)
+
+    def find(self, key: str) -> Run:
+        """The run that was submitted under this key, from any process. Nothing is started."""
+        from lazybridge_worker.client.run import find
+
+        return find(self.flow, key, self._narrate)
+
+    def batch(
+        self,
+        rows: Source,
+        *,
+        name: str | None = None,
+        column: str | None = None,
+        limit: int | None = None,
+        fresh: bool = False,
+        progress: bool | None = None,
+        concurrency: int = 100,
+        max_cost: float | None = None,
+        rpm: float | None = None,
+        tpm: float | None = None,
+    ) -> Batch:
+        """Run it durably on strings, dicts or a file's rows. Under the same name, it pays only for what has changed."""
+        from lazybridge_worker.client.batch import default_name, start_batch
+        from lazybridge_worker.client.intake import Intake
+        from lazybridge_worker.client.launch import Limits
+
+        limits, intake = Limits(concurrency, max_cost, rpm, tpm), Intake(self.flow, rows, column, limit)
+        batch = start_batch(
+            self.flow, intake, default_name(self.name, intake.path) if name is None else name, limits, fresh
+        )
+        batch.progress = progress
+        return batch
+
+    async def abatch(self, rows: Source, **options: Any) -> Batch:
+        return await asyncio.to_thread(self.batch, rows, **options)
+
+    def resume(self, name: str, **limits: Any) -> Batch:
+        """Continue a batch from its stored rows. Takes `concurrency`, `max_cost`, `rpm` and `tpm`."""
+        from lazybridge_worker.client.batch import resume_batch
+
+        return resume_batch(self.flow, name, limits)
+
+    def dry_run(
+        self,
+        rows: Source,
+        *,
+        name: str | None = None,
+        column: str | None = None,
+        limit: int | None = None,
+        fresh: bool = False,
+    ) -> Estimate:
+        """What `batch` would reuse, call and cost. It spends nothing."""
+        from lazybridge_worker.client.batch import default_name
+        from lazybridge_worker.client.estimate import estimate
+        from lazybridge_worker.client.intake import Intake
+
+        intake = Intake(self.flow, rows, column, limit)
+        return estimate(self.flow, intake, name or default_name(self.name, intake.path), fresh)
+
+    def as_tool(
+        self, name: str | None = None, description: str | None = None, *, verify: Any = None, max_verify: int = 3
+    ) -> Tool:
+        node = self.node if verify is None else verified(Named(self.name, self.node), verify, max_verify)
+        return agent_tool(name or self.name, description or self.description, node)
+
+    def _task(self, task: Any, inputs: Mapping[str, Any]) -> Task:
+        wanted = [name for name in self.node.inputs if name != EVERY_INPUT]
+        if isinstance(task, Mapping) and self._takes_inputs:
+            task, inputs = None, {**task, **inputs}
+        if inputs and not self._takes_inputs:
+            raise UsageError(f"'{self.name}' takes one task, not the keywords {', '.join(inputs)}.")
+        named = {name: as_text(value) for name, value in inputs.items()}
+        text = next(reversed(named.values())) if task is None and named else "" if task is None else _text_of(task)
+        if task is not None and len(wanted) == 1:
+            named.setdefault(wanted[0], text)
+        if missing := [name for name in wanted if name not in named]:
+            raise UsageError(
+                f"A prompt of '{self.name}' uses {{{missing[0]}}}, which is neither an input nor an earlier step. "
+                f"The inputs given are: {', '.join(named) or 'none'}."
+            )
+        if task is None and not self._takes_inputs:
+            raise UsageError(f"'{self.name}' was given None. Give it a task: text, JSON values or a pydantic model.")
+        return Task(text, named)
+
+    @property
+    def _takes_inputs(self) -> bool:
+        return len(self.node.inputs) > 1
+
+    async def _perform(self, task: Task, place: int | None = None, **setting: Any) -> Envelope:
+        """`place` is set for one task of many."""
+        if durable := self.checkpointing:
+            if setting:
+                raise UsageError("A plan with a checkpoint_key streams through submit(task, key=...).stream().")
+            key = f"{durable.key}/{digest(task.text, place)}" if durable.fork or place is not None else durable.key
+            return await (await asyncio.to_thread(self._submit, task, key, not durable.resume)).aresult()
+        if not self.flow.checked:
+            check_engines(self.flow)
+        return await call_now(self.flow, task.text, place is not None, inputs=task.inputs, **setting)
+
+    def _submit(self, task: Task, key: str | None, anew_if_done: bool = False) -> Run:
+        from lazybridge_worker.client.run import submit
+
+        return submit(self.flow, task.text, task.inputs, key, self._narrate, anew_if_done)
+
+    def _narrate(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Turn the planner's events into those that this composition documents."""
+        return narrate_steps(events, self.name)
+
+    def _stream_events(self, task: Task) -> Iterator[Event]:
+        events: SimpleQueue[Event | None] = SimpleQueue()
+        running = start(self._perform(task, streaming=True, watchers=(events.put,)))
+        running.add_done_callback(lambda _: events.put(None))
+        try:
+            yield from self._narrate(iter(events.get, None))
+            running.result()
+        finally:
+            running.cancel()
+
+    async def _stream_text(self, task: Task) -> AsyncIterator[str | Envelope]:
+        """Pieces of the answer as they are written, and then the Envelope."""
+        events: asyncio.Queue[Event | None] = asyncio.Queue()
+        loop, pieces = asyncio.get_running_loop(), []
+
+        def hear(event: Event | None) -> None:
+            if event is None or (event.type == "text_delta" and event.payload["last"]):
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        running = asyncio.ensure_future(self._perform(task, streaming=True, watchers=(hear,)))
+        running.add_done_callback(lambda _: hear(None))
+        try:
+            while event := await events.get():
+                pieces.append(event.message)
+                yield event.message
+        finally:
+            running.cancel()
+        envelope = running.result()
+        if envelope.ok and not "".join(pieces).endswith(envelope.output):  # it came from a function, or past a judge
+            yield envelope.output
+        yield envelope
+
+
+class Awaited(Composable):
+    """Those whose `run` is awaited, and whose `stream` yields text."""
+
+    async def run(self, task: Any = None, /, **inputs: Any) -> Envelope:
+        return await self.arun(task, **inputs)
+
+    async def stream(self, task: Any = None, /, **inputs: Any) -> AsyncIterator[str]:
+        """The answer as it is written. Text that a judge or guard must see first comes whole. Raises RunFailed."""
+        async for piece in self._stream_text(self._task(task, inputs)):
+            if isinstance(piece, str):
+                yield piece
+            else:
+                _raise_if_failed(piece)
+
+
+class Blocking(Composable):
+    """Those whose `run` blocks and raises, and whose `stream` yields events."""
+
+    def run(self, task: Any = None, /, **inputs: Any) -> Envelope:
+        return _raise_if_failed(self(task, **inputs))
+
+    def stream(self, task: Any = None, /, **inputs: Any) -> Iterator[Event]:
+        return self._stream_events(self._task(task, inputs))
+
+
+def _raise_if_failed(envelope: Envelope) -> Envelope:
+    if error := envelope.error:
+        raise RunFailed(f"'{envelope.name}' failed{error.stage and f' at {error.stage!r}'}. {error}", envelope)
+    return envelope
+
+
+def _text_of(task: Any) -> str:
+    if isinstance(task, Envelope):
+        if task.error:
+            raise UsageError(f"The task is an Envelope that failed ({task.error}). Check `.ok` first.")
+        return task.text()
+    try:
+        return encode(task)[0]
+    except StageError:
+        raise UsageError(
+            f"A task must be text, JSON values or a pydantic model, not a {type(task).__name__}."
+        ) from None

@@ -1,0 +1,145 @@
+"""Python functions, and other libraries' agents, as stages."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import BaseModel
+
+from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.fingerprint import fingerprint
+from lazybridge_worker.flow.payloads import adapter_of, encode, kind_of
+from lazybridge_worker.flow.templates import joined
+from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
+from lazybridge_worker.runtime.stages import Action
+from lazybridge_worker.runtime.threads import invoke
+from lazybridge_worker.settings import redact
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def version(label: str) -> Callable[[F], F]:
+    """A decorator: the function counts as changed when this label does, whatever happens to its code."""
+
+    def mark(function: F) -> F:
+        function.__fingerprint__ = f"version {label}"  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    name = getattr(function, "__name__", None) or getattr(function, "name", None)
+    return name.strip("<>") if isinstance(name, str) and name else type(function).__name__
+
+
+def user_stage(role: str, act: Callable[[Prompt], Awaitable[Outcome]], *code: Any) -> Action:
+    """A stage that changes when that code does."""
+    return Action(act, [role, fingerprint(code)])
+
+
+def envelope_of(prompt: Prompt) -> Envelope:
+    """What a predicate or a transform is shown."""
+    return Envelope.of(Outcome(prompt.text, prompt.kind, Failure(*prompt.data) if prompt.data else None))
+
+
+def hints_of(function: Any) -> dict[str, Any]:
+    function = getattr(function, "func", function)
+    with suppress(Exception):  # a name that is imported only for type checkers, say
+        return get_type_hints(function if inspect.isroutine(function) else function.__call__, include_extras=True)
+    annotations = getattr(function, "__annotations__", {})
+    return {name: hint for name, hint in annotations.items() if not isinstance(hint, str)}
+
+
+def declared_kind(function: Any) -> str:
+    """The kind of its return annotation, if that is a type worth restoring from a checkpoint."""
+    returns = hints_of(function).get("return")
+    if returns not in (None, str, Any, dict, list, int, float, bool, type(None), Envelope):
+        with suppress(Exception):
+            return kind_of(returns)
+    return ""
+
+
+def function_stage(function: Any, takes: Any = None, label: str | None = None, as_str: bool = False) -> Action:
+    """It is given the text, or an instance if it `takes` a model; and `context=` if it has such a parameter."""
+    identity = f"version {label}" if label else _foreign_identity(function) or fingerprint(function)
+    if _is_foreign_agent(function):
+        return Action(lambda prompt: _ask_foreign(function, prompt), identity, reads_context=True)
+    parameters = _parameters(function)
+    wants_context, declared = "context" in parameters[1:], declared_kind(function)
+    first = hints_of(function).get(parameters[0]) if parameters else None
+    takes = takes or (first if inspect.isclass(first) and issubclass(first, BaseModel) else None)
+    parser = adapter_of(takes) if takes not in (None, str) else None
+
+    async def act(prompt: Prompt) -> Outcome:
+        given = parser.validate_json(prompt.text, by_alias=True, by_name=True) if parser else prompt.text
+        if wants_context:
+            value = await invoke(function, given, context=joined(prompt.sources, prompt.context))
+        else:
+            value = await invoke(function, given)
+        if type(value) is str:
+            return Outcome(value)
+        return Outcome(str(value)) if as_str and not _is_envelope(value) else outcome_of(value, declared)
+
+    return Action(act, [identity, parser and kind_of(takes), as_str], reads_context=wants_context)
+
+
+def outcome_of(value: Any, declared: str = "") -> Outcome:
+    """An Envelope, of this package or of lazybridge, brings its cost and its error with it."""
+    if not _is_envelope(value):
+        return Outcome(*encode(value, declared))
+    spent, error = value.metadata, value.error
+    inputs, outputs = spent.input_tokens + spent.nested_input_tokens, spent.output_tokens + spent.nested_output_tokens
+    outcome = Outcome(
+        *encode(value.payload), error=error and Failure(error.type, redact(error.message), error.retryable)
+    )
+    if not (inputs or outputs or spent.cost_usd):
+        return outcome
+    cost = (spent.cost_usd or 0) + spent.nested_cost_usd
+    unpriced = spent.cost_usd is None or not (cost or isinstance(value, Envelope))  # lazybridge says 0 for unknown
+    return replace(outcome, usage=Usage(inputs, outputs, None if unpriced else cost, 1))
+
+
+def _is_envelope(value: Any) -> bool:
+    return type(value).__name__ == "Envelope" and hasattr(value, "metadata")
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        signature = inspect.signature(function)
+    except (ValueError, TypeError):  # some builtins have none
+        return []
+    names = list(signature.parameters)
+    try:
+        signature.bind("", **({"context": ""} if "context" in names[1:] else {}))
+    except TypeError:
+        raise PlanCompileError(
+            f"{name_of(function)}{signature} cannot be a stage. It must take one argument."
+        ) from None
+    return names
+
+
+def _is_foreign_agent(target: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == "lazybridge" for kind in type(target).__mro__) and hasattr(
+        target, "run"
+    )
+
+
+async def _ask_foreign(agent: Any, prompt: Prompt) -> Outcome:
+    return outcome_of(await agent.run(joined(prompt.text, prompt.sources, prompt.context)))
+
+
+def _foreign_identity(agent: Any) -> str | None:
+    """As much of a lazybridge agent as shapes its answers and can be seen from outside."""
+    if not _is_foreign_agent(agent):
+        return None
+    engine = getattr(agent, "engine", agent)
+    settings = [getattr(engine, name, None) for name in ("model", "system", "temperature", "thinking")]
+    settings += [getattr(agent, name, None) for name in ("name", "output", "verify", "output_validator")]
+    inner = [*getattr(agent, "agents", ()), *(step.target for step in getattr(engine, "steps", ()))]
+    inner += [getattr(tool, "func", None) for tool in getattr(agent, "_tool_map", {}).values()]
+    return fingerprint((settings, [_foreign_identity(each) or each for each in inner]))

@@ -1,0 +1,154 @@
+"""Turning whatever a user lists as a stage, a judge or a schema into nodes."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from pydantic import PydanticUserError, ValidationError
+
+from lazybridge_worker.agents.functions import function_stage, name_of, user_stage
+from lazybridge_worker.errors import PlanCompileError, StageError
+from lazybridge_worker.flow.fingerprint import fingerprint
+from lazybridge_worker.flow.loops import INVALID, Validate, Verify
+from lazybridge_worker.flow.node import Node
+from lazybridge_worker.flow.payloads import adapter_of, encode, kind_of
+from lazybridge_worker.flow.shapes import Named
+from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.flow.verdicts import json_in
+from lazybridge_worker.flow.wrappers import Deadline
+from lazybridge_worker.models.base import Engine
+from lazybridge_worker.runtime.stages import Action, ModelCall
+from lazybridge_worker.runtime.threads import invoke
+
+
+class Lowerable:
+    """Anything that has been built into a node."""
+
+    name: str
+    node: Node
+    description: str | None = None
+    has_own_name = False  # given by the user, so two that are equal are a mistake
+
+    def _set_name(self, name: str | None, default: str) -> None:
+        self.name, self.has_own_name = checked_name(default if name is None else name), name is not None
+
+    @property
+    def __fingerprint__(self) -> str:
+        return self.node.signature
+
+
+class Lowered(NamedTuple):
+    name: str
+    node: Node
+    has_own_name: bool
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > 200:
+        raise PlanCompileError(f"{name!r:.80} is not a name. Use printable text of up to 200 characters.")
+    return name
+
+
+def lower(target: Any, name: str | None = None) -> Lowered:
+    if isinstance(target, Lowerable):
+        lowered = Lowered(target.name, target.node, target.has_own_name)
+    elif isinstance(target, Engine):
+        lowered = Lowered(target.model, ModelCall(target), False)
+    elif callable(target):
+        lowered = Lowered(name_of(target), function_stage(target), False)
+    else:
+        hint = " Pass the stages one by one, or with a *." if isinstance(target, list | tuple) else ""
+        raise PlanCompileError(f"A stage must be an agent, a composition or a function, not {target!r:.80}.{hint}")
+    return lowered if name is None else Lowered(checked_name(name), lowered.node, True)
+
+
+def unique_names(stages: Iterable[tuple[str, bool]], parent: str) -> list[str]:
+    """From (name, has_own_name) pairs. Default names that collide are numbered."""
+    stages, taken, names = list(stages), set(), []
+    for name, is_own in stages:
+        if is_own and name in taken:
+            raise PlanCompileError(
+                f"Two stages of '{parent}' are named '{name}'. Checkpoints are found by name; give one a different name=."
+            )
+        taken |= {name} if is_own else set()
+    numbers: dict[str, int] = {}
+    for name, is_own in stages:
+        unique = name
+        while not is_own and unique in taken:
+            numbers[name] = numbers.get(name, 1) + 1
+            unique = f"{name}_{numbers[name]}"
+        taken.add(unique)
+        names.append(unique)
+    return names
+
+
+def named_steps(targets: Iterable[Any], parent: str, wrap: Callable[[Node], Node] = lambda node: node) -> list[Named]:
+    lowered = [lower(target) for target in targets]
+    names = unique_names(((each.name, each.has_own_name) for each in lowered), parent)
+    return [Named(name, wrap(each.node)) for name, each in zip(names, lowered, strict=True)]
+
+
+def whole_number(keyword: str, value: Any, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise PlanCompileError(f"{keyword} is {value!r}. Give a whole number, {least} or more.")
+    return value
+
+
+def limited(node: Node, keyword: str, seconds: float | None) -> Node:
+    if seconds is None:
+        return node
+    if not isinstance(seconds, int | float) or not 0 < seconds < float("inf"):
+        raise PlanCompileError(f"{keyword} is {seconds!r}. Give a number of seconds above 0, or None.")
+    return Deadline(node, seconds)
+
+
+def verified(node: Node, judge: Any, max_verify: int) -> Node:
+    whole_number("max_verify", max_verify, 1)
+    if judge is None:
+        return node
+    if isinstance(judge, Lowerable | Engine) or not callable(judge) or hasattr(judge, "engine"):
+        return Verify(node, lower(judge).node, max_verify, judge_is_agent=True)
+
+    async def act(prompt: Prompt) -> Outcome:
+        verdict = await invoke(judge, prompt.text)
+        if verdict is None or isinstance(verdict, bool) or type(verdict).__module__ == "numpy":
+            return Outcome("approved" if verdict else "rejected")
+        return Outcome(encode(verdict)[0])
+
+    return Verify(node, user_stage("judge", act, judge), max_verify, judge_is_agent=False)
+
+
+def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = None, retries: int = 2) -> Node:
+    """`output` is a type that the text must be JSON for, or str. The validator may raise, or return a replacement."""
+    whole_number("max_output_retries", retries, 0)
+    typed = output not in (str, None)
+    if not typed and validator is None:
+        return node
+    try:
+        kind = kind_of(output) if typed else ""
+    except (PydanticUserError, TypeError):
+        raise PlanCompileError(
+            f"{output!r} cannot be an output type. Use a pydantic model, or a type it can read."
+        ) from None
+
+    async def act(prompt: Prompt) -> Outcome:
+        try:
+            value = await invoke(_parse, output, prompt.text) if typed else prompt.text
+            replacement = await invoke(validator, value) if validator else None
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, each['loc'])) or 'the reply'}: {each['msg']}" for each in error.errors())
+            raise StageError(INVALID, "; ".join(problems)) from None
+        except Exception as error:
+            raise StageError(INVALID, str(error) or type(error).__name__) from None
+        return Outcome(*encode(value if replacement is None else replacement, kind))
+
+    schema = json.dumps(adapter_of(output).json_schema()) if typed else ""
+    return Validate(node, Action(act, ["validate", kind, fingerprint((output, validator))]), retries + 1, schema)
+
+
+def _parse(output: Any, text: str) -> Any:
+    try:
+        value = json_in(text)
+    except ValueError:
+        value = text.strip()  # a bare word may still be a Literal or an enum
+    return adapter_of(output).validate_json(json.dumps(value), by_alias=True, by_name=True)

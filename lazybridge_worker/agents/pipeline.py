@@ -1,0 +1,124 @@
+"""Pipeline: named steps whose prompts are templates over the inputs and earlier steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lazybridge_worker.agents.composable import Blocking
+from lazybridge_worker.agents.functions import function_stage, user_stage
+from lazybridge_worker.agents.lowering import Lowerable, checked_name, lower, unique_names, validated
+from lazybridge_worker.agents.narration import narrate_steps
+from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.events import Event
+from lazybridge_worker.flow.node import Node
+from lazybridge_worker.flow.shapes import Branch, Fan, Named, Sequence
+from lazybridge_worker.flow.templates import EVERY_INPUT, PLACEHOLDER, Bind, Frame, Ref, parse
+from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.runtime.threads import invoke
+
+
+@dataclass
+class PipelineStep:
+    """It runs its router's choice of `branches`, or else `fn`, or else `agent`. With no prompt it takes the last output."""
+
+    name: str
+    agent: Any = None
+    fn: Callable[[str], Any] | None = None
+    prompt: str = ""
+    router: Callable[[Mapping[str, Envelope]], Any] | None = None
+    branches: Mapping[Any, PipelineStep] | None = None
+    output_schema: Any = None
+
+
+@dataclass
+class ParallelGroup:
+    steps: tuple[PipelineStep, ...]
+
+
+step = PipelineStep
+
+
+def parallel(*steps: PipelineStep) -> ParallelGroup:
+    """Steps that run side by side and cannot see each other. What follows takes the last one's output."""
+    if not steps:
+        raise PlanCompileError("parallel() has no steps.")
+    return ParallelGroup(steps)
+
+
+class Pipeline(Blocking):
+    def __init__(
+        self, *stages: PipelineStep | ParallelGroup, name: str | None = None, description: str | None = None
+    ) -> None:
+        self._set_name(name, "pipeline")
+        self.description = description
+        groups = [stage.steps if isinstance(stage, ParallelGroup) else (stage,) for stage in stages]
+        family = [(top, each) for group in groups for top in group for each in _with_branches(top)]
+        self._names = set(unique_names(((checked_name(each.name), True) for _, each in family), self.name))
+        self._stages = [[top.name for top in group] for group in groups]
+        self._owners = {label: top.name for top, each in family for label in (each.name, f"{each.name}.router")}
+        self._inputs: dict[str, None] = {}
+        earlier, nodes = set[str](), list[Node]()
+        for group in groups:
+            steps = [self._lower(each, earlier) for each in group]
+            nodes.append(steps[0] if len(steps) == 1 else Fan(*steps, fold=False))
+            earlier.update(each.name for top in group for each in _with_branches(top))
+        self.node = Frame(Sequence(*nodes), list(self._inputs))
+
+    @classmethod
+    def sequential(cls, *stages: PipelineStep | ParallelGroup, **options: Any) -> Pipeline:
+        return cls(*stages, **options)
+
+    @property
+    def _takes_inputs(self) -> bool:
+        return True
+
+    def _narrate(self, events: Iterable[Event]) -> Iterator[Event]:
+        return narrate_steps(events, self.name, self._stages, self._owners)
+
+    def _lower(self, step: PipelineStep, earlier: set[str]) -> Named:
+        node: Node
+        if bool(step.router) != bool(step.branches):
+            raise PlanCompileError(f"Step '{step.name}' needs router= and branches= together.")
+        if step.router and step.branches:
+            self._inputs[EVERY_INPUT] = None
+            branches = {str(key): self._lower(branch, earlier) for key, branch in step.branches.items()}
+            node = Branch(step.name, _router_stage(step.router), branches)
+        elif step.fn and not isinstance(step.fn, Lowerable):
+            node = function_stage(step.fn, as_str=step.output_schema is None)
+        elif (target := step.fn or step.agent) is not None:
+            node = lower(target).node
+        else:
+            raise PlanCompileError(f"Step '{step.name}' has nothing to run. Give it agent=, fn= or router=.")
+        node = validated(node, step.output_schema)
+        if step.prompt:
+            node = Bind(node, self._template(step, earlier))
+        return Named(step.name, node, nest=not step.router)
+
+    def _template(self, step: PipelineStep, earlier: set[str]) -> list[Any]:
+        for key, attribute in PLACEHOLDER.findall(step.prompt):
+            if attribute == "output" and key != step.name and key in self._names and key not in earlier:
+                raise PlanCompileError(f"Step '{step.name}' uses {{{key}.output}}, but '{key}' has not run by then.")
+        parts = parse(step.prompt, earlier)
+        self._inputs |= dict.fromkeys(
+            part.names[0] for part in parts if isinstance(part, Ref) and part.source == "input"
+        )
+        return parts
+
+
+def _with_branches(step: PipelineStep) -> Iterator[PipelineStep]:
+    if not isinstance(step, PipelineStep):
+        raise PlanCompileError(f"A Pipeline takes step(...), and parallel(...) of steps, not {step!r:.80}.")
+    yield step
+    for branch in (step.branches or {}).values():
+        yield from _with_branches(branch)
+
+
+def _router_stage(router: Callable[[Mapping[str, Envelope]], Any]) -> Node:
+    async def act(prompt: Prompt) -> Outcome:
+        seen = {name: Envelope.of(Outcome(text, kind), name=name) for name, (text, kind) in prompt.data.items()}
+        return Outcome(str(await invoke(router, seen)))
+
+    return user_stage("router", act, router)

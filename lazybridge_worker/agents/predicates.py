@@ -1,0 +1,86 @@
+"""`when`: predicates for a Step's routes."""
+
+import operator
+import re
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.fingerprint import fingerprint
+
+
+class Predicate:
+    def __init__(self, test: Callable[[Envelope], Any], *identity: Any, sees_errors: bool = False) -> None:
+        self._test, self.sees_errors, self.__fingerprint__ = test, sees_errors, fingerprint(identity)
+
+    def __call__(self, envelope: Envelope) -> Any:
+        return self._test(envelope)
+
+
+class FieldTests:
+    """Tests of one field of the payload, which may be a model or a dict. A missing field is None."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _test(self, verb: str, test: Callable[[Any, Any], Any], operand: Any = None) -> Predicate:
+        def holds(envelope: Envelope) -> bool:
+            payload = envelope.payload
+            value = payload.get(self._name) if isinstance(payload, Mapping) else getattr(payload, self._name, None)
+            return bool(test(value, operand))
+
+        return Predicate(holds, self._name, verb, operand)
+
+    def equals(self, value: Any) -> Predicate:
+        return self._test("equals", operator.eq, value)
+
+    def not_equals(self, value: Any) -> Predicate:
+        return self._test("not_equals", operator.ne, value)
+
+    def is_(self, value: Any) -> Predicate:
+        return self._test("is", operator.is_, value)
+
+    def in_(self, values: Container[Any]) -> Predicate:
+        return self._test("in", lambda value, among: value in among, values)
+
+    def not_in_(self, values: Container[Any]) -> Predicate:
+        return self._test("not_in", lambda value, among: value not in among, values)
+
+    def greater_than(self, bound: Any) -> Predicate:
+        return self._test("greater", lambda value, other: value is not None and value > other, bound)
+
+    def less_than(self, bound: Any) -> Predicate:
+        return self._test("less", lambda value, other: value is not None and value < other, bound)
+
+    def matches(self, pattern: str) -> Predicate:
+        return self._test(
+            "matches", lambda value, regex: isinstance(value, str) and regex.search(value), re.compile(pattern)
+        )
+
+    def empty(self) -> Predicate:
+        return self._test("empty", lambda value, _: _is_empty(value))
+
+    def not_empty(self) -> Predicate:
+        return self._test("not_empty", lambda value, _: not _is_empty(value))
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (hasattr(value, "__len__") and not len(value))
+
+
+class When:
+    def field(self, name: str) -> FieldTests:
+        return FieldTests(name)
+
+    def payload(self, test: Callable[[Any], Any]) -> Predicate:
+        return Predicate(lambda envelope: test(envelope.payload), "payload", test)
+
+    def envelope(self, test: Callable[[Envelope], Any]) -> Predicate:
+        return Predicate(test, "envelope", test)
+
+    def errored(self) -> Predicate:
+        """The only predicate that is asked about a failed step. Without it, a failure ends the plan."""
+        return Predicate(lambda envelope: not envelope.ok, "errored", sees_errors=True)
+
+
+when = When()

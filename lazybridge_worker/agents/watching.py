@@ -1,0 +1,90 @@
+"""Those who listen to an agent: a Session, and the printer behind `verbose=True`."""
+
+from collections import defaultdict
+from typing import Any
+
+from lazybridge_worker.flow.display import dollars, printable
+from lazybridge_worker.flow.events import Event
+from lazybridge_worker.flow.flow import walk
+from lazybridge_worker.flow.node import Node, Stage
+from lazybridge_worker.flow.shapes import Named
+from lazybridge_worker.flow.values import Usage
+from lazybridge_worker.settings import redact
+
+
+class Session:
+    """Keeps the events of the agents that it is given to, and of all inside them. A step is also a tool call."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+
+    def __call__(self, event: Event) -> None:
+        if event.type == "text_delta":
+            return
+        self.events.append(event)
+        if event.type in ("agent_start", "agent_finish") and not event.payload["outermost"]:
+            kind = (
+                "tool_call"
+                if event.type == "agent_start"
+                else "tool_error"
+                if event.payload["error"]
+                else "tool_result"
+            )
+            self.events.append(Event(kind, event.message, {**event.payload, "tool": event.payload["agent"]}))
+
+    def usage_summary(self) -> dict[str, Any]:
+        """Tokens, cost and calls: the "total", and "by_agent"."""
+        by_agent = defaultdict(list)
+        for event in self.events:
+            if event.type == "model_response":
+                usage = Usage(*(event.payload[name] for name in Usage._fields))
+                by_agent[event.payload["stage"] or event.payload["model"]].append(usage)
+        totals = {agent: Usage.total(usages) for agent, usages in by_agent.items()}
+        return {
+            "total": Usage.total(totals.values())._asdict(),
+            "by_agent": {agent: usage._asdict() for agent, usage in totals.items()},
+        }
+
+
+class Printer:
+    def __init__(self, name: str, node: Node) -> None:
+        steps = [each for each in reversed(list(walk(node))) if isinstance(each, Named) and not each.body.labels()]
+        leaves = {step.name: step.body for step in steps} or {name: node}
+        self._name, self._alone, self._count = name, not steps, len(steps) or 1
+        self._headings = {
+            leaf: f"stage {number}/{len(leaves)}: {leaf}  {_runs_on(body)}"
+            for number, (leaf, body) in enumerate(leaves.items(), 1)
+        }
+
+    def __call__(self, event: Event) -> None:
+        for line in self._lines(event.type, event.payload):
+            print(printable(redact(line)), flush=True)
+
+    def _lines(self, kind: str, about: dict[str, Any]) -> list[str]:
+        is_leaf = about.get("agent") in self._headings and about.get("outermost") == self._alone
+        lines = []
+        if kind == "agent_start" and is_leaf:
+            lines = [f"[{self._name} ▶ {self._headings[about['agent']]}]", _said("user", about["task"])]
+        elif kind == "agent_finish" and is_leaf:
+            lines = [_said("error", about["error"]) if about["error"] else _said("assistant", about["output"])]
+        elif kind == "model_request" and about["context"]:
+            lines = [_said("context", about["context"])]
+        elif kind == "tool_call":
+            lines = [_said("assistant", f"◆ tool_call {about['tool']}({about['arguments']})")]
+        elif kind in ("tool_result", "tool_error"):
+            lines = [_said(f"tool[{about['tool']}]", about.get("error") or about["output"])]
+        elif kind == "verdict":
+            lines = [_said("judge", about["verdict"])]
+        if kind == "agent_finish" and about["outermost"]:
+            totals = f"total_cost={dollars(about['cost_usd'])}  total_tokens={about['input_tokens']}/{about['output_tokens']}"
+            lines.append(f"[{'failed' if about['error'] else 'done'}] stages={self._count}  {totals}")
+        return lines
+
+
+def _runs_on(body: Node) -> str:
+    model = next((node.model for node in reversed(list(walk(body))) if isinstance(node, Stage) and node.model), None)
+    return f"model={model}" if model else "function"
+
+
+def _said(who: str, text: str) -> str:
+    return f"  {who}: " + text.replace("\n", "\n    ")

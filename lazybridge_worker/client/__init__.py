@@ -1,0 +1,1 @@
+"""Runs and batches as callers hold them, and the deployment that they run on."""

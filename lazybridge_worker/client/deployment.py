@@ -1,0 +1,149 @@
+"""A store with its broker and, if nobody else does the work, a worker inside this process."""
+
+import asyncio
+import atexit
+import math
+import os
+import threading
+from collections.abc import Collection
+from pathlib import Path
+from time import monotonic
+
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.queue.broker import Broker
+from lazybridge_worker.queue.canvas import Courier
+from lazybridge_worker.queue.embedded import EmbeddedBroker
+from lazybridge_worker.queue.worker import SLOTS, Worker, advert_key
+from lazybridge_worker.runtime.loop import block_on, start
+from lazybridge_worker.runtime.stages import Work, check_engines
+from lazybridge_worker.settings import setting, switch
+from lazybridge_worker.store import workers
+from lazybridge_worker.store.database import Database
+from lazybridge_worker.store.sql import Row, Transaction
+
+DEFAULT_FOLDER = ".lazybridge"
+ROLL_CALL_SECONDS = 1.0
+
+
+class Deployment:
+    def __init__(self, store_url: str, broker_url: str | None) -> None:
+        self.database, self._broker_url = Database(store_url), broker_url
+        self.worker: Worker | None = None
+        self._embedded: EmbeddedBroker | None = None
+        self._courier: Courier | None = None
+        self._lock = threading.RLock()
+        self._fleet_seen_at: dict[str, float] = {}
+
+    @property
+    def is_embedded(self) -> bool:
+        return self._broker_url is None
+
+    @property
+    def courier(self) -> Courier:
+        """The first use starts the embedded broker, or raises UsageError if the given one is out of reach."""
+        with self._lock:
+            if self._courier is None:
+                if self.is_embedded:
+                    self._embedded = self._embedded or EmbeddedBroker(self.database.folder)
+                broker = Broker(self._embedded.url if self._embedded else self._broker_url or "", self.database.id)
+                block_on(broker.check(self._clock))
+                self._courier = Courier(broker)
+            return self._courier
+
+    async def _clock(self) -> float:
+        with self.database.reading() as tx:
+            return tx.now
+
+    def start_worker(
+        self, *flows: Flow, slots: int = SLOTS, queues: Collection[str] = (), only: Collection[str] | None = None
+    ) -> Worker:
+        """Serve these flows from this process, adding to what it serves already. `only` names its batches."""
+        with self._lock:
+            worker = self.worker = self.worker or Worker(self.database, self.courier, slots, queues)
+            worker.slots, before = max(worker.slots, slots), worker.runner.heartbeat.only
+            tended = None if only is None or before is None else before.union(only)
+            if tended != before or any(flow.hash not in worker.runner.flows for flow in flows):
+                block_on(worker.serve(flows, tended))
+            return worker
+
+    def provide_worker(self, flow: Flow, batch: str | None = None, slots: int = SLOTS) -> None:
+        """Start one here, unless a fleet serves the flow or the settings forbid it."""
+        here = self.worker and flow.hash in self.worker.runner.flows
+        if here or (switch("LAZYBRIDGE_LOCAL_WORKER", True) and (self.is_embedded or not self._has_fleet(flow))):
+            if not flow.checked:
+                check_engines(flow)
+            self.start_worker(flow, slots=max(slots, SLOTS), only=[batch] if batch else [])
+            return
+        for stage in flow.stages:
+            if isinstance(stage, Work) and stage.local_only:
+                raise UsageError(f"Workers in other processes cannot see {stage.local_only}. Give it a Store(db=...).")
+
+    def _has_fleet(self, flow: Flow) -> bool:
+        if monotonic() - self._fleet_seen_at.get(flow.hash, -math.inf) > ROLL_CALL_SECONDS:
+            with self.database.reading() as tx:
+                if not workers.served(self.database, tx, flow.hash):
+                    return False
+            self._fleet_seen_at[flow.hash] = monotonic()
+        return True
+
+    def has_workers(self, tx: Transaction, batch: Row) -> bool:
+        return bool(workers.served(self.database, tx, batch.flow, batch))
+
+    def keep_broker_alive(self) -> None:
+        if self._embedded:
+            self._embedded.revive()
+
+    def check_for_strangers(self, batch: Row) -> None:
+        """Raises UsageError if the only workers for this flow use another store, since they will never see its runs."""
+        with self.database.reading() as tx:
+            if self.has_workers(tx, batch):
+                return
+
+        async def stores(broker: Broker) -> set[bytes]:
+            with broker.riding_out_faults():
+                return set(await broker.redis.hgetall(advert_key(batch.flow)))
+            return set()
+
+        if block_on(stores(self.courier.broker)) - {self.database.id.encode()}:
+            raise UsageError(
+                "The workers for this pipeline use a different store from this process, so they cannot see its work. "
+                "Give both the same LAZYBRIDGE_STORE_URL."
+            )
+
+    def close(self) -> None:
+        """Saves the calls in flight first."""
+        if self.worker:
+            start(self.worker.drain()).result()
+            self.worker.close()
+        if self._courier:
+            start(asyncio.wait_for(self._courier.broker.close(), 15)).result()
+        if self._embedded:
+            self._embedded.close()
+        self.database.close()
+
+
+_open: dict[tuple[str, str | None], Deployment] = {}
+_opening = threading.Lock()
+
+
+def current() -> Deployment:
+    """The deployment that the settings name; by default, one under .lazybridge/ in the working directory."""
+    store_url, broker_url = setting("LAZYBRIDGE_STORE_URL"), setting("LAZYBRIDGE_BROKER_URL")
+    key = store_url or os.path.join(os.getcwd(), DEFAULT_FOLDER, "store.db"), broker_url
+    with _opening:
+        if key not in _open:
+            _open[key] = Deployment(*key)
+            if not store_url:
+                Path(DEFAULT_FOLDER, ".gitignore").write_text("*\n")
+        return _open[key]
+
+
+@atexit.register
+def shutdown() -> None:
+    """Stop all that this process started. The next use starts it again."""
+    while _open:
+        _open.popitem()[1].close()
+
+
+os.register_at_fork(after_in_child=_open.clear)

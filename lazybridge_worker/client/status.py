@@ -1,0 +1,145 @@
+"""What a batch is doing, read from the store."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lazybridge_worker.codec import loads
+from lazybridge_worker.runtime.rows import spec_of
+from lazybridge_worker.store import results, runs, tallies, tickets, workers
+from lazybridge_worker.store.database import Database
+from lazybridge_worker.store.sql import Row, Transaction
+from lazybridge_worker.store.tables import BatchState, RunState, TicketState
+
+MOST_CAUSES = 10
+
+
+@dataclass
+class StageStatus:
+    """Counts are of calls since the last edit. Cost and tokens are all that was ever paid under this name."""
+
+    name: str
+    done: int = 0  # with `reused`, which are counted as their rows finish
+    reused: int = 0
+    running: int = 0
+    waiting: int = 0
+    failed: int = 0
+    rejections: int = 0
+    latency_ms: float | None = None  # the mean
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = 0.0
+
+
+@dataclass
+class ErrorGroup:
+    stage: str
+    type: str
+    rows: int
+    first_row: int
+    message: str  # that row's
+
+
+@dataclass
+class Status:
+    name: str
+    pipeline: str
+    state: str  # active, paused, cancelled or finished
+    reason: str  # why it is paused
+    total: int
+    done: int
+    failed: int
+    running: int
+    waiting: int
+    calls_in_flight: int
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    max_cost: float | None
+    rows_per_second: float | None
+    seconds_left: float | None
+    started_at: float
+    updated_at: float
+    unserved: list[str]  # queues with work that no live worker can run
+    stages: list[StageStatus] = field(default_factory=list)
+    errors: list[ErrorGroup] = field(default_factory=list)  # the commonest causes
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def read_status(database: Database, tx: Transaction, batch: Row) -> Status:
+    due, causes = tickets.count_by_stage(tx, batch.id), runs.causes(tx, batch)
+    stages = _stages(batch, tallies.get(tx, batch.id), due, causes)
+    done, running = (runs.count(tx, batch, state) for state in (RunState.DONE, RunState.RUNNING))
+    failed, active = sum(group.rows for group in causes), batch.state == BatchState.ACTIVE
+    left = max(0, batch.total - done - failed)
+    elapsed = (tx.now if active else batch.updated_at) - batch.started_at
+    rate = batch.finished / elapsed if batch.finished and elapsed > 0 else None
+    served = workers.served(database, tx, batch.flow, batch) if active and left else None
+    wanted = {group.queue for group in due} or (set() if served else {"default"})
+    costs = [stage.cost_usd for stage in stages]
+    return Status(
+        name=batch.name,
+        pipeline=batch.pipeline,
+        state=batch.state,
+        reason=loads(batch.reason) if batch.state == BatchState.PAUSED else "",
+        total=batch.total,
+        done=done,
+        failed=failed,
+        running=running,
+        waiting=max(0, left - running),
+        calls_in_flight=sum(stage.running for stage in stages),
+        calls=sum(stage.calls for stage in stages),
+        input_tokens=sum(stage.input_tokens for stage in stages),
+        output_tokens=sum(stage.output_tokens for stage in stages),
+        cost_usd=None if None in costs else round(sum(filter(None, costs)), 10),
+        max_cost=batch.max_cost,
+        rows_per_second=rate,
+        seconds_left=left / rate if rate and active else None,
+        started_at=batch.started_at,
+        updated_at=batch.updated_at,
+        unserved=[] if served is None else sorted(wanted - served),
+        stages=stages,
+        errors=[group for cause in causes[:MOST_CAUSES] if (group := _error_group(tx, batch, cause))],
+    )
+
+
+def _stages(batch: Row, tallied: list[Row], due: list[Row], causes: list[Row]) -> list[StageStatus]:
+    stages: dict[str, StageStatus] = {}
+
+    def stage(label: str) -> StageStatus:
+        return stages.setdefault(label, StageStatus(label or batch.pipeline))
+
+    labels = spec_of(batch.spec)["labels"]
+    containers = {label.rpartition(".")[0] for label in labels}
+    for label in labels:
+        if label not in containers:
+            stage(label)
+    for tally in tallied:
+        if tally.label in stages or tally.made or tally.reused or tally.calls or tally.rejections:
+            status = stage(tally.label)
+            status.done, status.reused, status.rejections = tally.made + tally.reused, tally.reused, tally.rejections
+            status.latency_ms = round(1000 * tally.seconds / tally.made, 1) if tally.made else None
+            status.calls, status.input_tokens, status.output_tokens = (
+                tally.calls,
+                tally.input_tokens,
+                tally.output_tokens,
+            )
+            status.cost_usd = None if tally.unpriced else round(tally.cost_usd, 10)
+    for group in due:
+        if group.state in (TicketState.CLAIMED, TicketState.STALE):
+            stage(group.label).running += group.tickets
+        else:
+            stage(group.label).waiting += group.tickets
+    for group in causes:
+        stage(loads(group.cause)[0]).failed += group.rows
+    return list(stages.values())
+
+
+def _error_group(tx: Transaction, batch: Row, cause: Row) -> ErrorGroup | None:
+    for run in runs.failed(tx, batch, cause.first, 1):  # unless it has just been started again
+        error = results.failure_of(run)
+        return ErrorGroup(error.stage or batch.pipeline, error.type, cause.rows, cause.first + 1, error.message)
+    return None

@@ -1,0 +1,1 @@
+"""Celery and Redis. No other package imports either."""

@@ -1,0 +1,167 @@
+"""Redis, as a carrier of hints. It may lose anything, so nothing here waits for it or fails because of it."""
+
+import asyncio
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from redis import RedisError
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from lazybridge_worker.codec import dumps, loads
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.runtime.loop import shared_loop, spawn
+from lazybridge_worker.settings import redact
+
+BROKER_FAULTS = (RedisError, OSError)
+RETRY_SECONDS = 0.25
+MOST_A_PUSH = 500
+
+log = logging.getLogger(__name__)
+Listener = Callable[[Any], object]
+
+
+class Broker:
+    """It lives on the shared loop, except `listening`. Its keys start with the store's id, so stores never mix."""
+
+    def __init__(self, url: str, store_id: str) -> None:
+        self.url, self.store_id, self.prefix = url, store_id, f"lazybridge.{store_id}"
+        try:
+            # A repeated pop would lose messages, and a repeated push would double them.
+            options = {"socket_timeout": 10, "socket_connect_timeout": 3, "retry": Retry(NoBackoff(), 0), "protocol": 2}
+            self.redis: Any = Redis.from_url(url, **options)
+        except ValueError:
+            raise UsageError(
+                redact(f"LAZYBRIDGE_BROKER_URL is {url!r}. Use redis://HOST:PORT/DB or rediss://.")
+            ) from None
+        self._pushes: defaultdict[str, list[bytes]] = defaultdict(list)
+        self._broadcasts: list[Callable[[], tuple[str, bytes]]] = []
+        self._notices: list[tuple[int, Any]] = []
+        self._listeners: dict[int, list[Listener]] = {}
+        self._sender = secrets.token_hex(4)
+        self._flusher: asyncio.Task[None] | None = None
+        self._subscriber: asyncio.Task[None] | None = None
+        self._reachable = True
+
+    async def check(self, clock: Callable[[], Awaitable[float]]) -> None:
+        try:
+            await self.emptied_at(clock)
+        except (*BROKER_FAULTS, TypeError) as error:
+            message = f"Cannot use the broker at {self.url}: {str(error).rstrip('.')}. Start it, or correct LAZYBRIDGE_BROKER_URL."
+            raise UsageError(redact(message)) from None
+
+    async def emptied_at(self, clock: Callable[[], Awaitable[float]]) -> float:
+        """When, by the store's clock, the broker was last found to have forgotten everything."""
+        key = f"{self.prefix}.epoch"
+        while (epoch := await self.redis.get(key)) is None:
+            await self.redis.set(key, await clock(), nx=True)
+        return float(epoch)
+
+    @contextmanager
+    def riding_out_faults(self) -> Iterator[None]:
+        try:
+            yield
+            self._reachable = True
+        except BROKER_FAULTS as error:
+            if self._reachable:
+                log.warning(
+                    "%s Work will be sent again from the store.", redact(f"The broker is out of reach: {error}")
+                )
+            self._reachable = False
+
+    def push(self, queue: str, message: bytes) -> None:
+        self._pushes[queue].append(message)
+        self._flush_soon()
+
+    def broadcast(self, compose: Callable[[], tuple[str, bytes]]) -> None:
+        """`compose` gives the channel and the message at the last moment, so that it can gather all there is."""
+        self._broadcasts.append(compose)
+        self._flush_soon()
+
+    async def pop(self, queues: Sequence[str], most: int) -> list[bytes]:
+        """Wait up to a second for the first of these queues that has messages, and take its oldest."""
+        popped = await self.redis.brpop(queues, timeout=1)
+        if not popped:
+            return []
+        queue, first = popped
+        if most == 1:
+            return [first]
+        more, _ = await self.redis.pipeline().lrange(queue, 1 - most, -1).ltrim(queue, 0, -most).execute()
+        return [first, *reversed(more)]
+
+    def notify(self, batch_id: int, news: Any = None) -> None:
+        """Wake whoever waits for this batch, in any process."""
+        self._tell(batch_id, news)
+        if not self._notices:
+            self.broadcast(self._gather_notices)
+        self._notices.append((batch_id, news))
+
+    @contextmanager
+    def listening(self, batch_id: int, listener: Listener) -> Iterator[None]:
+        if self._subscriber is None:
+            shared_loop().call_soon_threadsafe(self._subscribe)
+        listeners = self._listeners.setdefault(batch_id, [])
+        listeners.append(listener)
+        try:
+            yield
+        finally:
+            listeners.remove(listener)
+            if not listeners:
+                self._listeners.pop(batch_id, None)
+
+    async def close(self) -> None:
+        if self._flusher:
+            await self._flusher
+        if self._subscriber:
+            self._subscriber.cancel()
+            await asyncio.wait([self._subscriber], timeout=1)
+        with suppress(*BROKER_FAULTS):
+            await self.redis.aclose()
+
+    def _tell(self, batch_id: int, news: Any) -> None:
+        for listener in tuple(self._listeners.get(batch_id, ())):
+            listener(news)
+
+    def _gather_notices(self) -> tuple[str, bytes]:
+        notices, self._notices = self._notices, []
+        return f"{self.prefix}.news", dumps([self._sender, notices])
+
+    def _subscribe(self) -> None:
+        self._subscriber = self._subscriber or spawn(self._hear_notices())
+
+    async def _hear_notices(self) -> None:
+        while True:
+            with suppress(*BROKER_FAULTS, ValueError, TypeError):
+                async with self.redis.pubsub(ignore_subscribe_messages=True) as channel:
+                    await channel.subscribe(f"{self.prefix}.news")
+                    while True:
+                        if message := await channel.get_message(timeout=5):
+                            sender, notices = loads(message["data"])
+                            for notice in notices if sender != self._sender else ():
+                                self._tell(*notice)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _flush_soon(self) -> None:
+        if self._flusher is None:
+            self._flusher = spawn(self._flush())
+
+    async def _flush(self) -> None:
+        try:
+            while self._pushes or self._broadcasts:
+                pushes, broadcasts = self._pushes, self._broadcasts
+                self._pushes, self._broadcasts = defaultdict(list), []
+                pipeline = self.redis.pipeline(transaction=False)
+                for queue, messages in pushes.items():
+                    for start in range(0, len(messages), MOST_A_PUSH):
+                        pipeline.lpush(queue, *messages[start : start + MOST_A_PUSH])
+                for compose in broadcasts:
+                    pipeline.publish(*compose())
+                with self.riding_out_faults():
+                    await pipeline.execute()
+        finally:
+            self._flusher = None

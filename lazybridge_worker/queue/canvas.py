@@ -1,0 +1,119 @@
+"""The stage task, and sending stretches of it as Celery chains and groups."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from celery import Task, chain, group
+from celery.canvas import Signature
+
+from lazybridge_worker.errors import LazyBridgeError
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.node import Call, Link
+from lazybridge_worker.queue import messages
+from lazybridge_worker.queue.app import create_app
+from lazybridge_worker.queue.broker import Broker
+from lazybridge_worker.runtime.dispatch import Outgoing, Sending
+from lazybridge_worker.runtime.runner import Handoff
+from lazybridge_worker.settings import redactor, switch
+from lazybridge_worker.store import tickets
+
+TASK = "lazybridge.stage"
+PREVIEW = 80  # characters
+
+
+class StageFailed(LazyBridgeError):
+    """Tells Celery, and so Flower, of a failure that the store has already recorded."""
+
+
+class Returned:
+    """A stage task's return value: Celery shows its repr, and gives it to the next link."""
+
+    __slots__ = ("handoff", "preview")
+
+    def __init__(self, handoff: Handoff | None, preview: str = "") -> None:
+        self.handoff, self.preview = handoff, preview
+
+    def __repr__(self) -> str:
+        return self.preview
+
+
+class Courier:
+    """Publishes for one deployment. It lives on the shared loop."""
+
+    def __init__(self, broker: Broker) -> None:
+        self.broker, self.app = broker, create_app(broker.url)
+        self._previews, self.hide = switch("LAZYBRIDGE_PREVIEWS", True), redactor()
+        self._chain = lru_cache(maxsize=2048)(self._link_up)
+
+        class StageTask(Task):  # type: ignore[misc]
+            name, typing, throws = TASK, False, (StageFailed,)
+            apply_async = staticmethod(self._publish)
+
+        self.task = self.app.register_task(StageTask())
+
+    def preview(self, text: str) -> str:
+        return repr(self.hide(text[: 8 * PREVIEW])[:PREVIEW]) if self._previews else ""
+
+    def send(self, outgoing: Outgoing) -> None:
+        for sending in outgoing.sendings:
+            heads = [self._head(sending, call, outgoing.sent_at) for call in sending.calls]
+            if len(heads) == 1:
+                heads[0].apply_async()
+            else:
+                group(heads, app=self.app).apply_async(producer=self.broker, add_to_parent=False)
+        for batch_id in outgoing.news:
+            self.broker.notify(batch_id)
+
+    def stream(self, batch_id: int, key: str, offset: int, text: str) -> None:
+        self.broker.notify(batch_id, [key, offset, text])
+
+    def _head(self, sending: Sending, call: Call, sent_at: float) -> Any:
+        """The first link of the call's chain, carrying the others."""
+        flow, batch, run, _, parent = sending
+        ticket = tickets.ticket_id(call.key, run.generation)
+        place = batch.id, run.id, batch.name, run.position + 1, flow.hash, bool(batch.submitted)
+        handoff = Handoff(ticket, *place, sent_at, call.seconds_left, call.prompt)
+        first, rest = self._chain(flow, (call.link, *call.then))
+        options = {**first["options"], "chain": rest, "parent_id": parent, "task_id": ticket}
+        return Signature(self.task, (Returned(handoff), *first["args"]), options=options, app=self.app)
+
+    def _link_up(self, flow: Flow, links: Sequence[Link]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """A chain's links say nothing of any run, so each shape is built once. Celery pops them from the end."""
+        linked = chain(
+            *(self.task.s(flow.numbers[link.stage], *link[1:]).set(shadow=_shown(flow, link)) for link in links)
+        )
+        first, *rest = (
+            {name: signature[name] for name in ("task", "args", "kwargs", "options")} for signature in linked.tasks
+        )
+        return first, [{**signature, "immutable": False} for signature in reversed(rest)]
+
+    def _publish(self, args: Sequence[Any], kwargs: Any = None, **options: Any) -> None:
+        """The task's apply_async. Celery's own takes a connection and a round trip for each message."""
+        handoff, *link = args[0].handoff, *args[1:]
+        preview = self.preview(handoff.prompt.text)
+        headers, _, body, _ = self.app.amqp.as_task_v2(
+            handoff.ticket,
+            TASK,
+            (messages.pack(handoff), *link),
+            argsrepr=f"batch {handoff.batch!r} row {handoff.row} {preview}".rstrip(),
+            kwargsrepr="",
+            origin="lazybridge",
+            ignore_result=True,
+            **{
+                name: options.get(name)
+                for name in ("chain", "shadow", "parent_id", "root_id", "group_id", "group_index")
+            },
+        )
+        queue = messages.queue_name(self.broker.prefix, handoff.flow, link[-1], handoff.urgent)
+        self.broker.push(queue, messages.envelope(body, headers, handoff.ticket, "", queue))
+
+
+def link_of(flow: Flow, args: Sequence[Any]) -> Link:
+    number, path, label, queue = args
+    return Link(flow.stages[number], path, label, queue)
+
+
+def _shown(flow: Flow, link: Link) -> str:
+    """Its name in Flower and in Flower's metrics."""
+    return f"{flow.name}.{link.label or flow.name}"

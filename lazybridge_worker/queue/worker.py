@@ -1,0 +1,174 @@
+"""A Celery worker for some flows: it fetches only what it has free slots for, and reconciles as it goes."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from celery.exceptions import Ignore, Retry
+
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.queue import messages
+from lazybridge_worker.queue.broker import RETRY_SECONDS
+from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
+from lazybridge_worker.queue.pool import Control, Executor, wait_for
+from lazybridge_worker.runtime.faults import Postponed
+from lazybridge_worker.runtime.loop import shared_loop, spawn
+from lazybridge_worker.runtime.reconciler import Reconciler, Route
+from lazybridge_worker.runtime.runner import Handoff, Runner
+from lazybridge_worker.settings import redactor
+from lazybridge_worker.store.database import Database
+
+SLOTS = 1000
+MOST_A_FETCH = 200  # so that one worker does not take a whole burst from the others
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
+ADVERT_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+def advert_key(flow_hash: str) -> str:
+    """Lists the stores of the workers that serve a flow, so that a submitter on another can be told."""
+    return f"lazybridge.stores.{flow_hash}"
+
+
+class Worker:
+    """It lives on the shared loop."""
+
+    def __init__(self, database: Database, courier: Courier, slots: int, queues: Collection[str] = ()) -> None:
+        """With no `queues`, it takes all those that its flows name."""
+        self.slots, self._courier, self._broker, self._queues = slots, courier, courier.broker, queues
+        self.runner = Runner(database, courier)
+        self.name = f"lazybridge.{self.runner.heartbeat.worker}"
+        self.asked_to_stop = asyncio.Event()
+        self._executor = Executor(courier, self.name, self._stage)
+        self._control = Control(courier, self.name, slots, self.ask_to_stop)
+        self._routes: dict[Route, str] = {}
+        self._bell = f"{self._broker.prefix}.bell.{self.name}"  # a push here ends the wait for messages
+        self._running: set[asyncio.Task[None]] = set()
+        self._slot_freed = asyncio.Event()
+        self._fetching: asyncio.Task[None] | None = None
+        self._sweeping: asyncio.Task[None] | None = None
+
+    async def serve(self, flows: Sequence[Flow], only: frozenset[str] | None) -> None:
+        self._courier.hide = redactor()  # their engines may have brought keys of their own
+        for flow in flows:
+            self.runner.flows.setdefault(flow.hash, flow)
+            for route in ((flow.hash, queue, urgent) for queue in flow.queues for urgent in (True, False)):
+                if not self._queues or route[1] in self._queues:
+                    self._routes[route] = messages.queue_name(self._broker.prefix, *route)
+        heartbeat = self.runner.heartbeat
+        heartbeat.serves, heartbeat.only = frozenset(route[:2] for route in self._routes), only
+        await self.runner.writer.transact(heartbeat.announce)
+        self._control.report_queues(self._routes.values())
+        if self._fetching:
+            self._broker.push(self._bell, b"")
+        else:
+            self._fetching, self._sweeping = spawn(self._fetch()), spawn(Reconciler(self.runner, self).run())
+            self._control.start()
+
+    def ask_to_stop(self) -> None:
+        """From any thread, or a signal handler."""
+        shared_loop().call_soon_threadsafe(self.asked_to_stop.set)
+
+    async def drain(self) -> None:
+        """Take no more work, and save the calls in flight."""
+        self.asked_to_stop.set()
+        self.runner.halt_all()
+        self._control.ask_to_stop()
+        if self._fetching and self._sweeping:
+            self._slot_freed.set()
+            self._broker.push(self._bell, b"")
+            self._sweeping.cancel()
+            await asyncio.wait([self._fetching, self._sweeping])
+        if self._running:
+            await asyncio.wait(self._running)
+        await self.runner.writer.close()
+        with self._broker.riding_out_faults():
+            await self._broker.redis.delete(self._bell)
+
+    def close(self) -> None:
+        """After `drain`, from another thread."""
+        self.runner.heartbeat.stop()
+        self._control.join()
+
+    async def inspect(self) -> tuple[float, Mapping[Route, float]]:
+        with self._broker.riding_out_faults():
+            emptied_at = await self._broker.emptied_at(lambda: self.runner.writer.transact(lambda tx: tx.now))
+            routes, pipeline = dict(self._routes), self._broker.redis.pipeline(transaction=False)
+            for queue in routes.values():
+                pipeline.lindex(queue, -1)
+            for key in map(advert_key, self.runner.flows):
+                pipeline.hset(key, self._broker.store_id, "").expire(key, ADVERT_SECONDS)
+            return emptied_at, dict(zip(routes, map(_sent_at, await pipeline.execute()), strict=False))
+        return 0, {}
+
+    async def _fetch(self) -> None:
+        turn = 0
+        while not self.asked_to_stop.is_set():
+            free = self.slots - len(self._running) + self.runner.gates.waiting  # waiting for a permit takes no slot
+            if free <= 0:
+                self._slot_freed.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._slot_freed.wait(), RETRY_SECONDS)
+                continue
+            turn += 1
+            fetched = None
+            with self._broker.riding_out_faults():
+                fetched = await self._broker.pop([self._bell, *self._in_turn(turn)], min(free, MOST_A_FETCH))
+            if fetched is None:
+                await asyncio.sleep(RETRY_SECONDS)
+            for raw in filter(None, fetched or ()):
+                self._running.add(task := asyncio.create_task(self._receive(raw)))
+                task.add_done_callback(self._free_slot)
+
+    def _in_turn(self, turn: int) -> list[str]:
+        """Submitted tasks first. Within each kind the queues take turns, so that none starves."""
+        routes = list(self._routes)
+        start = 2 * turn % len(routes) if routes else 0
+        return [
+            self._routes[route] for route in sorted(routes[start:] + routes[:start], key=lambda route: not route[2])
+        ]
+
+    def _free_slot(self, task: asyncio.Task[None]) -> None:
+        self._running.remove(task)
+        self._slot_freed.set()
+
+    async def _receive(self, raw: bytes) -> None:
+        try:
+            await self._executor.execute(messages.Message(raw))
+        except MALFORMED as error:
+            log.warning("Dropped a malformed message of %d bytes (%s)", len(raw), type(error).__name__)
+
+    def _stage(self, handoff: Handoff, *args: Any) -> Returned:
+        """The body of the stage task. Celery sends the next link of the chain if it returns."""
+        request, flow = self._courier.task.request, self.runner.flow_for(handoff.flow, handoff.batch_id)
+        try:
+            assert flow
+            link, then = link_of(flow, args), link_of(flow, request.chain[-1]["args"]) if request.chain else None
+        except (*MALFORMED, AssertionError):
+            log.warning("Dropped a malformed message for batch %r: it names no stage of this worker", handoff.batch)
+            raise Ignore from None
+        try:
+            delivered = wait_for(self.runner.deliver(handoff, link, then))
+        except Postponed as postponed:
+            raise Retry("held in the store", when=round(postponed.seconds, 1)) from None
+        if delivered is None:
+            raise Ignore
+        outcome, following = delivered
+        if error := outcome.error:
+            shown = f"{error.type} {self._courier.preview(error.message)}".rstrip()
+            log.info("batch %r row %d stage %r failed: %s", handoff.batch, handoff.row, link.label, shown)
+            raise StageFailed(shown)
+        log.debug("batch %r row %d stage %r done", handoff.batch, handoff.row, link.label)
+        if following is None:
+            request.chain = None  # the planner has taken over
+        return Returned(following, self._courier.preview(outcome.text))
+
+
+def _sent_at(oldest: bytes | None) -> float:
+    try:
+        return float("inf") if oldest is None else float(messages.Message(oldest).handoff.sent_at)
+    except MALFORMED:
+        return 0
