@@ -68,7 +68,8 @@ def unique_names(stages: Iterable[tuple[str, bool]], parent: str) -> list[str]:
     for name, is_own in stages:
         if is_own and name in taken:
             raise PlanCompileError(
-                f"Two stages of '{parent}' are named '{name}'. Checkpoints are found by name; give one a different name=."
+                f"Two stages of '{parent}' are named '{name}'. "
+                "Checkpoints are found by name; give one a different name=."
             )
         taken |= {name} if is_own else set()
     numbers: dict[str, int] = {}

@@ -22,7 +22,7 @@ from lazybridge_worker.runtime.threads import invoke
 
 @dataclass
 class PipelineStep:
-    """It runs its router's choice of `branches`, or else `fn`, or else `agent`. With no prompt it takes the last output."""
+    """Runs its router's choice of `branches`, else `fn`, else `agent`. With no prompt it takes the last output."""
 
     name: str
     agent: Any = None

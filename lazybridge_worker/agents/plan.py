@@ -52,7 +52,8 @@ class Plan(Awaited):
         self._named = dict(zip(unique_names(map(_name_of, steps), self.name), steps, strict=True))
         self._bands: list[list[str]] = []
         for parallel, names in groupby(self._named, lambda name: self._named[name].parallel):
-            self._bands += [list(names)] if parallel else [[name] for name in names]
+            band = list(names)
+            self._bands += [band] if parallel else [[name] for name in band]
         self._places = {name: place for place, band in enumerate(self._bands) for name in band}
         if not any(isinstance(step.target, str) for step in steps):
             _ = self.node  # so that its mistakes are raised now

@@ -76,7 +76,8 @@ class Printer:
         elif kind == "verdict":
             lines = [_said("judge", about["verdict"])]
         if kind == "agent_finish" and about["outermost"]:
-            totals = f"total_cost={dollars(about['cost_usd'])}  total_tokens={about['input_tokens']}/{about['output_tokens']}"
+            totals = f"total_cost={dollars(about['cost_usd'])}  "
+            totals += f"total_tokens={about['input_tokens']}/{about['output_tokens']}"
             lines.append(f"[{'failed' if about['error'] else 'done'}] stages={self._count}  {totals}")
         return lines
 

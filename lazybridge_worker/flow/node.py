@@ -60,7 +60,7 @@ class Node:
     def __init__(self, *children: Node, shape: Any = None) -> None:
         """`shape` is JSON for whatever, besides its children, decides what the node does."""
         self.children = children
-        self.signature = digest(type(self).__name__, shape, [child.signature for child in children])
+        self.signature: str = digest(type(self).__name__, shape, [child.signature for child in children])
         self.depth: int = 1 + max((child.depth for child in children), default=0)
         self.reads_context: bool = any(child.reads_context for child in children)
         self.inputs: tuple[str, ...] = children[0].inputs if children else ()  # named inputs wanted from a row

@@ -43,7 +43,8 @@ def encode(value: Any, declared: str = "") -> tuple[str, str]:
     try:
         if type(value) in _PLAIN_TYPES:
             return json.dumps(value, ensure_ascii=False, default=_plain), PLAIN
-        kind = kind_of(type(value))
+        annotation: Any = type(value)
+        kind = kind_of(annotation)
         return _adapters[kind].dump_json(value, by_alias=True).decode(), kind
     except (PydanticUserError, ValueError, TypeError) as error:
         if isinstance(value, str):

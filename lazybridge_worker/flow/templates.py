@@ -27,7 +27,7 @@ Template = Sequence[Part]
 
 
 def parse(template: str, steps: Collection[str]) -> list[Part]:
-    """`{key}` and `{key.output}` are an earlier step or else an input; `{key.name}` is the key. Other braces are text."""
+    """`{key}` and `{key.output}` are an earlier step or an input; `{key.name}` is the key. Other braces are text."""
     parts: list[Part] = []
     position = 0
     for match in PLACEHOLDER.finditer(template):

@@ -20,7 +20,7 @@ def json_in(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        for opening, closing in sorted(("{}", "[]"), key=lambda pair: text.find(pair[0]) % (len(text) + 1)):
+        for opening, closing in sorted((("{", "}"), ("[", "]")), key=lambda pair: text.find(pair[0]) % (len(text) + 1)):
             try:
                 return json.loads(text[text.index(opening) : text.rindex(closing) + 1])
             except ValueError:

@@ -93,5 +93,6 @@ class MockAgent(Agent):
     """An Agent on a ScriptedModel. A function as its script is given just the prompt."""
 
     def __init__(self, script: Any, *, cost_usd: float | None = 0.001, delay: float = 0, **options: Any) -> None:
-        super().__init__(_ByPrompt(script, model="mock", cost_usd=cost_usd, delay=delay), **options)
-        self.calls: list[Request] = self.engine.requests
+        model = _ByPrompt(script, model="mock", cost_usd=cost_usd, delay=delay)
+        super().__init__(model, **options)
+        self.calls = model.requests
