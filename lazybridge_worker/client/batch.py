@@ -80,7 +80,7 @@ class Batch(Handle):
             return read_trace(tx, self._batch(tx), row)
 
     def resume(self, **limits: Any) -> "Batch":
-        """Continue, retrying failed rows. Takes `concurrency`, `max_cost`, `rpm` and `tpm`; the rest stay as they were."""
+        """Continue, retrying failed rows. Takes any of `concurrency`, `max_cost`, `rpm` and `tpm` to change."""
         if self._flow is None:
             raise UsageError(f"Resuming needs the pipeline. Call pipeline.resume({self.name!r}).")
         return resume_batch(self._flow, self.name, limits, self._provides_worker)

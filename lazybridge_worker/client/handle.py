@@ -84,7 +84,7 @@ class Handle:
         deadline, news, loop = self._deadline(timeout), asyncio.Event(), asyncio.get_running_loop()
         broker = await asyncio.to_thread(lambda: self._deployment.courier.broker)
         with broker.listening(self._id, lambda _: loop.call_soon_threadsafe(news.set)):
-            while (answer := await asyncio.to_thread(self._look, look, deadline)) is None:
+            while (answer := await asyncio.to_thread(lambda: self._look(look, deadline))) is None:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), min(poll_seconds, deadline - monotonic()))
                 news.clear()

@@ -15,7 +15,7 @@ from redis.backoff import NoBackoff
 
 from lazybridge_worker.codec import dumps, loads
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.runtime.loop import shared_loop, spawn
+from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
 from lazybridge_worker.settings import redact
 
 BROKER_FAULTS = (RedisError, OSError)
@@ -33,7 +33,7 @@ class Broker:
         self.url, self.store_id, self.prefix = url, store_id, f"lazybridge.{store_id}"
         try:
             # A repeated pop would lose messages, and a repeated push would double them.
-            options = {"socket_timeout": 10, "socket_connect_timeout": 3, "retry": Retry(NoBackoff(), 0), "protocol": 2}
+            options: dict[str, Any] = {"socket_timeout": 10, "socket_connect_timeout": 3, "retry": Retry(NoBackoff(), 0), "protocol": 2}
             self.redis: Any = Redis.from_url(url, **options)
         except ValueError:
             raise UsageError(
@@ -52,7 +52,8 @@ class Broker:
         try:
             await self.emptied_at(clock)
         except (*BROKER_FAULTS, TypeError) as error:
-            message = f"Cannot use the broker at {self.url}: {str(error).rstrip('.')}. Start it, or correct LAZYBRIDGE_BROKER_URL."
+            cause = str(error).rstrip(".")
+            message = f"Cannot use the broker at {self.url}: {cause}. Start it, or correct LAZYBRIDGE_BROKER_URL."
             raise UsageError(redact(message)) from None
 
     async def emptied_at(self, clock: Callable[[], Awaitable[float]]) -> float:
@@ -118,8 +119,7 @@ class Broker:
         if self._flusher:
             await self._flusher
         if self._subscriber:
-            self._subscriber.cancel()
-            await asyncio.wait([self._subscriber], timeout=1)
+            await cancel(self._subscriber)
         with suppress(*BROKER_FAULTS):
             await self.redis.aclose()
 

@@ -14,7 +14,7 @@ from lazybridge_worker.queue.broker import RETRY_SECONDS
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
 from lazybridge_worker.queue.pool import Control, Executor, wait_for
 from lazybridge_worker.runtime.faults import Postponed
-from lazybridge_worker.runtime.loop import shared_loop, spawn
+from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
 from lazybridge_worker.runtime.reconciler import Reconciler, Route
 from lazybridge_worker.runtime.runner import Handoff, Runner
 from lazybridge_worker.settings import redactor
@@ -80,8 +80,8 @@ class Worker:
         if self._fetching and self._sweeping:
             self._slot_freed.set()
             self._broker.push(self._bell, b"")
-            self._sweeping.cancel()
-            await asyncio.wait([self._fetching, self._sweeping])
+            await cancel(self._sweeping)
+            await self._fetching
         if self._running:
             await asyncio.wait(self._running)
         await self.runner.writer.close()

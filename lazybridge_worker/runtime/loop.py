@@ -46,6 +46,12 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
+async def cancel(task: asyncio.Task[Any]) -> None:
+    """Insists, because a library's own timeout can swallow a cancellation that arrives with its answer."""
+    while task.cancel():
+        await asyncio.wait([task], timeout=0.02)
+
+
 def block_on(work: Coroutine[Any, Any, T]) -> T:
     """Works from any thread, with or without a running loop of its own, as in a notebook."""
     if on_shared_loop():

@@ -29,6 +29,7 @@ class Meter:
     learned: float | None = None  # requests a second
     told_rpm: float | None = None
     told_tpm: float | None = None
+    retry_at: float = 0  # as the latest refusal asked
     window_start: float = 0
     sent: int = 0
     refused: int = 0
@@ -57,15 +58,15 @@ class Meter:
         self.told_rpm, self.told_tpm = report.rpm or self.told_rpm, report.tpm or self.told_tpm
         self.sent += report.sent
         self.refused += report.refused
-        if report.refused and self.refused >= self.sent:  # nothing is getting through
-            self.free_at = max(self.free_at, now + report.retry_after_seconds)
+        if report.refused:
+            self.retry_at = now + report.retry_after_seconds
         elapsed = now - self.window_start
         if elapsed < WINDOW_SECONDS:
             return
         accepted = (self.sent - self.refused) / elapsed
         if self.refused > TOLERATED * self.sent:
             if accepted <= 0:
-                self.learned = max(SLOWEST, (self.learned or 2) / 2)
+                self.learned, self.free_at = max(SLOWEST, (self.learned or 2) / 2), max(self.free_at, self.retry_at)
             else:
                 self.learned = max(SLOWEST, 0.97 * _least(accepted, self.learned))
             self.clean_windows = 0

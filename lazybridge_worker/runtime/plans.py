@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
@@ -61,7 +61,7 @@ class Plan:
         outcome = self.planner.result
         if outcome and self.wasted:
             outcome = replace(outcome, usage=Usage.total([outcome.usage, *self.wasted]))
-        return outcome and Result(outcome, self.planner.trail.steps)
+        return Result(outcome, self.planner.trail.steps) if outcome else None
 
 
 def _weight(plan: Plan) -> int:
@@ -70,7 +70,7 @@ def _weight(plan: Plan) -> int:
 
 class Plans:
     def __init__(self) -> None:
-        self._kept: LRUCache[tuple[int, int], Plan] = LRUCache(KEPT_BYTES, getsizeof=_weight)
+        self._kept: MutableMapping[tuple[int, int], Plan] = LRUCache(KEPT_BYTES, getsizeof=_weight)
 
     def current(self, tx: Transaction, wanted: Sequence[tuple[Flow, Row, Row]], starting: bool = False) -> list[Plan]:
         """A plan for each (flow, batch, run). A run that is starting for the first time has nothing to read."""

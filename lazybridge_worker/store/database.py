@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, column, create_engine, event, inspect, make_url, select, table
+from sqlalchemy import URL, String, column, create_engine, event, inspect, make_url, select, table
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from lazybridge_worker.errors import StoreUnavailable, UsageError
@@ -75,7 +75,7 @@ class Database:
             else:
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '1min'")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock(hashtext('{VERSION_TABLE}'))")
-            version = select(column("version_num")).select_from(table(VERSION_TABLE))
+            version = select(column("version_num", String)).select_from(table(VERSION_TABLE))
             found = connection.scalar(version) if inspect(connection).has_table(VERSION_TABLE) else ""
             if found > REVISION:
                 raise UsageError(

@@ -45,8 +45,8 @@ def finished(run_id: int, result: Result, recorded: Mapping[str, Outcome], reuse
 
 
 def failure_of(run: Row) -> Failure:
-    fields = loads(run.result)[0]["error"]
-    return Failure(*fields[:4], tuple(fields[4]))
+    kind, message, retryable, stage, redo = loads(run.result)[0]["error"]
+    return Failure(kind, message, retryable, stage, tuple(redo))
 
 
 def older_keys_used(run: Row) -> set[str]:

@@ -10,7 +10,8 @@ NUMBER_REPEATS = """
     WHERE content IN (SELECT content FROM contents GROUP BY content HAVING count(*) > 1)
 """
 READ = """
-    SELECT content, coalesce(repeat, 0), cells FROM contents JOIN cells USING (position) LEFT JOIN repeats USING (position)
+    SELECT content, coalesce(repeat, 0), cells
+    FROM contents JOIN cells USING (position) LEFT JOIN repeats USING (position)
     WHERE position >= ? ORDER BY position
 """
 CHUNK_ROWS, CHUNK_BYTES = 10_000, 8_000_000

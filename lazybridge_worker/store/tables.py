@@ -164,7 +164,7 @@ class Entry(Model, table=True):
     value: str = Field(sa_type=Text)
 
 
-def _table(model: type[Model]) -> Table:
+def _table(model: Any) -> Table:
     return metadata.tables[str(model.__tablename__)]
 
 

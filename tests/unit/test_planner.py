@@ -1,0 +1,40 @@
+import asyncio
+import random
+
+import pytest
+
+from lazybridge_worker import Agent
+from lazybridge_worker.runtime.attempt import attempt
+from lazybridge_worker.runtime.direct import MemoryShelf
+from lazybridge_worker.runtime.job import Job
+from tests.support.random_flows import RandomFlow
+
+
+def perform(call):
+    return asyncio.run(attempt(call.link.stage, call.prompt, Job(call.key, MemoryShelf(), False), None, []))
+
+
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_a_new_planner_takes_up_exactly_where_the_checkpoints_end(seed):
+    agent, chance, recorded = RandomFlow(seed).agent, random.Random(seed), []
+    planner = agent.flow.planner("a task", inside=True)
+    planner.feed()
+    while planner.due:
+        recorded.append(perform(chance.choice(list(planner.due.values()))))
+        planner.feed(recorded[-1:] * 2)
+        resumed = agent.flow.planner("a task", inside=True)
+        resumed.feed(chance.sample(recorded, len(recorded)))
+        assert resumed.due.keys() == planner.due.keys()
+        assert resumed.result == planner.result
+    assert len({outcome.key for outcome in recorded}) == len(recorded)
+    assert planner.result.text == agent("a task").text()
+
+
+def test_consecutive_stages_are_one_stretch_and_branches_are_due_together():
+    flow = Agent.chain(str.upper, str.lower, Agent.parallel(Agent.chain(str.strip, str.title), str.swapcase)).flow
+    planner = flow.planner("a task")
+    (call,) = planner.feed()
+    assert [link.label for link in (call.link, *call.then)] == ["upper", "lower"]
+    (call,) = planner.feed([perform(call)])
+    stretches = [[link.label for link in (each.link, *each.then)] for each in planner.feed([perform(call)])]
+    assert stretches == [["parallel.chain.strip", "parallel.chain.title"], ["parallel.swapcase"]]

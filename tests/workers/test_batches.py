@@ -1,0 +1,303 @@
+"""Batches from Python, on both databases, against the stand-in's bill."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+
+from lazybridge_worker import Agent, BatchPaused, LLMEngine, UsageError, delete_older_than, list_batches, open_batch
+from lazybridge_worker.testing import MockAgent
+from tests.support.waiting import wait_until
+
+N = 20
+ROWS = [f"q{number}" for number in range(N)]
+ROW_COST = 2 * 0.00035 + 0.000045  # 100 tokens in and 50 out: twice on Haiku, once on 4o mini
+
+
+@pytest.fixture(autouse=True)
+def store(isolation, store_url, monkeypatch):
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
+
+
+def brief(last="edit", **options):
+    return Agent.chain(
+        Agent(LLMEngine("claude-haiku-4-5", system="find", retry_delay=0.01), name="research"),
+        Agent(LLMEngine("gpt-4o-mini", system="write", retry_delay=0.01), name="write"),
+        Agent(LLMEngine("claude-haiku-4-5", system=last, retry_delay=0.01), name="edit"),
+        name="brief",
+        **options,
+    )
+
+
+def billed(standin, agent, rows, last="edit", **options):
+    """How many calls it takes to run these rows, all of which must come out right."""
+    before = standin.stats()["calls"]
+    outputs = [result.text() for result in agent.batch(rows, name="b", **options).results()]
+    assert outputs == [f"{last}(write(find({row})))" for row in rows[: options.get("limit")]]
+    return standin.stats()["calls"] - before
+
+
+def test_only_what_changed_is_paid_for(standin):
+    assert billed(standin, brief(), ROWS, limit=5) == 15
+    assert billed(standin, brief(), ROWS) == 3 * N - 15
+    assert billed(standin, brief(), ROWS) == 0
+    assert billed(standin, brief("trim"), ROWS, "trim") == N
+    stages = open_batch("b").status().stages
+    assert [(stage.done, stage.reused, stage.calls) for stage in stages] == [(N, N, N), (N, N, N), (N, 0, 2 * N)]
+    assert billed(standin, brief(), ROWS) == 0
+    assert billed(standin, brief(), [*ROWS[:3], "edited", *ROWS[4:]]) == 3
+    assert billed(standin, brief(), ["new", *ROWS]) == 3
+    assert billed(standin, brief(), ROWS[::-1], concurrency=3) == 0
+    assert billed(standin, brief(), [*ROWS, "q0"]) == 3
+    assert billed(standin, brief(), ROWS, fresh=True) == 3 * N
+    assert billed(standin, brief(), ROWS) == 0
+
+
+def test_costs_add_up_and_other_columns_are_kept_exactly(standin):
+    rows = [{"Question ": row, "id": 10**30 + place, "status": "mine"} for place, row in enumerate(ROWS)]
+    batch = brief().batch(rows, name="b", column="question")
+    status = batch.wait()
+    batch.export("out.jsonl")
+    with open("out.jsonl") as file:
+        records = list(map(json.loads, file))
+    assert records[1] == {
+        "Question ": "q1",
+        "id": 10**30 + 1,
+        "input.status": "mine",
+        "status": "done",
+        "output": "edit(write(find(q1)))",
+        "error": None,
+        "cost_usd": pytest.approx(ROW_COST),
+        "input_tokens": 300,
+        "output_tokens": 150,
+        "research.output": "find(q1)",
+        "write.output": "write(find(q1))",
+        "edit.output": "edit(write(find(q1)))",
+    }
+    assert status.cost_usd == pytest.approx(N * ROW_COST) == sum(record["cost_usd"] for record in records)
+    brief().batch([{**row, "id": 0} for row in rows], name="b", column="question").wait()
+    assert {record["id"] for record in batch.records()} == {0}
+    assert standin.stats()["calls"] == 3 * N
+
+
+def test_a_failed_row_is_retried_from_its_failed_stage(standin):
+    broken = threading.Event()
+    broken.set()
+
+    def fragile(text):
+        if broken.is_set() and "q3" in text:
+            raise ValueError(f"cannot read {text!r}")
+        return text
+
+    agent = Agent.chain(brief(), fragile)
+    status = agent.batch(ROWS, name="b").wait()
+    assert (status.done, status.failed) == (N - 1, 1)
+    assert [(error.stage, error.type, error.rows, error.first_row) for error in status.errors] == [
+        ("fragile", "ValueError", 1, 4)
+    ]
+    broken.clear()
+    assert agent.resume("b").wait().done == N
+    assert standin.stats()["calls"] == 3 * N
+
+
+def test_bad_rows_fail_alone_and_each_paid_try_is_in_their_cost(standin):
+    rows = ["fine", " ", "[[400]]", "[[cut]]", "[[nul]]"]
+    for tries in (1, 2):
+        batch = brief().batch(rows, name="b")
+        results = list(batch.results())
+        errors = [result.error and result.error.type for result in results]
+        assert errors == [None, "EmptyPrompt", "BadRequestError", "TruncatedReply", None]
+        assert standin.stats()["refused"][400] == tries
+        assert standin.stats()["calls"] == 6 + tries
+        assert sum(result.metadata.cost_usd for result in results) == pytest.approx(batch.status().cost_usd)
+    assert "\x00\ud83d" in results[4].steps["research"].output
+    assert [call.current for call in batch.show(4).calls] == [False, True]
+
+
+def test_an_exhausted_judge_fails_the_row_and_a_rerun_tries_anew():
+    writer = MockAgent(["a", "b", "good"], name="writer")
+    agent = Agent.chain(writer, verify=lambda text: text == "good" or "Try again.", max_verify=2)
+    batch = agent.batch(["task"], name="b")
+    (result,) = batch.results()
+    assert (result.error.type, result.text()) == ("VerificationFailed", "b")
+    assert sum(stage.rejections for stage in batch.status().stages) == 2
+    assert batch.show(1).calls[2].context == "Feedback from judge: Try again."
+    (result,) = batch.resume().results()
+    assert (result.text(), result.metadata.cost_usd) == ("good", pytest.approx(0.003))
+
+
+def test_a_dry_run_says_what_the_real_run_then_does(standin):
+    first = brief().dry_run(ROWS, name="b")
+    assert (first.reused, first.calls, standin.stats()["calls"]) == (0, 3 * N, 0)
+    assert "500 tokens" in first.basis
+    billed(standin, brief(), ROWS)
+    second = brief("trim").dry_run([*ROWS, "new"], name="b")
+    assert (second.reused, second.calls) == (2 * N, N + 3)
+    assert "earlier ones" in second.basis
+    assert 0.5 < second.cost_usd / (N * 0.00035 + ROW_COST) < 1.5
+    assert billed(standin, brief("trim"), [*ROWS, "new"], "trim") == N + 3
+
+
+def test_a_budget_pauses_with_little_overshoot_and_raising_it_continues(standin):
+    standin.configure(latency=0.02)
+    rows, cap = [f"q{number}" for number in range(200)], 0.05
+    batch = brief().batch(rows, name="b", max_cost=cap, concurrency=200)
+    status = batch.wait()
+    assert status.state == "paused"
+    assert "budget" in status.reason
+    assert cap <= status.cost_usd <= cap + 2 * 0.00035
+    assert sum(record["cost_usd"] for record in batch.records()) == pytest.approx(status.cost_usd)
+    with pytest.raises(BatchPaused, match="budget"):
+        list(batch.results())
+    assert batch.resume().wait().calls == status.calls
+    assert batch.resume(max_cost=1).wait().done == 200
+    assert standin.stats()["calls"] == 600
+
+
+def test_a_budget_with_an_unknown_price_is_refused():
+    with pytest.raises(UsageError, match="price"):
+        MockAgent("x", cost_usd=None).batch(ROWS, max_cost=1)
+
+
+@pytest.mark.parametrize("account", ["revoked", "empty", "down"])
+def test_an_account_fault_or_an_outage_pauses_and_fails_no_row(standin, monkeypatch, account):
+    monkeypatch.setenv("LAZYBRIDGE_OUTAGE_SECONDS", "0.5")
+    standin.configure(account=account)
+    status = brief().batch(ROWS, name="b").wait(30)
+    assert (status.state, status.failed) == ("paused", 0)
+    standin.configure(account="good")
+    assert billed(standin, brief(), ROWS) == 3 * N
+
+
+def test_an_unknown_model_pauses(standin):
+    status = Agent("gpt-unknown").batch(ROWS).wait(30)
+    assert (status.state, status.failed) == ("paused", 0)
+    assert "gpt-unknown" in status.reason
+
+
+def test_passing_faults_fail_no_row(standin):
+    standin.configure(error_rate=0.2)
+    assert billed(standin, brief(), ROWS) == 3 * N
+    assert standin.stats()["refused"][500] > 0
+
+
+def test_concurrency_bounds_the_calls_of_fanned_out_rows(standin):
+    standin.configure(latency=0.03)
+    fan = Agent.parallel(*(Agent(LLMEngine("gpt-4o-mini", system=name), name=name) for name in "abc"))
+    assert fan.batch(ROWS, concurrency=7).wait().done == N
+    assert 3 < standin.stats()["peak_in_flight"] <= 7
+
+
+def test_a_thousand_calls_are_in_flight_in_one_process(standin):
+    standin.configure(latency=60)
+    batch = Agent("gpt-4o-mini").batch([f"q{number}" for number in range(1200)], concurrency=1000)
+    wait_until(lambda: standin.stats()["in_flight"] == 1000)
+    assert batch.status().calls_in_flight == 1000
+    batch.cancel()
+    standin.__exit__(None, None, None)
+
+
+def test_pause_cancel_and_delete(standin):
+    standin.configure(latency=0.05)
+    batch = brief().batch(ROWS, name="b", concurrency=2)
+    wait_until(lambda: batch.status().done)
+    open_batch("b").pause()
+    paused = batch.wait()
+    assert (paused.state, paused.calls) == ("paused", standin.stats()["calls"])
+    assert {record["status"] for record in batch.records()} == {"done", "pending"}
+    batch.resume().cancel()
+    assert {result.error and result.error.type for result in batch.results()} == {None, "Cancelled"}
+    assert {record["status"] for record in batch.records()} == {"done", "cancelled"}
+    standin.configure(latency=0)
+    assert batch.resume(concurrency=50).wait().done == N
+    assert standin.stats()["calls"] == 3 * N
+    assert delete_older_than(3600) == 0
+    assert delete_older_than(0) == 1
+    assert list_batches() == []
+    assert billed(standin, brief(), ROWS) == 3 * N
+
+
+def test_an_edit_while_calls_are_in_flight_waits_for_them_and_pays_once(standin):
+    standin.configure(latency=0.5)
+    brief().batch(ROWS, name="b")
+    wait_until(lambda: standin.stats()["in_flight"] == N)
+    standin.configure(latency=0)
+    billed(standin, brief("trim"), [*ROWS, "new"], "trim")
+    assert standin.stats()["repeated"] == 0
+
+
+def test_a_batch_left_unfinished_is_not_resumed_by_another(standin):
+    from lazybridge_worker.client.deployment import shutdown
+
+    standin.configure(latency=0.1)
+    brief().batch([f"old{number}" for number in range(500)], name="old", concurrency=2)
+    shutdown()
+    spent = open_batch("old").status().calls
+    assert brief().batch(ROWS[:8], name="new", concurrency=2).wait().done == 8
+    assert open_batch("old").status().calls == spent
+    assert open_batch("old").status().unserved == ["default"]
+
+
+def test_a_large_hand_off_travels_by_reference():
+    agent = Agent.chain(lambda text: text * 500_000, str.upper, lambda text: f"{text[:4]} {len(text)}")
+    batch = agent.batch(["é1", "é2"])
+    assert [result.text() for result in batch.results()] == ["É1É1 1000000", "É2É2 1000000"]
+    assert len(batch.show(1).calls[1].input) == 1_000_000
+
+
+def test_a_key_finds_its_run(standin):
+    first = brief().submit("task", key="order-17").result(30)
+    again = brief("trim").submit("task", key="order-17").result(30)
+    assert first.text() == again.text() == brief().find("order-17").result(30).text() == "edit(write(find(task)))"
+    assert standin.stats()["calls"] == 3
+    with pytest.raises(UsageError, match="different task"):
+        brief().submit("other", key="order-17")
+    brief().submit("task").result(30)
+    assert standin.stats()["calls"] == 6
+
+
+def test_a_failed_submission_resumes_under_its_key():
+    first, second = MockAgent("draft", name="first"), MockAgent([ValueError("no"), "final"], name="second")
+    agent = Agent.chain(first, second)
+    assert agent.submit("task", key="k").result(30).error.message == "no"
+    assert agent.submit("task", key="k").result(30).text() == "final"
+    assert len(first.calls) == 1
+
+
+def test_a_stage_may_not_wait_for_a_submission():
+    inner = MockAgent("x")
+    result = Agent(lambda text: inner.submit(text).result()).submit("task").result(30)
+    assert "must not wait" in result.error.message
+
+
+def test_the_async_forms():
+    agent = Agent.chain(str.upper)
+
+    async def use():
+        run, batch = await agent.asubmit("a"), await agent.abatch(["b", "c"])
+        texts = [(await run.aresult(30)).text(), *[result.text() async for result in batch.aresults()]]
+        return texts, (await batch.finished(30)).done
+
+    assert asyncio.run(use()) == (["A", "B", "C"], 2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "cause"),
+    [
+        ([], {}, "no rows"),
+        (["a", 3], {}, "Row 2"),
+        ([{"a": "x", "b": "y"}], {}, "column"),
+        ("missing.csv", {}, "missing.csv"),
+        (["x" * 17_000_000], {}, "16 MB"),
+        (["a"], {"concurrency": 0}, "concurrency"),
+        (["a"], {"rpm": -1}, "rpm"),
+        (["a"], {"name": "a\0"}, "name"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_refused_before_any_call(rows, options, cause):
+    agent = MockAgent("x")
+    with pytest.raises(UsageError, match=cause):
+        agent.batch(rows, **options)
+    assert agent.calls == []
