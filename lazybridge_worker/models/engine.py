@@ -99,7 +99,7 @@ class LLMEngine(Engine):
         self._price = Rates(*price) if price else listed
 
         self.model, self.provider, self.system = model, self._provider.name, system or ""
-        self.searches_web = self._dialect.searches_web
+        self.searches_web, self.sdk = self._dialect.searches_web, self._dialect.sdk
         self.temperature = None if temperature is None else float(temperature)
         self.thinking, self.max_tokens, self.allow_truncated = thinking, max_tokens, allow_truncated
         self.tool_choice = "required" if tool_choice == "any" else tool_choice
