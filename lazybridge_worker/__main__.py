@@ -1,0 +1,3 @@
+from lazybridge_worker.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""A supervised process. Its arguments are its socket's number, its role and, for a worker, its targets."""
+
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from lazybridge_worker.cli import YOUNG_OBJECTS
+from lazybridge_worker.cli.target import Target
+from lazybridge_worker.cli.terminal import start_logging
+from lazybridge_worker.errors import LazyBridgeError
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.runtime.stages import engines_of
+
+REPLACE_ME = 75
+
+
+class Parent:
+    def __init__(self, descriptor: int) -> None:
+        self._line = socket.socket(fileno=descriptor)
+        self._line.set_inheritable(False)
+
+    def orders(self) -> Any:
+        with self._line.makefile() as lines:
+            orders = json.loads(lines.readline() or sys.exit())
+        threading.Thread(target=self._stop_when_gone, name="lazybridge-parent", daemon=True).start()
+        return orders
+
+    def answer(self, refusal: str = "") -> None:
+        with suppress(OSError):
+            self._line.sendall(f"{refusal and json.dumps(refusal)}\n".encode())
+
+    def _stop_when_gone(self) -> None:
+        with suppress(OSError):
+            self._line.recv(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def work(parent: Parent, targets: list[Target]) -> int:
+    flows = [target.load() for target in targets]
+    _import_sdks(flows)
+    from lazybridge_worker.cli.serving import serve
+
+    orders = parent.orders()
+    for target, flow, expected in zip(targets, flows, orders.pop("hashes"), strict=True):
+        if flow.hash != expected:
+            raise LazyBridgeError(
+                f"{target} has changed since this command loaded it, or comes out differently each time it is "
+                "imported, so a new worker process cannot serve it. Run the command again to use it as it is now."
+            )
+    start_logging(orders.pop("log_level"))
+    return 0 if serve(flows, on_ready=parent.answer, **orders).was_shut_down else REPLACE_ME
+
+
+def _import_sdks(flows: list[Flow]) -> None:
+    """Now, while the parent reads the input, and not on the event loop at the first call."""
+    for flow in flows:
+        for engine in engines_of(flow):
+            if isinstance(engine, LLMEngine):
+                import_module(engine.sdk)
+
+
+def monitor(parent: Parent) -> int:
+    from lazybridge_worker.cli.serving import serve_flower
+
+    start_logging("ERROR")
+    serve_flower(**parent.orders(), on_ready=parent.answer)
+    return 0
+
+
+def main(descriptor: str, role: str, *targets: str) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    gc.set_threshold(YOUNG_OBJECTS)
+    parent = Parent(int(descriptor))
+    try:
+        return work(parent, [Target.parse(target) for target in targets]) if role == "worker" else monitor(parent)
+    except LazyBridgeError as error:
+        parent.answer(str(error))
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

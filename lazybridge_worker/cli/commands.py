@@ -1,0 +1,207 @@
+"""The commands and their options."""
+
+import re
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+from typer import Argument, Exit, Option, Typer
+
+from lazybridge_worker.cli.target import Target
+from lazybridge_worker.cli.terminal import interrupt_on_signals, print_json, say, start_logging
+from lazybridge_worker.errors import UsageError
+
+FLOWER_PORT = 5555
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+TARGET_HELP = "file.py:name or package.module:name."
+OUTPUT_HELP = "A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file, or - for JSONL on standard output."
+
+app = Typer(
+    help="Run batches of prompts through durable chains of LLM agents, on Celery.",
+    epilog="Exit status: 0 all rows done; 1 some failed; 2 bad usage or input; 3 paused; 130 interrupted.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+BatchName = Annotated[str, Argument(metavar="BATCH", help="The batch's name, as `status` lists it.")]
+Output = Annotated[str | None, Option("--output", "-o", metavar="FILE", help=OUTPUT_HELP)]
+Concurrency = Annotated[int | None, Option(metavar="N", help="Calls in flight, over all workers. 100 at first.")]
+Workers = Annotated[int, Option(metavar="N", min=0, help="Local worker processes. 0 leaves it to running workers.")]
+MaxCost = Annotated[float | None, Option(metavar="USD", help="Pause when the batch has spent this much in all.")]
+Rpm = Annotated[float | None, Option(metavar="N", help="Requests a minute, over all workers.")]
+Tpm = Annotated[float | None, Option(metavar="N", help="Tokens a minute, over all workers.")]
+WithFlower = Annotated[bool, Option("--flower", help="Run Flower on 127.0.0.1 while the batch runs.")]
+Port = Annotated[int, Option(metavar="PORT", min=1, max=65535, help="Flower's port.")]
+Detach = Annotated[bool, Option("--detach", help="Check and store the rows, then go on in the background.")]
+Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
+
+
+@app.command(short_help="Run every row of a file. The same command again resumes.")
+def run(
+    target: Annotated[str, Argument(metavar="TARGET", help=TARGET_HELP)],
+    source: Annotated[str, Argument(metavar="INPUT", help="A table, JSON or text file, or - for standard input.")],
+    output: Output = None,
+    name: Annotated[
+        str | None, Option(metavar="BATCH", help="By default, from the target and the input's path.")
+    ] = None,
+    column: Annotated[str | None, Option(metavar="NAME", help="The column that holds the prompt.")] = None,
+    concurrency: Concurrency = None,
+    workers: Workers = 1,
+    limit: Annotated[int | None, Option(metavar="N", help="Only the first N rows. A full run reuses them.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be reused and paid for. Spend nothing.")] = False,
+    fresh: Annotated[bool, Option("--fresh", help="Pay for new samples, reusing nothing.")] = False,
+    max_cost: MaxCost = None,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    flower: WithFlower = False,
+    flower_port: Port = FLOWER_PORT,
+    detach: Detach = False,
+    as_json: Json = False,
+) -> None:
+    """Run every row of INPUT through TARGET.
+
+    The same command again resumes: it retries failed rows, and pays only for what is new or has changed.
+    """
+    from lazybridge_worker.cli import running
+
+    pipeline, rows = Target.parse(target), running.Rows(source, column, limit, fresh, name)
+    if dry_run:
+        return running.dry_run(pipeline, rows, as_json)
+    limits = _given(concurrency=concurrency, max_cost=max_cost, rpm=rpm, tpm=tpm)
+    sitting = running.Sitting(detach, flower_port if flower else None, as_json)
+    raise Exit(sitting.run(pipeline, rows, output, workers, limits))
+
+
+@app.command(short_help="Continue a batch from its stored rows and options.")
+def resume(
+    batch: BatchName,
+    target: Annotated[str | None, Option("--target", metavar="TARGET", help=TARGET_HELP)] = None,
+    output: Output = None,
+    concurrency: Concurrency = None,
+    workers: Annotated[int | None, Option(metavar="N", min=0, help="Local worker processes.")] = None,
+    max_cost: MaxCost = None,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    flower: WithFlower = False,
+    flower_port: Port = FLOWER_PORT,
+    detach: Detach = False,
+    as_json: Json = False,
+) -> None:
+    """Continue a batch, retrying its failed rows. What is not given stays as it was."""
+    from lazybridge_worker.cli.running import Sitting
+
+    limits = _given(concurrency=concurrency, max_cost=max_cost, rpm=rpm, tpm=tpm)
+    raise Exit(Sitting(detach, flower_port if flower else None, as_json).resume(batch, target, output, workers, limits))
+
+
+@app.command()
+def status(
+    batch: Annotated[str | None, Argument(metavar="[BATCH]", help="With none, all are listed.")] = None,
+    as_json: Json = False,
+    watch: Annotated[bool, Option("--watch", help="Keep it up to date while the batch is active.")] = False,
+) -> None:
+    """List the batches, or show one by stage."""
+    from lazybridge_worker.cli.reporting import report
+
+    report(batch, as_json, watch)
+
+
+@app.command()
+def show(
+    batch: BatchName, row: Annotated[int, Argument(metavar="ROW", help="Rows count from 1.")], as_json: Json = False
+) -> None:
+    """Show every call that was made for one row."""
+    from lazybridge_worker.cli import views
+    from lazybridge_worker.client.batch import open_batch
+
+    trace = open_batch(batch).show(row)
+    print_json(asdict(trace)) if as_json else views.show(views.trace(trace))
+
+
+@app.command()
+def export(
+    batch: BatchName, output: Annotated[str, Option("--output", "-o", metavar="FILE", help=OUTPUT_HELP)]
+) -> None:
+    """Write a batch's results so far."""
+    from lazybridge_worker.client.batch import open_batch
+
+    interrupt_on_signals()  # so that no partial file is left
+    open_batch(batch).export(output)
+
+
+@app.command()
+def pause(batch: BatchName) -> None:
+    """Start no more calls until the batch is resumed."""
+    from lazybridge_worker.client.batch import open_batch
+
+    (found := open_batch(batch)).pause()
+    say(f"{batch} is {found.status().state}.")
+
+
+@app.command()
+def cancel(batch: BatchName) -> None:
+    """Give up the unfinished rows, keeping all that was paid for."""
+    from lazybridge_worker.client.batch import open_batch
+
+    (found := open_batch(batch)).cancel()
+    say(f"{batch} is {found.status().state}.")
+
+
+@app.command()
+def delete(
+    batch: Annotated[str | None, Argument(metavar="[BATCH]", help="The batch's name.")] = None,
+    older_than: Annotated[
+        str | None, Option(metavar="AGE", help="Every batch and submitted run untouched for this long, such as 30d.")
+    ] = None,
+) -> None:
+    """Remove a batch with its checkpoints and results."""
+    from lazybridge_worker.client.batch import delete_older_than, open_batch
+
+    if batch is not None and older_than is None:
+        open_batch(batch).delete()
+        say(f"Deleted {batch}.")
+    elif older_than is not None and batch is None:
+        say(f"Batches and submitted runs deleted: {delete_older_than(_seconds(older_than)):,}")
+    else:
+        raise UsageError("Give either a batch's name or --older-than.")
+
+
+@app.command()
+def worker(
+    targets: Annotated[list[str], Argument(metavar="TARGET...", help=TARGET_HELP)],
+    concurrency: Annotated[int, Option(metavar="N", min=1, help="Stages in flight in each process.")] = 1000,
+    processes: Annotated[int, Option(metavar="N", min=0, help="Supervised processes. 0 serves in this one.")] = 1,
+    queue: Annotated[list[str] | None, Option(metavar="NAME", help="Take only this queue. It can be repeated.")] = None,
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], Option(case_sensitive=False)] = "info",
+) -> None:
+    """Serve these pipelines as a long-lived Celery worker."""
+    from lazybridge_worker.cli.working import work
+
+    raise Exit(work([Target.parse(each) for each in targets], concurrency, processes, queue or [], log_level.upper()))
+
+
+@app.command()
+def flower(
+    port: Port = FLOWER_PORT,
+    address: Annotated[str, Option(metavar="HOST", help="Any but loopback needs authentication.")] = "127.0.0.1",
+    basic_auth: Annotated[
+        str | None, Option(metavar="USER:PASSWORD", help="LAZYBRIDGE_FLOWER_AUTH keeps it out of the process list.")
+    ] = None,
+) -> None:
+    """Watch the workers and their stages in Flower."""
+    from lazybridge_worker.cli.serving import serve_flower
+
+    start_logging("WARNING")
+    serve_flower(address, port, lambda: say(f"Flower is ready at http://{address}:{port}"), basic_auth)
+
+
+def _given(**options: object) -> dict[str, object]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _seconds(age: str) -> float:
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age):
+        return float(match[1]) * UNIT_SECONDS[match[2]]
+    raise UsageError(f"--older-than is {age!r}. Give a number and one of s, m, h, d or w, such as 30d.")

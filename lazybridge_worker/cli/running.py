@@ -1,0 +1,237 @@
+"""`run` and `resume`: check everything, start the batch, see it through, and write its results.
+
+The client is imported only after the workers are spawned, so that their imports and its overlap.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, redirect_stdout, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lazybridge_worker.cli import views
+from lazybridge_worker.cli.detaching import Background
+from lazybridge_worker.cli.supervisor import Supervisor
+from lazybridge_worker.cli.target import Target
+from lazybridge_worker.cli.terminal import Exit, interrupt_on_signals, print_json, reserve_stdout, say, start_logging
+from lazybridge_worker.codec import digest
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.runtime.stages import Work, check_engines
+
+if TYPE_CHECKING:
+    from lazybridge_worker.client.batch import Batch
+    from lazybridge_worker.client.intake import Intake
+    from lazybridge_worker.client.launch import Limits
+    from lazybridge_worker.client.status import Status
+
+TEND_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Rows:
+    path: str
+    column: str | None
+    limit: int | None
+    fresh: bool
+    name: str | None
+
+    def read(self, target: Target, flow: Flow) -> tuple[Intake, str]:
+        """The rows, and their batch's name."""
+        from lazybridge_worker.client.batch import default_name
+        from lazybridge_worker.client.intake import Intake
+        from lazybridge_worker.client.launch import check_name
+
+        name = default_name(target.label, self.path) if self.name is None else check_name(self.name, "--name")
+        return Intake(flow, self.path, self.column, self.limit), name
+
+
+def dry_run(target: Target, rows: Rows, as_json: bool) -> None:
+    from lazybridge_worker.client.estimate import estimate
+
+    stdout, flow = reserve_stdout(), target.load()
+    found = estimate(flow, *rows.read(target, flow), rows.fresh)
+    with stdout, redirect_stdout(stdout):
+        print_json(found.to_dict()) if as_json else views.show(views.estimate(found))
+
+
+class Sitting:
+    """One command's time with a batch."""
+
+    def __init__(self, detach: bool, flower_port: int | None, as_json: bool) -> None:
+        if detach and as_json:
+            raise UsageError("With --detach there is no final status for --json to print. Use `status --json`.")
+        self._background = Background() if detach else None
+        self._flower_port, self._as_json = flower_port, as_json
+        self._stdout, self._flower = reserve_stdout(), Supervisor("Flower")
+        interrupt_on_signals()
+
+    def run(self, target: Target, rows: Rows, output: str | None, workers: int, limits: Mapping[str, Any]) -> Exit:
+        with self._prepare(target, output, rows.path, workers):
+            from lazybridge_worker.client.batch import start_batch
+            from lazybridge_worker.client.launch import Limits
+
+            checked = Limits(**limits)
+            checked.check(self._flow)
+            intake, name = rows.read(target, self._flow)
+            return self._attend(
+                name,
+                checked,
+                lambda command: start_batch(self._flow, intake, name, checked, rows.fresh, False, command),
+            )
+
+    def resume(
+        self, name: str, target: str | None, output: str | None, workers: int | None, limits: Mapping[str, Any]
+    ) -> Exit:
+        from lazybridge_worker.client.batch import open_batch, resume_batch
+
+        stored, (input_path, old_limits) = open_batch(name).command or {}, _as_started(name)
+        if not (target := target or stored.get("target")):
+            raise UsageError(
+                f"'{name}' was started from Python. Say where its pipeline is, with --target file.py:name."
+            )
+        workers = stored.get("workers", 1) if workers is None else workers
+        with self._prepare(Target.parse(target), output or stored.get("output"), input_path, workers):
+            checked = replace(old_limits, **limits)
+            checked.check(self._flow)
+            return self._attend(name, checked, lambda _: resume_batch(self._flow, name, limits, False))
+
+    def _prepare(self, target: Target, output: str | None, input_path: str | None, workers: int) -> ExitStack:
+        """Leaving what it returns ends every process that this one started."""
+        if output == "-" and (self._background or self._as_json):
+            raise UsageError("Results cannot go to standard output with --detach or --json. Give -o a file.")
+        self._target, self._output, self._worker_count = target, output, workers
+        with ExitStack() as processes:
+            self._workers = processes.enter_context(Supervisor("worker", [str(target)]))
+            processes.enter_context(self._flower)
+            if not self._background:  # whose children must inherit its log, not the terminal
+                self._spawn()
+            from lazybridge_worker.files import check_output
+
+            if output:
+                check_output(output, input_path)
+            self._flow = target.load()
+            _check_for_workers(self._flow, workers)
+            start_logging("WARNING")
+            return processes.pop_all()
+
+    def _spawn(self) -> None:
+        self._workers.spawn(self._worker_count)
+        self._flower.spawn(self._flower_port is not None)
+
+    def _attend(self, name: str, limits: Limits, start: Callable[[Mapping[str, Any]], Batch]) -> Exit:
+        before, batch, interrupted = _status_of(name), None, False
+        try:
+            batch = self._start(name, limits, start, before)
+            self._wait(batch)
+        except KeyboardInterrupt:
+            interrupted = True
+            if self._worker_count:
+                say("Stopping. Saving the calls in flight; press Ctrl-C again to stop at once.")
+        finally:
+            self._workers.drain()
+        if batch is None:
+            return Exit.INTERRUPTED
+        status = batch.status()
+        if self._flow.is_observed and status.state == "finished":
+            deque(batch.results(), maxlen=0)  # sessions and `verbose` hear of a run when it is read
+        with redirect_stdout(self._stdout):
+            if self._output:
+                batch.export(self._output)
+            if self._as_json:
+                print_json(status.to_dict())
+        say(views.summary(status, before, self._output, has_own_workers=self._worker_count > 0))
+        if status.state != "finished":
+            return Exit.INTERRUPTED if interrupted else Exit.PAUSED if status.state == "paused" else Exit.SOME_FAILED
+        return Exit.SOME_FAILED if status.failed else Exit.DONE
+
+    def _start(
+        self, name: str, limits: Limits, start: Callable[[Mapping[str, Any]], Batch], before: Status | None
+    ) -> Batch:
+        from lazybridge_worker.client import deployment as deployments
+        from lazybridge_worker.queue.worker import SLOTS
+
+        deployment = deployments.current()
+        deployment.courier  # noqa: B018 (it starts the broker, or finds it out of reach)
+        output = self._output and self._output != "-" and os.path.abspath(self._output)
+        command = {"target": str(self._target), "output": output or None, "workers": self._worker_count}
+        slots = max(SLOTS, limits.concurrency)
+        orders = {"hashes": [self._flow.hash], "slots": slots, "queues": [], "only": [name], "log_level": "WARNING"}
+        log = deployment.database.folder / f"batch-{digest(name)[:8]}.log"
+        if self._background:
+            self._background.log_to(log)
+            self._spawn()
+        self._start_flower()
+        if not before or before.state != "active":  # or they would take up its old rows, under its old limits
+            self._workers.go(**orders)
+        batch = start(command)
+        self._workers.go(**orders)
+        batch.progress = False
+        if self._background:
+            self._detach(name, log)
+        return batch
+
+    def _detach(self, name: str, log: Path) -> None:
+        assert self._background
+        while not self._workers.tend():
+            pass
+        say(views.detached(name, os.getpid(), log))
+        self._stdout.close()
+        self._background.release()
+
+    def _start_flower(self) -> None:
+        if self._flower_port is not None:
+            self._flower.go(address="127.0.0.1", port=self._flower_port)
+            while not self._flower.tend():
+                pass
+            say(f"Flower is at http://127.0.0.1:{self._flower_port}")
+
+    def _wait(self, batch: Batch) -> None:
+        from lazybridge_worker.client.progress import showing_progress
+
+        def read_status() -> Status:
+            status = batch.status()
+            return replace(status, unserved=[]) if self._worker_count else status  # they are only starting
+
+        with showing_progress(read_status, True, transient=True):
+            while True:
+                self._flower.tend(0)
+                # While its own workers start, waiting would take those of another store for the only ones.
+                if self._workers.tend() or batch.status().state != "active":
+                    with suppress(TimeoutError):
+                        batch.wait(TEND_SECONDS)  # which keeps the embedded broker alive too
+                        return
+
+
+def _check_for_workers(flow: Flow, workers: int) -> None:
+    if workers:
+        check_engines(flow)
+    for stage in flow.stages if workers != 1 else ():
+        if isinstance(stage, Work) and stage.local_only:
+            raise UsageError(f"Workers in several processes cannot share {stage.local_only}. Give it a Store(db=...).")
+
+
+def _status_of(name: str) -> Status | None:
+    from lazybridge_worker.client import deployment as deployments
+    from lazybridge_worker.client.batch import open_batch
+
+    deployments.current()  # a store that will not open is not a batch that is missing
+    with suppress(UsageError):
+        return open_batch(name).status()
+    return None
+
+
+def _as_started(name: str) -> tuple[str | None, Limits]:
+    """A batch's input file and limits."""
+    from lazybridge_worker.client import deployment as deployments
+    from lazybridge_worker.client.launch import Limits
+    from lazybridge_worker.runtime.rows import spec_of
+    from lazybridge_worker.store import batches
+
+    with deployments.current().database.reading() as tx:
+        batch = batches.named(tx, name)
+    return spec_of(batch.spec).get("input"), Limits.of(batch)

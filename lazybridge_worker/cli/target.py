@@ -1,0 +1,121 @@
+"""Finding the pipeline that `file.py:name` or `package.module:name` names."""
+
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Mapping
+from functools import cache, reduce
+from importlib import import_module, machinery, util
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import lazybridge_worker
+from lazybridge_worker.agents.agent import Agent
+from lazybridge_worker.agents.composable import Composable
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.flow import Flow
+
+LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *lazybridge_worker.__path__)
+
+
+class Target(NamedTuple):
+    source: str  # a file's absolute path, or a module's name
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Target":
+        source, _, name = text.rpartition(":")
+        if not source or not name:
+            raise UsageError(f"The target is {text!r}. Give file.py:name or package.module:name.")
+        return cls(os.path.abspath(source) if source.endswith(".py") else source, name)
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.name}"
+
+    @property
+    def label(self) -> str:
+        """The same however the target is spelled, and wherever its folder is moved."""
+        return f"{Path(self.source.removesuffix('.py')).name.rpartition('.')[2]}.{self.name}"
+
+    def load(self) -> Flow:
+        module = self._import()
+        try:
+            found = reduce(getattr, self.name.split("."), module)
+        except AttributeError:
+            others = ", ".join(name for name, value in vars(module).items() if isinstance(value, Composable))
+            raise UsageError(f"{self._shown} has no {self.name!r}. Its pipelines are: {others or 'none'}.") from None
+        if isinstance(found, Composable):
+            return found.flow
+        if callable(found) and not isinstance(found, type):
+            return Agent(found).flow
+        raise UsageError(
+            f"{self._shown}:{self.name} is a {type(found).__name__}. Name an Agent, Plan, Pipeline, team or function."
+        )
+
+    @property
+    def _is_file(self) -> bool:
+        return self.source.endswith(".py")
+
+    @property
+    def _shown(self) -> str:
+        return os.path.relpath(self.source) if self._is_file else self.source
+
+    def _import(self) -> ModuleType:
+        if self._is_file and not os.path.isfile(self.source):
+            raise UsageError(f"Cannot import {self._shown}: there is no such file. Check the path.")
+        try:
+            _import_from(os.getcwd())
+            return _import_file(Path(self.source)) if self._is_file else import_module(self.source)
+        except (Exception, SystemExit) as error:
+            cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+            raise UsageError(f"Cannot import {self._shown}{_place_of(error)}: {cause}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    if module := sys.modules.get(path.stem):
+        if getattr(module, "__file__", None) != str(path):
+            raise UsageError(f"another module is already called {path.stem!r}. Rename the file.")
+        return module
+    _import_from(str(path.parent))
+    loader = _SourceLoader(path.stem, str(path))
+    spec = util.spec_from_file_location(path.stem, path, loader=loader)
+    assert spec
+    module = sys.modules[path.stem] = util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+class _SourceLoader(machinery.SourceFileLoader):
+    """Python takes a .pyc for current if its source has the same size and second, and so would miss a quick edit."""
+
+    def path_stats(self, path: str) -> Mapping[str, Any]:
+        raise OSError  # which makes the import system neither read nor write bytecode
+
+
+@cache
+def _import_from(folder: str) -> None:
+    """Put the folder first on the path, and have the user's modules under it compiled afresh."""
+    make_finder = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES), (_SourceLoader, machinery.SOURCE_SUFFIXES)
+    )
+
+    def hook(entry: str) -> Any:
+        if not Path(entry).is_relative_to(folder) or _is_library(entry):
+            raise ImportError
+        return make_finder(entry)
+
+    sys.path_hooks.insert(0, hook)
+    sys.path_importer_cache.clear()
+    sys.path.insert(0, folder)
+
+
+def _is_library(path: str) -> bool:
+    return path.startswith("<") or any(map(Path(path).is_relative_to, LIBRARIES))
+
+
+def _place_of(error: BaseException) -> str:
+    """The last line of the user's own code that led to it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library(frame.filename)]
+    return f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""

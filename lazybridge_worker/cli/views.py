@@ -1,0 +1,131 @@
+"""What the commands print."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from lazybridge_worker.client.progress import STATE_STYLES, counted, duration, error_line, plain, rows_of, table
+from lazybridge_worker.flow.display import dollars
+
+if TYPE_CHECKING:
+    from lazybridge_worker.client.estimate import Estimate
+    from lazybridge_worker.client.records import Trace, TracedCall
+    from lazybridge_worker.client.status import Status
+
+UNWRAPPED = 100_000  # columns, so that a pipe gets each line whole
+
+
+def show(view: RenderableType) -> None:
+    console = Console()
+    if console.is_terminal:
+        console.print(view)
+        return
+    console.width = UNWRAPPED
+    for line in console.render_lines(view, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
+    console.file.flush()
+
+
+def command(verb: str, name: str) -> str:
+    return f"lazybridge-worker {verb} {'-- ' if name.startswith('-') else ''}{shlex.quote(name)}"
+
+
+def listing(batches: Sequence[Status], submitted: Mapping[str, int]) -> RenderableType:
+    rows = table(["batch", "state"], ["rows", "done", "failed", "cost", "updated"])
+    for batch in batches:
+        counts = (f"{count:,}" for count in (batch.total, batch.done, batch.failed))
+        state = Text("no worker", "yellow") if batch.unserved else Text(batch.state, STATE_STYLES[batch.state])
+        age = f"{duration(max(1, time.time() - batch.updated_at))} ago"
+        rows.add_row(plain(batch.name), state, *counts, dollars(batch.cost_usd), age)
+    runs = ", ".join(f"{count:,} {state}" for state, count in sorted(submitted.items()))
+    return Group(rows if batches else "There are no batches.", *([f"Submitted runs: {runs}"] if runs else []))
+
+
+def summary(status: Status, before: Status | None, output: str | None, has_own_workers: bool) -> str:
+    """`before` is the batch as this command found it."""
+    earlier = {stage.name: stage.calls for stage in before.stages} if before else {}
+    new = status.calls - sum(earlier.values())
+    reused = sum(
+        max(0, stage.done - stage.calls + earlier.get(stage.name, 0)) for stage in status.stages if stage.calls
+    )
+    lines = [f"{status.name}: {rows_of(status)}."]
+    if status.calls:
+        cost = f"Cost {dollars(status.cost_usd)}"
+        if before and before.cost_usd and status.cost_usd is not None:
+            cost = (
+                f"Cost {dollars(round(status.cost_usd - before.cost_usd, 10))} now, {dollars(status.cost_usd)} in all"
+            )
+        lines.append(f"{counted(new, 'new call')}, {reused:,} reused. {cost}.")
+    lines += map(error_line, status.errors)
+    if output != "-":
+        lines.append(f"Results are in {output}" if output else f"To save: {command('export', status.name)} -o FILE")
+    if status.state == "paused":
+        lines.append(f"Paused. {status.reason}")
+    if status.state == "active" and not has_own_workers:
+        lines.append(f"Running workers go on with it. To stop them: {command('pause', status.name)}")
+    elif status.state != "finished" or status.failed:
+        lines.append(f"To {'retry' if status.state == 'finished' else 'continue'}: {command('resume', status.name)}")
+    return "\n".join(lines)
+
+
+def detached(name: str, process_id: int, log: Path) -> str:
+    return (
+        f"{name} is running in the background, as process {process_id}.\n"
+        f"Its log is {log}\n"
+        f"To follow it: {command('status --watch', name)}"
+    )
+
+
+def estimate(found: Estimate) -> RenderableType:
+    stages = table(["stage"], ["calls", "cost"])
+    for stage in found.stages:
+        stages.add_row(plain(stage.name), f"{stage.calls:,}", dollars(stage.cost_usd))
+    cost = "an unknown cost" if found.cost_usd is None else f"about {dollars(found.cost_usd)}"
+    return Group(
+        plain(f"Dry run of {found.name}: {counted(found.rows, 'row')}. Nothing was spent."),
+        plain(f"It would reuse {counted(found.reused, 'call')} and make {found.calls:,}, at {cost}.", "bold"),
+        *([Padding(stages, (1, 0), expand=False)] if found.stages else []),
+        plain(found.basis),
+    )
+
+
+def trace(row: Trace) -> RenderableType:
+    title = plain(f"{row.batch}, row {row.row}: {row.status}, cost {dollars(row.cost_usd)}", "bold")
+    parts: list[RenderableType] = [title, _fields({name: str(cell) for name, cell in row.cells.items()})]
+    for call in row.calls:
+        parts += ["", Padding.indent(Group(*_call(call)), 4 * call.inside)]
+    if row.output or row.error:
+        parts += ["", Text("result", "bold"), _fields({"output": row.output, "error": row.error})]
+    return Group(*parts)
+
+
+def _call(call: TracedCall) -> Iterator[RenderableType]:
+    facts = [call.model, duration(call.seconds), counted(call.attempts, "attempt")]
+    if call.input_tokens or call.output_tokens:
+        facts += [f"{call.input_tokens:,} + {call.output_tokens:,} tokens", dollars(call.cost_usd)]
+    if not call.current:
+        facts.append("set aside")
+    yield Text.assemble(plain(call.stage, "bold cyan"), "  ", plain(", ".join(filter(None, facts)), "dim"))
+    tools = "\n".join(call.tool_calls)
+    yield _fields(
+        {"input": call.input, "context": call.context, "tools": tools, "output": call.output, "error": call.error}
+    )
+
+
+def _fields(texts: Mapping[str, str | None]) -> RenderableType:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", min_width=7, max_width=20, overflow="fold")
+    grid.add_column(overflow="fold")
+    for name, text in texts.items():
+        if text:
+            grid.add_row(plain(name), plain(text))
+    return Padding.indent(grid, 2)

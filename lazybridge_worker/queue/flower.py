@@ -1,0 +1,84 @@
+"""Flower, set up for stages: private by default, bounded in memory, with buckets that suit model calls."""
+
+import asyncio
+import ipaddress
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from flower.app import Flower
+from flower.events import Events
+from flower.options import options
+from flower.urls import settings
+from kombu.exceptions import OperationalError
+from tornado.ioloop import IOLoop
+
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.queue.app import create_app
+from lazybridge_worker.queue.broker import BROKER_FAULTS
+
+MOST_TASKS = 10_000
+RUNTIME_BUCKETS = [0.01, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, float("inf")]
+PROBE = "lazybridge-probe"
+
+
+class _Events(Events):  # type: ignore[misc]
+    is_listening = False
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        self.is_listening = True
+        if event["type"] != PROBE:
+            super().on_event(event)
+
+
+class Monitor:
+    def __init__(self, address: str, port: int, basic_auth: str | None) -> None:
+        """`basic_auth` is USER:PASSWORD, or several with commas between."""
+        logins = basic_auth.split(",") if basic_auth else None
+        if not all(all(login.partition(":")) for login in logins or ()):
+            raise UsageError("Flower's login must be USER:PASSWORD, with neither empty and no comma in them.")
+        if not logins and not _is_loopback(address):
+            raise UsageError(
+                f"On {address or 'every address'}, Flower would let others read prompts and stop workers. "
+                "Set LAZYBRIDGE_FLOWER_AUTH to USER:PASSWORD, or keep it on 127.0.0.1."
+            )
+        options.address, options.port, options.basic_auth = address, port, logins
+        options.max_tasks, options.task_runtime_metric_buckets = MOST_TASKS, RUNTIME_BUCKETS
+        options.purge_offline_workers = 3600  # each worker process has a new name, and so new metrics
+        options.tasks_columns = "name,uuid,state,args,result,runtime"
+
+    def run(self, broker_url: str, on_ready: Callable[[], None], chore: Callable[[], None]) -> None:
+        """Until SIGTERM or Ctrl-C. It is ready when it will miss no event. `chore` is called every second."""
+        with suppress(KeyboardInterrupt, asyncio.CancelledError):
+            asyncio.run(self._serve(create_app(broker_url), on_ready, chore))
+
+    async def _serve(self, app: Any, on_ready: Callable[[], None], chore: Callable[[], None]) -> None:
+        loop, task = IOLoop.current(), asyncio.current_task()
+        assert task
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        events = _Events(app, loop, enable_events=False, max_tasks_in_memory=MOST_TASKS)  # workers always send them
+        flower = Flower(options, app, events, loop, **settings)
+        try:
+            flower.start_http_server()
+        except OSError as error:
+            raise UsageError(
+                f"Flower cannot listen on {options.address}:{options.port}: {error.strerror}. Choose another port."
+            ) from None
+        events.start()
+        while not events.is_listening:
+            with suppress(OperationalError, *BROKER_FAULTS), app.events.default_dispatcher() as dispatcher:
+                dispatcher.send(PROBE)
+            await asyncio.sleep(0.05)
+        on_ready()
+        flower.update_workers()
+        while True:
+            chore()
+            await asyncio.sleep(1)
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
