@@ -1,0 +1,71 @@
+"""The pipelines that the benchmarks run. Each turns a text into c(b(a(text))), unless EXPECTED says otherwise."""
+
+import json
+import os
+
+from lazybridge_worker import Agent, AgentTeam, LLMEngine, Pipeline, Plan, Step, TeamAgent, step
+from lazybridge_worker.flow.values import FREE
+from lazybridge_worker.models.base import Engine, Reply, ToolCall
+from tests.bench.workload import MODEL, STAGES
+
+
+async def a(text):
+    return f"a({text})"
+
+
+async def b(text):
+    return f"b({text})"
+
+
+async def c(text):
+    return f"c({text})"
+
+
+async def is_second_draft(text):
+    return "Feedback" in text
+
+
+async def coordinate(briefing):
+    member = STAGES[rounds] if (rounds := briefing.count("\nRound ")) < len(STAGES) else None
+    latest = briefing.rpartition("\n\n")[0].rpartition(":\n")[2] if rounds else ""
+    return json.dumps({"done": member is None, "next_agent": member, "prompt": latest})
+
+
+class ToolCaller(Engine):
+    """Calls a, b and c in turn, and keeps nothing."""
+
+    model = provider = "tool-caller"
+
+    def identity(self):
+        return self.model
+
+    def cost(self, input_tokens, output_tokens):
+        return 0
+
+    async def complete(self, request, on_text=None):
+        turn = len(request.exchanges)
+        text = request.exchanges[-1].results[0].text if turn else request.prompt
+        if turn == len(STAGES):
+            return Reply(text, FREE)
+        return Reply("", FREE, [ToolCall("1", STAGES[turn], json.dumps({"text": text}))], turn)
+
+
+trivial = Agent.chain(a, b, c, name="trivial")
+model = Agent.chain(
+    *(Agent(LLMEngine(MODEL, system=name, base_url=os.environ.get("OPENAI_BASE_URL")), name=name) for name in STAGES),
+    name="model",
+)
+one_call = Agent(LLMEngine(MODEL, system="a"), name="one_call")
+blocking = Agent.chain(lambda text: f"a({text})", lambda text: f"b({text})", lambda text: f"c({text})")
+parallel = Agent.parallel(a, b, c)
+verify = Agent.chain(a, b, c, verify=is_second_draft)
+plan = Plan(Step(a, routes={"b": bool}, after_branches="c"), Step(str.upper), Step(b), Step(c))
+pipeline = Pipeline(step("a", fn=a, prompt="{prompt}"), step("b", fn=b, prompt="{a}"), step("c", fn=c, prompt="{b}"))
+team = AgentTeam(coordinator=coordinate, agents=[TeamAgent(each.__name__, "wraps", each) for each in (a, b, c)])
+tools = Agent(ToolCaller(), tools=[a, b, c])
+
+EXPECTED = {
+    "parallel": lambda text: "\n\n".join(f"[{name}]\n{name}({text})" for name in STAGES),
+    "verify": lambda text: f"c(b(a({text}\n\nFeedback from judge: rejected)))",
+}
+CHECKPOINTS = {"verify": 8, "plan": 4, "team": 7, "tools": 8}  # a row; the others make 3
