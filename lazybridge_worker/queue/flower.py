@@ -19,7 +19,7 @@ from lazybridge_worker.queue.app import create_app
 from lazybridge_worker.queue.broker import BROKER_FAULTS
 
 MOST_TASKS = 10_000
-RUNTIME_BUCKETS = [0.01, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, float("inf")]
+RUNTIME_BUCKETS = [0.01, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0, 600.0]  # seconds
 PROBE = "lazybridge-probe"
 
 
@@ -35,8 +35,8 @@ class _Events(Events):  # type: ignore[misc]
 class Monitor:
     def __init__(self, address: str, port: int, basic_auth: str | None) -> None:
         """`basic_auth` is USER:PASSWORD, or several with commas between."""
-        logins = basic_auth.split(",") if basic_auth else None
-        if not all(all(login.partition(":")) for login in logins or ()):
+        logins = basic_auth.split(",") if basic_auth else []
+        if not all(all(login.partition(":")) for login in logins):
             raise UsageError("Flower's login must be USER:PASSWORD, with neither empty and no comma in them.")
         if not logins and not _is_loopback(address):
             raise UsageError(
