@@ -1,0 +1,27 @@
+"""The compositions, for a worker in which rows stop for good: 1 and 2 before any call, 3 and 4 after one, and so on.
+
+One kill then falls on every boundary, for both an odd row's route and an even row's.
+"""
+
+import asyncio
+from collections import Counter
+
+from lazybridge_worker.runtime.runner import Runner
+from tests.support import fleet_compositions
+
+call, calls = Runner._call, Counter()
+
+
+async def call_or_park(runner, delivery, *arguments):
+    run, row = delivery.handoff.run_id, delivery.handoff.row
+    if calls[run] == (row - 1) // 2:
+        await asyncio.Event().wait()
+    calls[run] += 1
+    return await call(runner, delivery, *arguments)
+
+
+def __getattr__(name):
+    return getattr(fleet_compositions, name)
+
+
+Runner._call = call_or_park
