@@ -4,11 +4,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PACKAGE := .venv/.package-installed
 TOOLS := .venv/.tools-installed
+PEERS := .venv/.peers-installed
+MODEL_SERVER := .venv-model/.installed
 
-.PHONY: help demo test lint format bench chaos lock
+.PHONY: help demo test lint format bench chaos real-model lock
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
 
 demo: $(PACKAGE) ## Run the demonstration, which needs no API key
 	$(BIN)/python examples/demo.py
@@ -26,11 +28,14 @@ format: $(TOOLS) ## Sort imports and format the code
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-bench: $(TOOLS) ## Measure throughput
+bench: $(PEERS) ## Measure speed beside the peers; ARGS=--help lists the benchmarks
 	$(BIN)/python -m tests.bench $(ARGS)
 
 chaos: $(TOOLS) ## Run batches while workers and servers are killed
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+real-model: $(TOOLS) $(MODEL_SERVER) ## Run a batch on a small real model; downloads PyTorch and the model
+	$(BIN)/python -m tests.real_model .venv-model/bin/transformers
 
 lock: | $(BIN)/python ## Bring requirements-dev.txt into line with pyproject.toml; ARGS=--upgrade takes newer versions
 	$(INSTALL) uv
@@ -48,3 +53,13 @@ $(PACKAGE): pyproject.toml | $(BIN)/python
 $(TOOLS): pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(INSTALL) --requirement requirements-dev.txt --editable .
 	@touch $@ $(PACKAGE)
+
+$(PEERS): $(TOOLS)
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --group bench
+	@touch $@
+
+$(MODEL_SERVER):
+	$(PYTHON) -m venv .venv-model
+	.venv-model/bin/python -m pip install --quiet torch==2.13.0 "transformers[serving]" requests pillow
+	@touch $@
