@@ -18,6 +18,7 @@ from lazybridge_worker.cli.detaching import Background
 from lazybridge_worker.cli.supervisor import Supervisor
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import Exit, interrupt_on_signals, print_json, reserve_stdout, say, start_logging
+from lazybridge_worker.client.progress import showing_progress
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
@@ -135,6 +136,7 @@ class Sitting:
         finally:
             self._workers.drain()
         if batch is None:
+            say("It was stopped before all its rows were stored. Run the same command to continue.")
             return Exit.INTERRUPTED
         status = batch.status()
         if self._flow.is_observed and status.state == "finished":
@@ -191,8 +193,6 @@ class Sitting:
             say(f"Flower is at http://127.0.0.1:{self._flower_port}")
 
     def _wait(self, batch: Batch) -> None:
-        from lazybridge_worker.client.progress import showing_progress
-
         def read_status() -> Status:
             status = batch.status()
             return replace(status, unserved=[]) if self._worker_count else status  # they are only starting

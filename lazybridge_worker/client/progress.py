@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -80,11 +81,8 @@ def _on_terminal(console: Console, transient: bool) -> Iterator[Show]:
 
 @contextmanager
 def _in_notebook() -> Iterator[Show]:
-    console, display = (
-        Console(force_jupyter=False, force_terminal=True, width=100),
-        sys.modules["IPython.display"].display,
-    )
-    handle = display({"text/plain": ""}, raw=True, display_id=True)
+    console = Console(force_jupyter=False, force_terminal=True, width=100)
+    handle = import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
 
     def show(status: Status) -> None:
         with console.capture() as drawn:
@@ -146,7 +144,7 @@ def table(names: Sequence[str], figures: Sequence[str]) -> Table:
 
 def rows_of(status: Status) -> str:
     others = {"failed": status.failed}
-    if status.state == "active":
+    if status.state == "active" and not status.unserved:
         others |= {"running": status.running, "waiting": status.waiting}
     else:
         others["cancelled" if status.state == "cancelled" else "pending"] = status.running + status.waiting

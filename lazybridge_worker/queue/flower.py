@@ -46,7 +46,7 @@ class Monitor:
         options.address, options.port, options.basic_auth = address, port, logins
         options.max_tasks, options.task_runtime_metric_buckets = MOST_TASKS, RUNTIME_BUCKETS
         options.purge_offline_workers = 3600  # each worker process has a new name, and so new metrics
-        options.tasks_columns = "name,uuid,state,args,result,runtime"
+        options.tasks_columns = "name,uuid,state,args,result,received,runtime"
 
     def run(self, broker_url: str, on_ready: Callable[[], None], chore: Callable[[], None]) -> None:
         """Until SIGTERM or Ctrl-C. It is ready when it will miss no event. `chore` is called every second."""
