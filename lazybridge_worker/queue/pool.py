@@ -5,11 +5,13 @@ are fetched in bulk by `Worker`, not one at a time by kombu. A stock Celery work
 send heartbeats and answer `celery inspect` and Flower.
 """
 
+import asyncio
 import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from celery.app.trace import build_tracer
@@ -25,6 +27,7 @@ from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.canvas import TASK, Courier
 
 T = TypeVar("T")
+EVENT_SECONDS = 0.05  # events wait this long for company
 
 
 def wait_for(work: Awaitable[T]) -> T:
@@ -49,7 +52,7 @@ async def _in_greenlet(function: Callable[..., T], *args: Any) -> T:
 
 
 class TaskEvents:
-    """Celery's task events, all those of one turn of the loop in one message."""
+    """Celery's task events, many to a message."""
 
     enabled = True
 
@@ -62,13 +65,17 @@ class TaskEvents:
 
     def send(self, kind: str, **fields: Any) -> None:
         if not self._events:
-            self._broker.broadcast(self._gather)
+            asyncio.get_running_loop().call_later(EVENT_SECONDS, self.flush)
         self._events.append(
             {"type": kind, "timestamp": time.time(), "clock": self._clock.forward(), **self._common, **fields}
         )
 
-    def _gather(self) -> tuple[str, bytes]:
-        events, self._events = self._events, []
+    def flush(self) -> None:
+        if self._events:
+            self._broker.broadcast(partial(self._compose, self._events))
+            self._events = []
+
+    def _compose(self, events: list[dict[str, Any]]) -> tuple[str, bytes]:
         tag = f"{self._hostname}.{events[0]['clock']}"
         return self._channel, messages.envelope(events, {"hostname": self._hostname}, tag, self._exchange, "task.multi")
 
@@ -84,7 +91,7 @@ class Executor:
         self._app, self._task, self._hostname, self._pid = courier.app, courier.task, hostname, os.getpid()
         self._task.run = body
         self._trace = build_tracer(TASK, self._task, hostname=hostname, app=self._app)
-        self._events = TaskEvents(courier, hostname)
+        self.events = TaskEvents(courier, hostname)
 
     async def execute(self, message: messages.Message) -> None:
         shown = message.headers["argsrepr"]  # `celery inspect` is shown no more of the text than Flower is
@@ -93,7 +100,7 @@ class Executor:
             app=self._app,
             task=self._task,
             hostname=self._hostname,
-            eventer=self._events,
+            eventer=self.events,
             body=([shown], {}, {}),
             decoded=True,
         )

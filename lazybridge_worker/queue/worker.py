@@ -1,6 +1,7 @@
 """A Celery worker for some flows: it fetches only what it has free slots for, and reconciles as it goes."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from lazybridge_worker.store.database import Database
 
 SLOTS = 1000
 MOST_A_FETCH = 200  # so that one worker does not take a whole burst from the others
+YOUNG_OBJECTS = 10_000  # between collections; at the usual 700, calls in flight are scanned again and again
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 ADVERT_SECONDS = 10
 
@@ -40,6 +42,8 @@ class Worker:
         """With no `queues`, it takes all those that its flows name."""
         self.slots, self._courier, self._broker, self._queues = slots, courier, courier.broker, queues
         self.runner = Runner(database, courier)
+        if 0 < gc.get_threshold()[0] < YOUNG_OBJECTS:
+            gc.set_threshold(YOUNG_OBJECTS)
         self.name = f"lazybridge.{self.runner.heartbeat.worker}"
         self.asked_to_stop = asyncio.Event()
         self._executor = Executor(courier, self.name, self._stage)
@@ -85,6 +89,7 @@ class Worker:
         if self._running:
             await asyncio.wait(self._running)
         await self.runner.writer.close()
+        self._executor.events.flush()
         with self._broker.riding_out_faults():
             await self._broker.redis.delete(self._bell)
 
@@ -114,9 +119,10 @@ class Worker:
                     await asyncio.wait_for(self._slot_freed.wait(), RETRY_SECONDS)
                 continue
             turn += 1
+            most = min(free, MOST_A_FETCH) if self._running else 1  # idle, looking for more would only delay the one
             fetched = None
             with self._broker.riding_out_faults():
-                fetched = await self._broker.pop([self._bell, *self._in_turn(turn)], min(free, MOST_A_FETCH))
+                fetched = await self._broker.pop([self._bell, *self._in_turn(turn)], most)
             if fetched is None:
                 await asyncio.sleep(RETRY_SECONDS)
             for raw in filter(None, fetched or ()):

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
@@ -58,7 +59,9 @@ class Writer:
             done: Future[T] = Future()
             self._work.put((work, done))
             try:
-                return done.result() if wait([done], PAUSE_SECONDS).done else await asyncio.wrap_future(done)
+                with suppress(TimeoutError):
+                    return done.result(PAUSE_SECONDS)
+                return await asyncio.wrap_future(done)
             except StoreUnavailable as error:
                 if not complained:
                     log.warning("%s. Replies are kept until it is back.", error)
