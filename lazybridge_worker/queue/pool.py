@@ -142,6 +142,7 @@ class Control:
                 raise WorkerShutdown(0)
 
         def serve() -> None:
+            self._app.conf.worker_timer_precision = 0.1  # stopping waits for the timer's thread to wake
             quiet = {"without_gossip": True, "without_mingle": True, "use_eventloop": False}
             WorkController(
                 self._app, hostname, pool_cls=AsyncioPool, consumer_cls=ControlOnly, concurrency=concurrency, **quiet
