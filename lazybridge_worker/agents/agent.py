@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,15 @@ from typing import Any
 from lazybridge_worker.agents.boundary import Guard, guard_stages, source_parts
 from lazybridge_worker.agents.composable import Awaited, Composable
 from lazybridge_worker.agents.functions import function_stage, name_of
-from lazybridge_worker.agents.lowering import limited, lower, named_steps, validated, verified, whole_number
+from lazybridge_worker.agents.lowering import (
+    limited,
+    lower,
+    named_steps,
+    require_kinds,
+    validated,
+    verified,
+    whole_number,
+)
 from lazybridge_worker.agents.mcp import toolbox
 from lazybridge_worker.agents.plan import Plan
 from lazybridge_worker.agents.state import OUTPUT, Memory, Store, conversation, writing
@@ -18,12 +27,13 @@ from lazybridge_worker.agents.tools import tools_from
 from lazybridge_worker.agents.watching import Printer, Session
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.history import Turn
 from lazybridge_worker.flow.node import Inline, Node
 from lazybridge_worker.flow.shapes import Fan, Named
 from lazybridge_worker.flow.shapes import Sequence as Chain
 from lazybridge_worker.flow.templates import Bind
 from lazybridge_worker.flow.tool_loop import ToolLoop
-from lazybridge_worker.flow.wrappers import Fallback, Guarded, Observe, OnQueue, Then, Turn
+from lazybridge_worker.flow.wrappers import Fallback, Guarded, Observe, OnQueue, Then
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.runtime.stages import ModelCall
@@ -70,24 +80,13 @@ class Agent(Awaited):
             raise PlanCompileError("An Agent needs either engine= or model=, and not both.")
         engine = model if engine is None else engine
         self.engine = engine = LLMEngine(engine) if isinstance(engine, str) else engine
-        self.output, self.memory, self.store, self.session, self.description = (
-            output,
-            memory,
-            store,
-            session,
-            description,
-        )
-        _require_kinds(memory=(memory, Memory), store=(store, Store), session=(session, Session))
-        _require_kinds(
-            tools=(tools, list | tuple), mcps=(mcps, list | tuple), native_tools=(native_tools, list | tuple)
-        )
+        self.output, self.description = output, description
+        self.memory, self.store, self.session = memory, store, session
+        require_kinds(memory=(memory, Memory), store=(store, Store), session=(session, Session))
+        require_kinds(tools=(tools, list | tuple), mcps=(mcps, list | tuple), native_tools=(native_tools, list | tuple))
         _refuse("Only web search is offered", allow_dangerous_native_tools=allow_dangerous_native_tools)
-        for_models: dict[str, Any] = {
-            "tool_timeout": tool_timeout,
-            "max_retries": max_retries,
-            "retry_delay": retry_delay,
-        }
-        for_models |= {"cache": cache, "native_tools": native_tools, "mcps": mcps}
+        for_models: dict[str, Any] = {"cache": cache, "native_tools": native_tools, "mcps": mcps}
+        for_models |= {"tool_timeout": tool_timeout, "max_retries": max_retries, "retry_delay": retry_delay}
 
         node: Node
         if isinstance(engine, Engine | Composable | Chain):
@@ -122,7 +121,7 @@ class Agent(Awaited):
         node = conversation(Turn(node), memory, memory.key) if memory else node
         node = Guarded(node, before, None) if before else node
         node = Bind(node, sources=parts) if (parts := source_parts(sources)) else node
-        node = Then(node, "store", writing(store, OUTPUT + self.name)) if store else node
+        node = Then(node, "store", writing(store, OUTPUT + self.name, rows_too=False)) if store else node
         node = OnQueue(node, _queue_name(queue)) if queue is not None else node
         self.node = _watched(node, self.name, session, verbose)
 
@@ -160,7 +159,7 @@ class ParallelAgent(Awaited):
         **others: Any,
     ) -> None:
         _refuse("Wrap the parallel in Agent.chain(...), and give it to that", **dict.fromkeys(others, True))
-        _require_kinds(session=(session, Session))
+        require_kinds(session=(session, Session))
         self._set_name(name, "parallel")
         self.description = description
         steps = named_steps(branches, self.name, lambda node: limited(node, "step_timeout", step_timeout))
@@ -184,6 +183,8 @@ def _model_node(
     native_tools: Sequence[str] | None,
     mcps: Sequence[Any] | None,
 ) -> Node:
+    if retry_delay is not None and not (isinstance(retry_delay, int | float) and 0 <= retry_delay < math.inf):
+        raise PlanCompileError(f"retry_delay is {retry_delay!r}. Give a number of seconds, 0 or more.")
     if max_retries is not None or retry_delay is not None:
         engine = copy.copy(engine)
         engine.max_retries = engine.max_retries if max_retries is None else whole_number("max_retries", max_retries, 0)
@@ -219,10 +220,3 @@ def _refuse(instead: str, /, **keywords: Any) -> None:
     for keyword, value in keywords.items():
         if value is not None and value is not False and value not in ([], ()):
             raise PlanCompileError(f"{keyword}= cannot be used here. {instead}.")
-
-
-def _require_kinds(**keywords: tuple[Any, Any]) -> None:
-    for keyword, (value, kind) in keywords.items():
-        if value is not None and not isinstance(value, kind):
-            wanted = getattr(kind, "__name__", "list")
-            raise PlanCompileError(f"{keyword}= takes a {wanted}, not a {type(value).__name__}.")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lazybridge_worker.agents.functions import user_stage
-from lazybridge_worker.agents.state import Memory, Store, reading
+from lazybridge_worker.agents.lowering import require_functions
+from lazybridge_worker.agents.state import Memory, Store, history_of, reading
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.node import Node
@@ -24,16 +25,16 @@ class GuardAction:
     modified_text: str | None = None
 
     @classmethod
-    def allow(cls) -> "GuardAction":
-        return cls()
+    def allow(cls, message: str | None = None) -> "GuardAction":
+        return cls(True, message)
 
     @classmethod
     def block(cls, message: str) -> "GuardAction":
         return cls(False, message)
 
     @classmethod
-    def modify(cls, text: str) -> "GuardAction":
-        return cls(modified_text=text)
+    def modify(cls, text: str, message: str | None = None) -> "GuardAction":
+        return cls(True, message, text)
 
 
 class Guard:
@@ -46,6 +47,7 @@ class Guard:
 
 class ContentGuard(Guard):
     def __init__(self, input_fn: Check | None = None, output_fn: Check | None = None) -> None:
+        require_functions(input_fn=input_fn, output_fn=output_fn)
         self.check_input, self.check_output = input_fn, output_fn
 
 
@@ -53,6 +55,8 @@ class GuardChain(Guard):
     """Each guard sees the text as the one before left it. The first to block decides."""
 
     def __init__(self, *guards: Guard) -> None:
+        if not all(isinstance(guard, Guard) for guard in guards):
+            raise PlanCompileError("A GuardChain takes guards, one by one. Wrap a function in ContentGuard(...).")
         self.guards = guards
 
     def checks(self, side: str) -> list[Check]:
@@ -96,9 +100,10 @@ def _source(source: Any) -> Part:
             return source.read_text(encoding="utf-8-sig")  # now, so that editing it reruns what depends on it
         except (OSError, UnicodeError) as error:
             raise PlanCompileError(f"Cannot read the source {source}: {error}") from None
-    if isinstance(source, Store | Memory):
-        store = source if isinstance(source, Store) else source.store
-        return reading(source.text, type(source).__name__, store.local_only)
+    if isinstance(source, Memory):
+        return history_of(source)
+    if isinstance(source, Store):
+        return reading(source.text, "Store", source.local_only)
     read = getattr(source, "text", source)
     if not callable(read):
         raise PlanCompileError(

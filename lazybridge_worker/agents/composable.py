@@ -11,7 +11,7 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazybridge_worker.agents.lowering import Lowerable, verified
+from lazybridge_worker.agents.lowering import Lowerable, lower, verified
 from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.agents.tools import agent_tool
 from lazybridge_worker.codec import digest
@@ -39,17 +39,7 @@ class Task(NamedTuple):
     inputs: Mapping[str, str] = {}
 
 
-class Checkpointing(NamedTuple):
-    """Makes a plain call durable, as a Plan's `checkpoint_key` does."""
-
-    key: str
-    resume: bool
-    fork: bool
-
-
 class Composable(Lowerable):
-    checkpointing: Checkpointing | None = None
-
     @cached_property
     def flow(self) -> Flow:
         return Flow(self.name, self.node)
@@ -70,7 +60,7 @@ class Composable(Lowerable):
         return block_on(self.arun_many(tasks, concurrency))
 
     async def arun_many(self, tasks: Iterable[Any], concurrency: int | None = None) -> list[Envelope]:
-        if isinstance(tasks, str) or (concurrency or 0) < 0:
+        if isinstance(tasks, str | Mapping) or (concurrency or 0) < 0:
             raise UsageError("run_many takes a list of tasks, and a concurrency above 0.")
         prepared = [self._task(task, {}) for task in tasks]
         waiting, results = enumerate(prepared), dict[int, Envelope]()
@@ -150,13 +140,16 @@ class Composable(Lowerable):
     def as_tool(
         self, name: str | None = None, description: str | None = None, *, verify: Any = None, max_verify: int = 3
     ) -> Tool:
-        node = self.node if verify is None else verified(Named(self.name, self.node), verify, max_verify)
+        node = lower(self).node
+        node = node if verify is None else verified(Named(self.name, node), verify, max_verify)
         return agent_tool(name or self.name, description or self.description, node)
 
     def _task(self, task: Any, inputs: Mapping[str, Any]) -> Task:
         wanted = [name for name in self.node.inputs if name != EVERY_INPUT]
         if isinstance(task, Mapping) and self._takes_inputs:
             task, inputs = None, {**task, **inputs}
+        if task is None and list(inputs) == ["task"] and not self._takes_inputs:
+            task, inputs = inputs["task"], {}
         if inputs and not self._takes_inputs:
             raise UsageError(f"'{self.name}' takes one task, not the keywords {', '.join(inputs)}.")
         named = {name: as_text(value) for name, value in inputs.items()}
@@ -178,18 +171,21 @@ class Composable(Lowerable):
 
     async def _perform(self, task: Task, place: int | None = None, **setting: Any) -> Envelope:
         """`place` is set for one task of many."""
-        if durable := self.checkpointing:
+        if self.checkpointing:
             if setting:
-                raise UsageError("A plan with a checkpoint_key streams through submit(task, key=...).stream().")
-            key = f"{durable.key}/{digest(task.text, place)}" if durable.fork or place is not None else durable.key
-            return await (await asyncio.to_thread(self._submit, task, key, not durable.resume)).aresult()
+                raise UsageError("A plan with a checkpoint_key streams through submit(task).stream().")
+            return await (await asyncio.to_thread(self._submit, task, None, place)).aresult()
         if not self.flow.checked:
             check_engines(self.flow)
         return await call_now(self.flow, task.text, place is not None, inputs=task.inputs, **setting)
 
-    def _submit(self, task: Task, key: str | None, anew_if_done: bool = False) -> Run:
+    def _submit(self, task: Task, key: str | None, place: int | None = None) -> Run:
         from lazybridge_worker.client.run import submit
 
+        anew_if_done = False
+        if key is None and (durable := self.checkpointing):
+            key = f"{durable.key}/{digest(task.text, place)}" if durable.fork or place is not None else durable.key
+            anew_if_done = not durable.resume
         return submit(self.flow, task.text, task.inputs, key, self._narrate, anew_if_done)
 
     def _narrate(self, events: Iterable[Event]) -> Iterator[Event]:

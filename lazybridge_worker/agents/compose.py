@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from lazybridge_worker.agents.composable import Awaited, Task
 from lazybridge_worker.agents.functions import envelope_of, outcome_of, user_stage
-from lazybridge_worker.agents.lowering import Lowered, lower, unique_names
+from lazybridge_worker.agents.lowering import Lowered, lower, require_functions, unique_names
 from lazybridge_worker.agents.state import conversation
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.history import SESSION, Turn
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.shapes import END, Graph, Move, Named
 from lazybridge_worker.flow.shapes import Sequence as Chain
 from lazybridge_worker.flow.templates import Bind
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.flow.wrappers import SESSION, Turn
 from lazybridge_worker.runtime.threads import invoke
 
 Callback = Callable[..., Any]  # (the previous result, its index from 0), or just the result; it may be async
@@ -34,7 +34,8 @@ class Pipe(Awaited):
         self._set_name(name, "pipe")
         self._links, self._session_id = links, session_id
         self._names = unique_names(((link.agent.name, link.agent.has_own_name) for link in links), self.name)
-        self.node = conversation(self._lower(Turn), None, session_id, unkeyed=self._lower(lambda node: node))
+        key = None if session_id is None else str(session_id)  # it is often a UUID
+        self.node = conversation(self._lower(Turn), None, key, unkeyed=self._lower(lambda node: node))
 
     def then(
         self,
@@ -95,6 +96,7 @@ def pipe(first: Any, *, session_id: str | None = None, name: str | None = None) 
 
 
 def _link(agent: Any, when: Callback | None, transform: Callback | None, index: int) -> _Link:
+    require_functions(when=when, transform=transform)
     gate = when and _callback_stage("when", when, index, lambda go_on: Outcome("" if go_on else END))
     return _Link(lower(agent), gate, transform and _callback_stage("transform", transform, index, outcome_of))
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 
+from lazybridge_worker.agents.foreign import foreign_fingerprint, is_foreign_agent
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.fingerprint import fingerprint
@@ -66,8 +67,9 @@ def declared_kind(function: Any) -> str:
 
 def function_stage(function: Any, takes: Any = None, label: str | None = None, as_str: bool = False) -> Action:
     """It is given the text, or an instance if it `takes` a model; and `context=` if it has such a parameter."""
-    identity = f"version {label}" if label else _foreign_identity(function) or fingerprint(function)
-    if _is_foreign_agent(function):
+    is_agent = is_foreign_agent(function)
+    identity = f"version {label}" if label else foreign_fingerprint(function) if is_agent else fingerprint(function)
+    if is_agent:
         return Action(lambda prompt: _ask_foreign(function, prompt), identity, reads_context=True)
     parameters = _parameters(function)
     wants_context, declared = "context" in parameters[1:], declared_kind(function)
@@ -123,23 +125,5 @@ def _parameters(function: Any) -> list[str]:
     return names
 
 
-def _is_foreign_agent(target: Any) -> bool:
-    return any(kind.__module__.partition(".")[0] == "lazybridge" for kind in type(target).__mro__) and hasattr(
-        target, "run"
-    )
-
-
 async def _ask_foreign(agent: Any, prompt: Prompt) -> Outcome:
     return outcome_of(await agent.run(joined(prompt.text, prompt.sources, prompt.context)))
-
-
-def _foreign_identity(agent: Any) -> str | None:
-    """As much of a lazybridge agent as shapes its answers and can be seen from outside."""
-    if not _is_foreign_agent(agent):
-        return None
-    engine = getattr(agent, "engine", agent)
-    settings = [getattr(engine, name, None) for name in ("model", "system", "temperature", "thinking")]
-    settings += [getattr(agent, name, None) for name in ("name", "output", "verify", "output_validator")]
-    inner = [*getattr(agent, "agents", ()), *(step.target for step in getattr(engine, "steps", ()))]
-    inner += [getattr(tool, "func", None) for tool in getattr(agent, "_tool_map", {}).values()]
-    return fingerprint((settings, [_foreign_identity(each) or each for each in inner]))

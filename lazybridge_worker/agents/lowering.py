@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, ValidationError
 
+from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import function_stage, name_of, user_stage
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.fingerprint import fingerprint
@@ -21,12 +22,21 @@ from lazybridge_worker.runtime.stages import Action, ModelCall
 from lazybridge_worker.runtime.threads import invoke
 
 
+class Checkpointing(NamedTuple):
+    """Makes a plain call durable, as a Plan's `checkpoint_key` does."""
+
+    key: str
+    resume: bool
+    fork: bool
+
+
 class Lowerable:
     """Anything that has been built into a node."""
 
     name: str
     node: Node
     description: str | None = None
+    checkpointing: Checkpointing | None = None
     has_own_name = False  # given by the user, so two that are equal are a mistake
 
     def _set_name(self, name: str | None, default: str) -> None:
@@ -51,6 +61,11 @@ def checked_name(name: object) -> str:
 
 def lower(target: Any, name: str | None = None) -> Lowered:
     if isinstance(target, Lowerable):
+        if target.checkpointing:
+            raise PlanCompileError(
+                f"'{target.name}' has a checkpoint_key=, which cannot be used inside another composition. "
+                "Remove it, and submit the outermost one with key=."
+            )
         lowered = Lowered(target.name, target.node, target.has_own_name)
     elif isinstance(target, Engine):
         lowered = Lowered(target.model, ModelCall(target), False)
@@ -95,6 +110,20 @@ def whole_number(keyword: str, value: Any, least: int) -> int:
     return value
 
 
+def require_kinds(**keywords: tuple[Any, Any]) -> None:
+    """Each is a value, which may be None, with its class."""
+    for keyword, (value, kind) in keywords.items():
+        if value is not None and not isinstance(value, kind):
+            wanted = getattr(kind, "__name__", "list")
+            raise PlanCompileError(f"{keyword}= takes a {wanted}, not a {type(value).__name__}.")
+
+
+def require_functions(**keywords: Any) -> None:
+    for keyword, value in keywords.items():
+        if value is not None and not callable(value):
+            raise PlanCompileError(f"{keyword}= takes a function, not {value!r:.80}.")
+
+
 def limited(node: Node, keyword: str, seconds: float | None) -> Node:
     if seconds is None:
         return node
@@ -107,8 +136,10 @@ def verified(node: Node, judge: Any, max_verify: int) -> Node:
     whole_number("max_verify", max_verify, 1)
     if judge is None:
         return node
-    if isinstance(judge, Lowerable | Engine) or not callable(judge) or hasattr(judge, "engine"):
+    if isinstance(judge, Lowerable | Engine) or is_foreign_agent(judge):
         return Verify(node, lower(judge).node, max_verify, judge_is_agent=True)
+    if not callable(judge):
+        raise PlanCompileError(f"verify= takes a function or an agent, not {judge!r:.80}.")
 
     async def act(prompt: Prompt) -> Outcome:
         verdict = await invoke(judge, prompt.text)
@@ -122,6 +153,7 @@ def verified(node: Node, judge: Any, max_verify: int) -> Node:
 def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = None, retries: int = 2) -> Node:
     """`output` is a type that the text must be JSON for, or str. The validator may raise, or return a replacement."""
     whole_number("max_output_retries", retries, 0)
+    require_functions(output_validator=validator)
     typed = output not in (str, None)
     if not typed and validator is None:
         return node

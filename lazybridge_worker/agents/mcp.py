@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ def toolbox(server: Any) -> Toolbox:
     """`server` is a URL, a command as a list, or whatever else `mcp.Client` takes."""
     if not find_spec("mcp"):
         raise PlanCompileError("mcps= needs the 'mcp' extra of lazybridge-worker. Install it.")
+    if server in ([], ()) or (isinstance(server, str) and not server.startswith(("http://", "https://"))):
+        raise PlanCompileError("Each of mcps= is a URL or a command as a list, as in [['python', 'server.py']].")
     connection, identity = _Connection(server), _identity(server)
 
     async def contents(_: Prompt) -> Outcome:
@@ -100,4 +103,5 @@ class _Connection:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
             if not ready.done():
-                ready.set_exception(StageError("MCPError", f"Could not reach the MCP server: {error!r}"))
+                cause = re.sub(r"\?\S+", "", repr(error))  # a URL's query often holds a key
+                ready.set_exception(StageError("MCPError", f"Could not reach the MCP server: {cause}"))

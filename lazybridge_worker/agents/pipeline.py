@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from lazybridge_worker.agents.composable import Blocking
 from lazybridge_worker.agents.functions import function_stage, user_stage
-from lazybridge_worker.agents.lowering import Lowerable, checked_name, lower, unique_names, validated
+from lazybridge_worker.agents.lowering import (
+    Lowerable,
+    checked_name,
+    lower,
+    require_functions,
+    require_kinds,
+    unique_names,
+    validated,
+)
 from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import Event
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.shapes import Branch, Fan, Named, Sequence
-from lazybridge_worker.flow.templates import EVERY_INPUT, PLACEHOLDER, Bind, Frame, Ref, parse
+from lazybridge_worker.flow.templates import EVERY_INPUT, PLACEHOLDER, Bind, Frame, parse
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.threads import invoke
 
@@ -101,16 +110,22 @@ class Pipeline(Blocking):
         for key, attribute in PLACEHOLDER.findall(step.prompt):
             if attribute == "output" and key != step.name and key in self._names and key not in earlier:
                 raise PlanCompileError(f"Step '{step.name}' uses {{{key}.output}}, but '{key}' has not run by then.")
-        parts = parse(step.prompt, earlier)
-        self._inputs |= dict.fromkeys(
-            part.names[0] for part in parts if isinstance(part, Ref) and part.source == "input"
-        )
-        return parts
+            if key not in earlier and not (attribute == "name" and key in self._names):
+                self._inputs[key] = None
+        for written in re.findall(r"\{([^{}]+?)(?:\.output)?\}", PLACEHOLDER.sub("", step.prompt)):
+            if written in self._names:
+                raise PlanCompileError(
+                    f"A prompt cannot refer to a step named '{written}'. "
+                    "Start its name with a letter, and use only letters, digits, '_' and '-'."
+                )
+        return parse(step.prompt, earlier)
 
 
 def _with_branches(step: PipelineStep) -> Iterator[PipelineStep]:
     if not isinstance(step, PipelineStep):
         raise PlanCompileError(f"A Pipeline takes step(...), and parallel(...) of steps, not {step!r:.80}.")
+    require_functions(fn=step.fn, router=step.router)
+    require_kinds(prompt=(step.prompt, str), branches=(step.branches, Mapping))
     yield step
     for branch in (step.branches or {}).values():
         yield from _with_branches(branch)

@@ -1,22 +1,32 @@
 """Plan: declared steps with parallel bands, routes and typed hand-offs. It lowers to a graph."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, get_args, get_origin
 
 from lazybridge_worker.agents.boundary import source_parts
-from lazybridge_worker.agents.composable import Awaited, Checkpointing
+from lazybridge_worker.agents.composable import Awaited
 from lazybridge_worker.agents.functions import envelope_of, function_stage, name_of, user_stage
-from lazybridge_worker.agents.lowering import Lowerable, checked_name, lower, unique_names, validated, whole_number
-from lazybridge_worker.agents.state import OUTPUT, VALUE, Store, reading, writing
+from lazybridge_worker.agents.lowering import (
+    Checkpointing,
+    Lowerable,
+    checked_name,
+    lower,
+    require_functions,
+    require_kinds,
+    unique_names,
+    validated,
+    whole_number,
+)
+from lazybridge_worker.agents.state import OUTPUT, VALUE, Memory, Store, history_of, reading, writing
 from lazybridge_worker.agents.steps import Sentinel, Step, from_prev
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.shapes import Fan, Graph, Move, Named, ReadField
 from lazybridge_worker.flow.shapes import Sequence as Chain
-from lazybridge_worker.flow.templates import Bind, Frame, Part, Ref
+from lazybridge_worker.flow.templates import Bind, Frame, Part, Ref, StepOr
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.flow.wrappers import Then
@@ -41,6 +51,7 @@ class Plan(Awaited):
             raise PlanCompileError(f"on_concurrent is {on_concurrent!r}. Use 'fail' or 'fork'.")
         if checkpoint_key is None and (resume or on_concurrent == "fork"):
             raise PlanCompileError("resume= and on_concurrent= need a checkpoint_key= to find the run by.")
+        require_kinds(store=(store, Store), checkpoint_key=(checkpoint_key, str))
         self._set_name(name, "plan")
         self.steps, self.store, self._has_own_store = steps, store or Store(), store is not None
         self.max_iterations = (
@@ -104,17 +115,13 @@ def _sees_errors(predicate: Any) -> bool:
 
 class _Lowering:
     def __init__(self, plan: Plan, tools: dict[str, Any], store: Store) -> None:
-        self.steps, self.bands, self.places, self.tools, self.store = (
-            plan._named,
-            plan._bands,
-            plan._places,
-            tools,
-            store,
-        )
+        self.steps, self.bands, self.places = plan._named, plan._bands, plan._places
+        self.tools, self.store = tools, store
         self.jumps = any(step.routes or step.routes_by for step in plan.steps)
 
     def step(self, name: str) -> Node:
         step, target = self.steps[name], self._target(name)
+        require_kinds(writes=(step.writes, str), routes=(step.routes, Mapping))
         if isinstance(target, Tool):
             node = target.node
         else:
@@ -155,6 +162,8 @@ class _Lowering:
             field = self._output(name).model_fields[step.routes_by]
             return ReadField(field.serialization_alias or step.routes_by)
         routes = dict(step.routes or {})
+        for predicate in routes.values():
+            require_functions(routes=predicate)
 
         async def act(prompt: Prompt) -> Outcome:
             envelope = envelope_of(prompt)
@@ -207,15 +216,18 @@ class _Lowering:
         return Ref("band", tuple(band))
 
     def _state(self, name: str, item: Sentinel) -> Part:
-        agent = next((each for each in map(self._target, self.steps) if getattr(each, "name", None) == item.name), None)
+        found = next((each for each in self.steps if getattr(self._target(each), "name", None) == item.name), None)
+        agent = found and self._target(found)
         if item.source == "agent":
-            store = getattr(agent, "store", None) or self.store
-            return reading(
+            own = getattr(agent, "store", None)
+            store = own if isinstance(own, Store) else self.store
+            stored = reading(
                 lambda: (store.shelf.get(OUTPUT + item.name) or [""])[0], ["agent", item.name], store.local_only
             )
-        if not (memory := getattr(agent, "memory", None)):
+            return StepOr(found, stored) if found else stored  # this run's own output first, never another row's
+        if not isinstance(memory := getattr(agent, "memory", None), Memory):
             raise PlanCompileError(f"Step '{name}' reads the memory of {item.name!r}, but no such agent here has one.")
-        return reading(memory.text, ["memory", item.name], memory.store.local_only)
+        return history_of(memory)
 
     def _check_types(self, name: str) -> None:
         step, place, source = self.steps[name], self.places[name], None

@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from lazybridge_worker.agents.lowering import require_kinds, whole_number
+from lazybridge_worker.flow.history import Conversation, Recall, Transcript, transcript
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import decode, encode
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.flow.wrappers import Conversation
 from lazybridge_worker.runtime.direct import MemoryShelf
-from lazybridge_worker.runtime.job import Job, Shelf, current_job
+from lazybridge_worker.runtime.job import Shelf, current_job
 from lazybridge_worker.runtime.stages import Action
 from lazybridge_worker.runtime.threads import invoke
 
@@ -64,10 +65,12 @@ class Store:
 
 
 class Memory:
-    """Earlier turns, replayed on each call. Rows of a batch read it but never add to it."""
+    """Earlier turns, replayed on each call. A row of a batch reads it, and keeps its own turns to itself."""
 
     def __init__(self, store: Store | None = None, key: str = "memory", max_turns: int | None = None) -> None:
-        self.store, self.key, self.max_turns = store or Store(), key, max_turns
+        require_kinds(store=(store, Store), key=(key, str))
+        self.store, self.key = store or Store(), key
+        self.max_turns = None if max_turns is None else whole_number("max_turns", max_turns, 1)
 
     @property
     def turns(self) -> list[tuple[str, str]]:
@@ -80,7 +83,7 @@ class Memory:
         self.store.shelf.change(TURNS + self.key, lambda _: (None, None))
 
     def text(self) -> str:
-        return "\n".join(f"User: {user}\nAssistant: {assistant}" for user, assistant in self.turns)
+        return transcript(_turns(self.store.shelf, self.key, self.max_turns))
 
 
 def _turns(shelf: Shelf, key: str, most: int | None) -> list[list[str]]:
@@ -98,30 +101,39 @@ def _add_turns(shelf: Shelf, key: str, turns: list[list[str]], writer: str | Non
     shelf.change(TURNS + key, add)
 
 
-def conversation(body: Node, memory: Memory | None, key: str | None, unkeyed: Node | None = None) -> Node:
-    """Kept in the Memory, or with none, by the run's own surroundings: the store if it is durable."""
+def _shelf_of(memory: Memory | None) -> Shelf:
+    """With no Memory, turns are kept by the run's own surroundings: the store if it is durable."""
+    return memory.store.shelf if memory else current_job.get().shelf
+
+
+def _recall(memory: Memory | None) -> Recall:
     most, local_only = (memory.max_turns, memory.store.local_only) if memory else (None, "")
 
-    def shelf_of(job: Job) -> Shelf:
-        return memory.store.shelf if memory else job.shelf
-
     async def read(prompt: Prompt) -> Outcome:
-        return Outcome(data=await invoke(_turns, shelf_of(current_job.get()), prompt.text, most))
+        return Outcome(data=await invoke(_turns, _shelf_of(memory), prompt.text, most))
 
+    return Recall(Action(read, ["recall", most], local_only=local_only), memory and memory.store, most)
+
+
+def conversation(body: Node, memory: Memory | None, key: str | None, unkeyed: Node | None = None) -> Node:
     async def write(prompt: Prompt) -> Outcome:
         job = current_job.get()
-        if not job.one_of_many:
-            await invoke(_add_turns, shelf_of(job), prompt.text, prompt.data or [], job.key)
+        if job.one_of_many:
+            return Outcome(data=True)
+        await invoke(_add_turns, _shelf_of(memory), prompt.text, prompt.data or [], job.key)
         return Outcome()
 
-    return Conversation(
-        body, Action(read, ["recall", most], local_only=local_only), Action(write, "remember"), key, unkeyed
-    )
+    return Conversation(body, _recall(memory), Action(write, "remember"), key, unkeyed)
 
 
-def writing(store: Store, key: str) -> Action:
+def history_of(memory: Memory) -> Node:
+    return Transcript(_recall(memory), memory.key)
+
+
+def writing(store: Store, key: str, rows_too: bool = True) -> Action:
     async def act(prompt: Prompt) -> Outcome:
-        await invoke(store.shelf.change, key, lambda _: ([prompt.text, prompt.kind], None))
+        if rows_too or not current_job.get().one_of_many:
+            await invoke(store.shelf.change, key, lambda _: ([prompt.text, prompt.kind], None))
         return Outcome()
 
     return Action(act, ["write", key], local_only=store.local_only)

@@ -30,7 +30,7 @@ def from_parallel_all(first_of_band: str) -> Sentinel:
 
 
 def from_agent(name: str) -> Sentinel:
-    """That agent's last output in its Store, from any run; empty if there is none."""
+    """That agent's last output: in this run, or else in its Store. Empty if there is none."""
     return Sentinel("agent", name)
 
 

@@ -12,6 +12,7 @@ from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.events import Event
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.team import Team
+from lazybridge_worker.models.engine import LLMEngine
 
 
 @dataclass
@@ -42,11 +43,16 @@ class AgentTeam(Blocking):
         shared_memory: bool = False,
     ) -> None:
         """With `shared_memory`, each member is shown the earlier rounds as context."""
-        if not agents or not all(isinstance(member, TeamAgent) for member in agents):
+        if (
+            not isinstance(agents, list | tuple)
+            or not agents
+            or not all(isinstance(member, TeamAgent) for member in agents)
+        ):
             raise PlanCompileError("agents= takes a list of one or more TeamAgent(name, role, agent).")
         self._set_name(name, "team")
         self.description, self.agents = description, agents
         self._members = unique_names(((checked_name(member.name), True) for member in agents), self.name)
+        coordinator = LLMEngine(coordinator) if isinstance(coordinator, str) else coordinator
         members = {member.name: Named(member.name, lower(member.agent).node) for member in agents}
         roster = "\n".join(
             f"- {member.name}: {member.role}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 
+from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import declared_kind, hints_of, name_of, outcome_of, user_stage
 from lazybridge_worker.agents.lowering import Lowerable, lower
 from lazybridge_worker.errors import PlanCompileError
@@ -28,7 +29,7 @@ def tools_from(targets: Iterable[Any]) -> list[Tool]:
 def _tool(target: Any) -> Tool:
     if isinstance(target, Tool):
         return target
-    if isinstance(target, Lowerable) or hasattr(target, "engine"):
+    if isinstance(target, Lowerable) or is_foreign_agent(target):
         if target.name == getattr(getattr(target, "engine", None), "model", None):
             raise PlanCompileError(f"An agent on {target.name} is listed in tools= without a name. Give it a name=.")
         return agent_tool(target.name, target.description, lower(target).node)

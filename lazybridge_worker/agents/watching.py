@@ -7,6 +7,7 @@ from lazybridge_worker.flow.display import dollars, printable
 from lazybridge_worker.flow.events import Event
 from lazybridge_worker.flow.flow import walk
 from lazybridge_worker.flow.node import Node, Stage
+from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.settings import redact
@@ -23,13 +24,8 @@ class Session:
             return
         self.events.append(event)
         if event.type in ("agent_start", "agent_finish") and not event.payload["outermost"]:
-            kind = (
-                "tool_call"
-                if event.type == "agent_start"
-                else "tool_error"
-                if event.payload["error"]
-                else "tool_result"
-            )
+            ending = "tool_error" if event.payload.get("error") else "tool_result"
+            kind = "tool_call" if event.type == "agent_start" else ending
             self.events.append(Event(kind, event.message, {**event.payload, "tool": event.payload["agent"]}))
 
     def usage_summary(self) -> dict[str, Any]:
@@ -48,9 +44,9 @@ class Session:
 
 class Printer:
     def __init__(self, name: str, node: Node) -> None:
-        steps = [each for each in reversed(list(walk(node))) if isinstance(each, Named) and not each.body.labels()]
-        leaves = {step.name: step.body for step in steps} or {name: node}
-        self._name, self._alone, self._count = name, not steps, len(steps) or 1
+        steps = _leaves(node)
+        leaves = steps or {name: node}
+        self._name, self._alone, self._count = name, not steps, len(leaves)
         self._headings = {
             leaf: f"stage {number}/{len(leaves)}: {leaf}  {_runs_on(body)}"
             for number, (leaf, body) in enumerate(leaves.items(), 1)
@@ -61,11 +57,10 @@ class Printer:
             print(printable(redact(line)), flush=True)
 
     def _lines(self, kind: str, about: dict[str, Any]) -> list[str]:
-        is_leaf = about.get("agent") in self._headings and about.get("outermost") == self._alone
-        lines = []
-        if kind == "agent_start" and is_leaf:
-            lines = [f"[{self._name} ▶ {self._headings[about['agent']]}]", _said("user", about["task"])]
-        elif kind == "agent_finish" and is_leaf:
+        heading, lines = self._heading(about), []
+        if kind == "agent_start" and heading:
+            lines = [f"[{self._name} ▶ {heading}]", _said("user", about["task"])]
+        elif kind == "agent_finish" and heading:
             lines = [_said("error", about["error"]) if about["error"] else _said("assistant", about["output"])]
         elif kind == "model_request" and about["context"]:
             lines = [_said("context", about["context"])]
@@ -80,6 +75,26 @@ class Printer:
             totals += f"total_tokens={about['input_tokens']}/{about['output_tokens']}"
             lines.append(f"[{'failed' if about['error'] else 'done'}] stages={self._count}  {totals}")
         return lines
+
+    def _heading(self, about: dict[str, Any]) -> str | None:
+        if about.get("outermost") != self._alone:
+            return None
+        path = [self._name] if self._alone else about["path"]  # it may start above the agent that is printed
+        labels = (".".join(path[start:]) for start in range(len(path)))
+        return next((self._headings[label] for label in labels if label in self._headings), None)
+
+
+def _leaves(root: Node) -> dict[str, Node]:
+    """The steps that have none inside them, by label. Those of tools and judges do not count."""
+    found, waiting, kept = {}, [("", root)], set(root.labels())
+    while waiting:
+        label, node = waiting.pop()
+        if isinstance(node, Named) and node.nest:
+            label = label_under(label, node.name)
+            if label in kept and not node.body.labels():
+                found[label] = node.body
+        waiting += [(label, child) for child in reversed(node.children)]
+    return found
 
 
 def _runs_on(body: Node) -> str:

@@ -21,7 +21,6 @@ class Flow:
         self.queues = sorted({DEFAULT_QUEUE, *(node.queue for node in self.nodes if isinstance(node, OnQueue))})
         self.hash = digest(name, node.signature, self.queues)[:16]
         self.labels = list(dict.fromkeys(node.labels()))
-        self.calls_models = any(stage.model for stage in self.stages)
         self.is_observed = any(isinstance(node, Observe) for node in self.nodes)
         self.checked = False  # its engines have what they need
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
-from lazybridge_worker.flow.templates import joined
+from lazybridge_worker.flow.templates import joined, whole_task
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 from lazybridge_worker.flow.verdicts import approves
 
@@ -29,14 +29,17 @@ class Redraft(Node):
         raise NotImplementedError
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
-        prompt, mark = given, scope.trail.mark()
+        prompt, mark, steps = given, scope.trail.mark(), scope.trail.steps
+        task, known = whole_task(self.body, scope, given), len(steps)
         for attempt in range(1, self.attempts + 1):
+            while len(steps) > known:  # a rejected attempt's steps must not pass for this one's
+                steps.popitem()
             here = scope.muted().again(self.role, attempt)
             draft = yield from self.body.plan(here, prompt)
             if draft.error:
                 return draft
             checking = here.aside(self.role).branch()
-            answer = yield from self.check.plan(checking, self.question(given, draft))
+            answer = yield from self.check.plan(checking, self.question(task, draft))
             checking.trail.steps.clear()
             scope.trail.merge(checking.trail)
             decision = self.decide(scope, draft, answer)

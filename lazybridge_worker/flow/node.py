@@ -66,7 +66,7 @@ class Node:
         self.inputs: tuple[str, ...] = children[0].inputs if children else ()  # named inputs wanted from a row
         if self.depth > MAX_DEPTH:
             raise PlanCompileError(
-                f"This composition is nested more than {MAX_DEPTH // 2} levels deep. "
+                f"This composition is nested too deeply: the limit is {MAX_DEPTH // 2} levels of plain chains. "
                 "List stages side by side in one chain, which can be of any length."
             )
 

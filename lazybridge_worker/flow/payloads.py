@@ -20,15 +20,16 @@ _adapters: dict[str, TypeAdapter[Any]] = {}
 @cache
 def kind_of(annotation: Any) -> str:
     """A name for the type that is the same in every process. Raises PydanticUserError if it has no JSON form."""
-    adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+    adapter = adapter_of(annotation)
     name = annotation.__name__ if isinstance(annotation, type) else re.sub(r"[\w<>]+\.", "", repr(annotation))
     kind = f"{name}#{digest(adapter.json_schema())[:8]}"
     _adapters[kind] = adapter
     return kind
 
 
+@cache
 def adapter_of(annotation: Any) -> TypeAdapter[Any]:
-    return _adapters[kind_of(annotation)]
+    return TypeAdapter(annotation)
 
 
 def encode(value: Any, declared: str = "") -> tuple[str, str]:

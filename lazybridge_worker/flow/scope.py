@@ -21,6 +21,7 @@ class Trail:
     calls: list[Outcome] = field(default_factory=list)
     steps: dict[str, Outcome] = field(default_factory=dict)  # the latest result under each label
     rejections: list[str] = field(default_factory=list)  # a label for each draft that its judge turned down
+    unsaved_turns: tuple[tuple[object, str, list[str]], ...] = ()  # history that a row hides from the other rows
 
     def lineage(self) -> Iterator[Trail]:
         trail: Trail | None = self
@@ -36,6 +37,7 @@ class Trail:
         self.calls += branch.calls
         self.steps |= branch.steps
         self.rejections += branch.rejections
+        self.unsaved_turns += branch.unsaved_turns
 
     def mark(self) -> tuple[int, float]:
         return len(self.calls), self.seconds

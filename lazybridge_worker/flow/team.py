@@ -7,7 +7,7 @@ from typing import Any
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
 from lazybridge_worker.flow.shapes import Named
-from lazybridge_worker.flow.templates import joined
+from lazybridge_worker.flow.templates import as_text, joined
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.flow.verdicts import json_in
 
@@ -44,10 +44,10 @@ class Team(Node):
                 f"Task:\n{given.text}",
                 "Work so far:\n" + (joined(*notes) or "none"),
                 FORMAT,
+                given.schema and f"The final answer must be JSON, valid under this schema:\n{given.schema}",
             )
-            decision = yield from self._decide(
-                here.aside("coordinator"), replace(given, text=briefing, origin="", schema="")
-            )
+            asked = replace(given, text=briefing, origin="", schema="")
+            decision = yield from self._decide(here.aside("coordinator"), asked, bool(rounds))
             if isinstance(decision, Outcome):
                 return decision
             if decision["done"]:
@@ -70,15 +70,19 @@ class Team(Node):
             "MaxRoundsExceeded", message, scope.label, scope.trail.everything_since(mark), latest.text
         )
 
-    def _decide(self, scope: Scope, briefing: Prompt) -> Generator[Any, Any, dict[str, Any] | Outcome]:
+    def _decide(
+        self, scope: Scope, briefing: Prompt, has_output: bool
+    ) -> Generator[Any, Any, dict[str, Any] | Outcome]:
         mark, prompt = scope.trail.mark(), briefing
         for ask in range(1, ASKS + 1):
             reply = yield from self.coordinator.plan(scope.again("ask", ask), prompt)
             if reply.error or reply.guessed:
                 return reply
-            if decision := _read_decision(reply.text):
+            if decision := _read_decision(reply.text, has_output):
                 return decision
-            prompt = replace(briefing, text=joined(briefing.text, "Your last reply was not such a JSON object."))
+            prompt = replace(
+                briefing, text=joined(briefing.text, "Your last reply gave neither work nor an answer in that form.")
+            )
         message = f"The coordinator gave no usable decision in {ASKS} tries. Its last reply: {reply.text}"
         return Outcome.failed("InvalidDecision", message, scope.label, scope.trail.everything_since(mark))
 
@@ -86,17 +90,13 @@ class Team(Node):
         return [label for member in self.members.values() for label in member.labels()]
 
 
-def _read_decision(text: str) -> dict[str, Any] | None:
+def _read_decision(text: str, has_output: bool) -> dict[str, Any] | None:
     try:
         fields = json_in(text)
         done = fields.get("done") or False
-        texts = {name: fields.get(name) or "" for name in ("next_agent", "prompt", "final_answer")}
+        texts = {name: as_text(fields.get(name)) for name in ("next_agent", "prompt", "final_answer")}
     except (ValueError, AttributeError):
         return None
-    if (
-        isinstance(done, bool)
-        and all(isinstance(text, str) for text in texts.values())
-        and (done or texts["next_agent"])
-    ):
+    if isinstance(done, bool) and ((texts["final_answer"] or has_output) if done else texts["next_agent"]):
         return {"done": done, **texts}
     return None

@@ -69,6 +69,26 @@ class Frame(Node):
         return {}
 
 
+def whole_task(node: Node, scope: Scope, given: Prompt) -> Prompt:
+    """All that the node is asked. A row's several inputs become the JSON object that a Frame also accepts."""
+    inputs = scope.setting.inputs
+    if given.origin == ROW and len(inputs) > 1 and len(set(node.inputs) - {EVERY_INPUT}) > 1:
+        return Prompt(as_text(dict(inputs)))
+    return Prompt(given.text, given.origin)
+
+
+class StepOr(Node):
+    """A part of a prompt: that step's result if it has run, or else what the other node answers."""
+
+    def __init__(self, name: str, other: Node) -> None:
+        super().__init__(other, shape=name)
+        self.name, self.other = name, other
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        step = scope.trail.step(label_under(scope.setting.frame, self.name))
+        return step if step and not step.error else (yield from self.other.plan(scope, given))
+
+
 def as_text(value: Any) -> str:
     """A named input's value, as a template shows it."""
     if isinstance(value, dict | list):

@@ -6,12 +6,15 @@ from typing import Any
 
 LEAD = re.compile(r"(?:[\W_]|\d+[.)])*(?:(?:final )?(?:verdict|decision|result|status|answer)[\s*_]*:[\W_]*)?")
 FIRM = re.compile(r"(?:approved|accepted|allowed|passed)\b")
-LOOSE = re.compile(r"(?:approve|accept|allow|pass|okay|ok|yes|valid|good(?: job| work| to go)?)[\s\"'`]*(?=$|[^\w\s])")
+LOOSE = re.compile(  # the second group also begins sentences that approve nothing, so it must stand alone
+    r"(?:approve|okay|ok|yes)\b|(?:accept|allow|pass|valid|good(?: job| work| to go)?)[\s\"'`]*(?=$|[^\w\s])"
+)
 TAKEN_BACK = re.compile(
     r"[\s\"'`]*\?|\W*(?:(?:no|not|false|none)(?!\s*\w)|(?:but|however|if|only|once|after|unless|pending|except|provided)\b)"
 )
 COMPLAINT = re.compile(
-    r"\b(?:but|however|although|though|except|unless|not|missing|wrong|incorrect|rewrite|revise|needs?|reject\w*)\b|n't"
+    r"\b(?:but|however|although|though|except|unless|not|missing|wrong|incorrect|rewrite|revise|needs?|reject\w*"
+    r"|with (?:\w+ )?(?:changes|edits|revisions|reservations))\b|n't"
 )
 
 

@@ -1,15 +1,14 @@
 """Nodes that draw a boundary round a body: time, queue, watchers, guards, a fallback, history, a write."""
 
+import json
 from dataclasses import replace
 
 from lazybridge_worker.flow.events import Watcher
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
 from lazybridge_worker.flow.shapes import announced
-from lazybridge_worker.flow.templates import joined
-from lazybridge_worker.flow.values import Prompt
-
-SESSION = "\tsession"  # the named input that overrides a conversation's key
+from lazybridge_worker.flow.templates import joined, whole_task
+from lazybridge_worker.flow.values import Outcome, Prompt
 
 
 class Unsigned(Node):
@@ -72,10 +71,11 @@ class Guarded(Node):
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         if self.before:
-            allowed = yield from self.before.plan(scope.aside("input_guard"), Prompt(given.text, given.origin))
+            task = whole_task(self.body, scope, given)
+            allowed = yield from self.before.plan(scope.aside("input_guard"), task)
             if allowed.error:
                 return allowed
-            if allowed.text != given.text:
+            if allowed.text != task.text:
                 given = replace(given, text=allowed.text, origin=allowed.key, kind="")
         if not self.after:
             return (yield from self.body.plan(scope, given))
@@ -87,9 +87,20 @@ class Guarded(Node):
             allowed = yield from self.after.plan(scope.aside("output_guard"), Prompt(outcome.text, outcome.key))
         if allowed.error or allowed.text != outcome.text:  # the steps would show what the guard did not let through
             inner.trail.steps.clear()
-            outcome = replace(allowed, text="", kind="", key="", data=None) if allowed.error else allowed
+            outcome = (
+                replace(allowed, text="", kind="", key="", data=None) if allowed.error else _like(outcome, allowed)
+            )
         scope.trail.merge(inner.trail)
         return outcome
+
+
+def _like(original: Outcome, changed: Outcome) -> Outcome:
+    """A guard's rewriting of a typed answer is still of that type, if it is still JSON."""
+    try:
+        json.loads(changed.text)
+    except ValueError:
+        return changed
+    return replace(changed, kind=original.kind, key="")
 
 
 class Fallback(Node):
@@ -109,49 +120,6 @@ class Fallback(Node):
 
     def labels(self) -> list[str]:
         return self.body.labels()
-
-
-class Conversation(Node):
-    """Reads a history once, lets each Turn in its body add to it, and saves the new turns if all went well."""
-
-    def __init__(self, body: Node, read: Node, write: Node, key: str | None, unkeyed: Node | None = None) -> None:
-        """With `unkeyed`, a run may name its own key, and that node stands in when there is no key at all."""
-        super().__init__(body, read, write, *filter(None, [unkeyed]), shape=key)
-        self.body, self.read, self.write, self.key, self.unkeyed = body, read, write, key, unkeyed
-
-    def plan(self, scope: Scope, given: Prompt) -> Planning:
-        key, role = self.key, "session" if self.unkeyed else "memory"
-        if self.unkeyed:
-            key = scope.setting.inputs.get(SESSION, key)
-            if key is None:
-                return (yield from self.unkeyed.plan(scope, given))
-        past = yield from self.read.plan(scope.aside(role), Prompt(key or ""))
-        if past.error:
-            return past
-        turns = [*given.history, *(past.data or ())]
-        known = len(turns)
-        outcome = yield from self.body.plan(scope.having(turns=turns), given)
-        if outcome.error:
-            return outcome
-        saved = yield from self.write.plan(scope.aside(role).again(role, 2), Prompt(key or "", data=turns[known:]))
-        return replace(outcome, error=saved.error)
-
-    def labels(self) -> list[str]:
-        return self.body.labels()
-
-
-class Turn(Node):
-    def __init__(self, body: Node) -> None:
-        super().__init__(body)
-        self.body = body
-
-    def plan(self, scope: Scope, given: Prompt) -> Planning:
-        turns = scope.setting.turns
-        assert turns is not None, "a Turn is always inside a Conversation"
-        outcome = yield from self.body.plan(scope, replace(given, history=list(turns)))
-        if not outcome.error:
-            turns.append([given.text, outcome.text])
-        return outcome
 
 
 class Then(Node):
