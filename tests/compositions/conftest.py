@@ -1,0 +1,39 @@
+import secrets
+
+import pytest
+
+from lazybridge_worker.client import deployment
+
+
+@pytest.fixture(scope="package")
+def shared_store(tmp_path_factory):
+    yield f"sqlite:///{tmp_path_factory.mktemp('compositions') / 'store.db'}"
+    deployment.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def shared_deployment(isolation, shared_store, monkeypatch):
+    """One store, broker and worker serve all these tests, since starting them takes longer than a test does."""
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", shared_store)
+    monkeypatch.setattr(deployment, "shutdown", lambda: None)
+
+
+@pytest.fixture
+def key():
+    return secrets.token_hex(6)
+
+
+@pytest.fixture(params=["direct", "submitted"])
+def run(request):
+    """Runs a composition here and now, or on the Celery worker. Both must give the same result."""
+    if request.param == "direct":
+        return lambda composition, *task, **inputs: composition(*task, **inputs)
+    return lambda composition, *task, **inputs: composition.submit(*task, **inputs).result(30)
+
+
+@pytest.fixture(params=["run_many", "batch"])
+def run_rows(request):
+    """Runs rows one after another, so that a later one could see whatever an earlier one left."""
+    if request.param == "run_many":
+        return lambda composition, rows: composition.run_many(rows, concurrency=1)
+    return lambda composition, rows: list(composition.batch(rows, concurrency=1, progress=False).results())
