@@ -139,7 +139,10 @@ def start_batch(
         if provides_worker:
             deployment.provide_worker(flow, name, limits.concurrency)
         return Batch(
-            deployment, Launch(deployment, flow, name).rows(intake, limits, fresh, command), flow, provides_worker
+            deployment,
+            Launch(deployment, flow, name, not provides_worker).rows(intake, limits, fresh, command),
+            flow,
+            provides_worker,
         )
 
 
@@ -150,7 +153,9 @@ def resume_batch(flow: Flow, name: str, limits: Mapping[str, Any], provides_work
     changed.check(flow)
     if provides_worker:
         deployment.provide_worker(flow, name, changed.concurrency)
-    return Batch(deployment, Launch(deployment, flow, name).stored_rows(changed), flow, provides_worker)
+    return Batch(
+        deployment, Launch(deployment, flow, name, not provides_worker).stored_rows(changed), flow, provides_worker
+    )
 
 
 def open_batch(name: str) -> Batch:

@@ -66,8 +66,8 @@ def submitted_name(flow: Flow, key: str) -> str:
 
 
 class Launch:
-    def __init__(self, deployment: Deployment, flow: Flow, name: str) -> None:
-        self._deployment, self._flow, self._name = deployment, flow, name
+    def __init__(self, deployment: Deployment, flow: Flow, name: str, supervised: bool = False) -> None:
+        self._deployment, self._flow, self._name, self._supervised = deployment, flow, name, supervised
         self._courier = deployment.courier
 
     def rows(self, intake: Intake, limits: Limits, fresh: bool, command: Mapping[str, Any] | None) -> Row:
@@ -163,8 +163,6 @@ class Launch:
         flow = self._flow
         changes: dict[str, Any] = {"state": BatchState.ACTIVE.value, "reason": '""', **asdict(limits)}
         changes |= {"flow": flow.hash, "pipeline": flow.name, "spec": as_json({**spec, "labels": flow.labels})}
-        if not flow.calls_models:
-            changes["max_cost"] = None
         new_rows, new_flow = fresh or rows[0] != batch.digest, flow.hash != batch.flow
         if new_rows:
             changes |= {"digest": rows[0], "total": rows[1], "loaded": 0, "load": batch.load + 1}
@@ -182,6 +180,8 @@ class Launch:
             else:
                 runs.put_back(tx, batch, RunState.FAILED)
                 tickets.hurry(tx, batch.id)
+                if self._supervised:  # then it was a person who killed the whole command, and no stage is to blame
+                    tickets.forgive(tx, batch.id)
         return self._change(tx, batch, **changes)
 
     @staticmethod

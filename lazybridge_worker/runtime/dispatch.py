@@ -39,6 +39,7 @@ class Outgoing:
     sent_at: float = 0
     sendings: list[Sending] = field(default_factory=list)
     news: list[int] = field(default_factory=list)  # batches that someone may be waiting to hear of
+    finished: list[int] = field(default_factory=list)
     more: list[int] = field(default_factory=list)  # batches with room and rows left over
 
 
@@ -56,6 +57,8 @@ class Account:
         self.spent += usage.cost_usd or 0
         self.dearest = max(self.dearest, usage.cost_usd or 0)
         self.paid_calls += 1
+        if usage.cost_usd is None and self.batch.max_cost is not None:
+            self.pause("A call's cost was not reported, so its budget cannot be kept. Continue without one.")
         self.mind_budget()
 
     def mind_budget(self) -> None:
@@ -75,7 +78,7 @@ class Account:
         if self.batch.max_cost is None:
             return int(self.batch.concurrency)
         affordable = (self.batch.max_cost - self.spent) / self.dearest if self.dearest else self.batch.concurrency
-        return max(1, int(min(self.batch.concurrency, affordable, FIRST_CALLS + self.paid_calls)))
+        return max(1, int(min(self.batch.concurrency, affordable, FIRST_CALLS + self.paid_calls + self.finished)))
 
     def changes(self) -> dict[str, Any] | None:
         names = ("state", "reason", "finished", "spent", "dearest", "paid_calls")
@@ -200,6 +203,7 @@ class Dispatch:
         nothing_left = none_waiting and not (account.out or account.held) and batch.loaded == batch.total
         if nothing_left and account.state != BatchState.CANCELLED:
             account.state = BatchState.FINISHED
+            self._outgoing.finished.append(batch.id)
 
     def _write(self) -> None:
         tickets.add(self.tx, self._new_tickets)

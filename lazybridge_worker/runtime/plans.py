@@ -74,10 +74,7 @@ class Plans:
 
     def current(self, tx: Transaction, wanted: Sequence[tuple[Flow, Row, Row]], starting: bool = False) -> list[Plan]:
         """A plan for each (flow, batch, run). A run that is starting for the first time has nothing to read."""
-        plans = [
-            self._kept.pop((run.id, run.generation), None) or Plan(run, planner_for(flow, batch, run))
-            for flow, batch, run in wanted
-        ]
+        plans = [self._take(run) or Plan(run, planner_for(flow, batch, run)) for flow, batch, run in wanted]
         cold = [plan.run.id for plan in plans if not plan.seen and not (starting and plan.run.generation == 1)]
         warm = [plan for plan in plans if plan.seen]
         since = min((plan.seen for plan in warm), default=0)
@@ -92,7 +89,10 @@ class Plans:
 
     def discard(self, plan: Plan) -> None:
         """For one whose due calls were not acted on."""
-        self._kept.pop((plan.run.id, plan.run.generation), None)
+        self._take(plan.run)
+
+    def _take(self, run: Row) -> Plan | None:
+        return self._kept.pop((run.id, run.generation), None)
 
     def forget(self) -> None:
         """After a transaction fails, they may know of checkpoints that were never kept."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from time import thread_time
 from typing import Protocol
 
 from lazybridge_worker.runtime.runner import Runner
@@ -26,6 +27,7 @@ class Reconciler:
     def __init__(self, runner: Runner, broker: Evidence) -> None:
         self._runner, self._broker = runner, broker
         self._missing: set[tuple[str, float]] = set()
+        self._work_seconds = 0.0
 
     async def run(self) -> None:
         while True:
@@ -33,7 +35,7 @@ class Reconciler:
                 await self.sweep()
             except Exception:
                 log.exception("A sweep failed")
-            await asyncio.sleep(SWEEP_SECONDS)
+            await asyncio.sleep(max(SWEEP_SECONDS, min(5, 10 * self._work_seconds)))  # a long backlog is slow to read
 
     async def sweep(self) -> None:
         runner = self._runner
@@ -42,8 +44,9 @@ class Reconciler:
         in_hand, flows = set(runner.deliveries), list(runner.flows)
 
         def work(tx: Transaction) -> tuple[set[tuple[str, float]], list[Row], set[str]]:
-            _, dead = workers.roll_call(runner.database, tx, runner.heartbeat.trusts_leases)
-            dead = [worker for worker in dead if worker != runner.heartbeat.worker]
+            began, claimants = thread_time(), tickets.claimants(tx)
+            living, gone = workers.roll_call(runner.database, tx, runner.heartbeat.trusts_leases)
+            dead = list({*claimants, *gone} - {runner.heartbeat.worker, *(worker.id for worker in living)})
             unclaimed = tickets.unclaimed(tx, max(emptied_at, tx.now - IN_TRANSIT_SECONDS))
             missing = [
                 ticket for ticket in unclaimed if ticket.id not in in_hand and _passed(ticket, oldest, emptied_at)
@@ -60,7 +63,9 @@ class Reconciler:
                 tickets.mark_lost(tx, [ticket.id for ticket in lost])
             workers.forget(runner.database, tx, dead)
             wanted = tickets.wanted_from(tx, runner.heartbeat.worker) if claimed else set()
-            return {(ticket.id, ticket.due_at) for ticket in missing}, batches.with_work(tx, flows), wanted
+            with_work = batches.with_work(tx, flows)
+            self._work_seconds = thread_time() - began
+            return {(ticket.id, ticket.due_at) for ticket in missing}, with_work, wanted
 
         self._missing, with_work, wanted = await runner.writer.transact(work)
         runner.writer.refill(batch.id for batch in with_work if workers.tends(runner.heartbeat.only, batch))

@@ -88,7 +88,7 @@ class Runner:
         self.database, self.heartbeat, self._courier = database, Heartbeat(database), courier
         self.flows: dict[str, Flow] = {}
         self._own_flows: dict[int, Flow] = {}
-        self.writer = Writer(database, self.heartbeat, self._flow_of, courier.send)
+        self.writer = Writer(database, self.heartbeat, self._flow_of, self._send)
         self.deliveries: dict[str, Delivery] = {}
         self.gates = Gates(self._share)
         self._faults, self._isolation, self._attempts = Faults(), Isolation(), count()
@@ -98,7 +98,9 @@ class Runner:
 
     def prefer(self, flow: Flow, batch_id: int) -> None:
         """Equal hashes can still differ in what is not hashed, such as a port. A batch keeps its caller's own flow."""
-        if self.flows.setdefault(flow.hash, flow) is not flow or batch_id in self._own_flows:
+        if self.flows.get(flow.hash, flow) is flow:
+            self._own_flows.pop(batch_id, None)
+        else:
             self._own_flows[batch_id] = flow
 
     def flow_for(self, flow_hash: str, batch_id: int) -> Flow | None:
@@ -107,6 +109,11 @@ class Runner:
 
     def _flow_of(self, batch: Row) -> Flow | None:
         return self.flow_for(batch.flow, batch.id)
+
+    def _send(self, outgoing: Outgoing) -> None:
+        for batch_id in outgoing.finished:
+            self._own_flows.pop(batch_id, None)
+        self._courier.send(outgoing)
 
     def halt_all(self) -> None:
         self._stopping = True

@@ -76,7 +76,7 @@ class Database:
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '1min'")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock(hashtext('{VERSION_TABLE}'))")
             version = select(column("version_num", String)).select_from(table(VERSION_TABLE))
-            found = connection.scalar(version) if inspect(connection).has_table(VERSION_TABLE) else ""
+            found = (inspect(connection).has_table(VERSION_TABLE) and connection.scalar(version)) or ""
             if found > REVISION:
                 raise UsageError(
                     f"This store has format {found}, from a newer release; this one knows up to {REVISION}. "

@@ -40,6 +40,8 @@ _UNCLAIMED = _UNCLAIMED.select_from(_WITH_BATCH).where(_QUEUED, tickets.c.due_at
 _LOST = tickets.update().where(_THESE, _QUEUED).values(state=TicketState.HELD)
 _WANTED = select(tickets.c.id).select_from(_WITH_BATCH)
 _WANTED = _WANTED.where(tickets.c.worker == bindparam("me"), _CLAIMED, batches.c.state == BatchState.ACTIVE)
+_CLAIMANTS = select(tickets.c.worker).where(tickets.c.worker.is_not(None)).distinct()
+_FORGIVE = tickets.update().where(_OF_BATCH).values(deaths=0, alone=false())
 _ORPHANED = Among(tickets.c.worker, "dead")
 _ORPHANS_BATCHES = select(tickets.c.batch_id).where(_ORPHANED).distinct()
 _DEATHS = case((tickets.c.alone, GUILTY), (tickets.c.deaths < SUSPECT, tickets.c.deaths + 1), else_=tickets.c.deaths)
@@ -123,6 +125,14 @@ def supersede(tx: Transaction, batch_id: int) -> None:
 def hurry(tx: Transaction, batch_id: int) -> None:
     """Forget the batch's backoffs."""
     tx.run(_HURRY, batch=batch_id)
+
+
+def forgive(tx: Transaction, batch_id: int) -> None:
+    tx.run(_FORGIVE, batch=batch_id)
+
+
+def claimants(tx: Transaction) -> list[str]:
+    return [row.worker for row in tx.rows(_CLAIMANTS)]
 
 
 def unclaimed(tx: Transaction, sent_before: float) -> list[Row]:

@@ -7,7 +7,9 @@ import threading
 import pytest
 
 from lazybridge_worker import Agent, BatchPaused, LLMEngine, UsageError, delete_older_than, list_batches, open_batch
+from lazybridge_worker.client.deployment import shutdown
 from lazybridge_worker.testing import MockAgent
+from lazybridge_worker.testing.standin import StandIn
 from tests.support.waiting import wait_until
 
 N = 20
@@ -155,6 +157,43 @@ def test_a_budget_pauses_with_little_overshoot_and_raising_it_continues(standin)
     assert standin.stats()["calls"] == 600
 
 
+def test_a_budget_covers_what_a_function_stage_reports():
+    inner = MockAgent("x", cost_usd=0.01)
+    status = Agent(lambda text: inner(text)).batch(ROWS, max_cost=0.05).wait()
+    assert (status.state, status.cost_usd) == ("paused", pytest.approx(0.05, abs=0.011))
+
+
+def test_equal_pipelines_on_different_ports_each_reach_their_own(standin):
+    with StandIn() as other:
+        agents = [Agent(LLMEngine("local", base_url=f"{each.url}/v1"), name="same") for each in (standin, other)]
+        assert agents[0].flow.hash == agents[1].flow.hash
+        for batch in [agents[0].batch(ROWS), agents[1].batch(ROWS[:5])]:
+            batch.wait()
+        assert (standin.stats()["calls"], other.stats()["calls"]) == (N, 5)
+
+
+def test_a_stated_rate_limit_keeps_under_the_providers(standin):
+    standin.configure(rps=50)
+    rows = [f"q{number}" for number in range(100)]
+    assert Agent("gpt-4o-mini").batch(rows, rpm=2700).wait().done == 100
+    assert Agent(LLMEngine("gpt-4o-mini", rpm=2700)).batch(rows[:50]).wait().done == 50
+    assert standin.stats()["refused"][429] == 0
+
+
+def test_a_rate_limit_that_is_not_stated_fails_no_row(standin):
+    standin.configure(rps=100)
+    agent = Agent(LLMEngine("gpt-4o-mini", max_retries=0))
+    assert agent.batch([f"q{number}" for number in range(400)], concurrency=400).wait().done == 400
+    assert 0 < standin.stats()["refused"][429] < 400
+
+
+def test_a_pause_reaches_calls_that_wait_for_a_permit(standin):
+    batch = Agent("gpt-4o-mini").batch(ROWS, rpm=1)
+    wait_until(lambda: batch.status().done)
+    batch.pause()
+    assert (batch.wait(30).calls_in_flight, standin.stats()["calls"]) == (0, 1)
+
+
 def test_a_budget_with_an_unknown_price_is_refused():
     with pytest.raises(UsageError, match="price"):
         MockAgent("x", cost_usd=None).batch(ROWS, max_cost=1)
@@ -228,8 +267,6 @@ def test_an_edit_while_calls_are_in_flight_waits_for_them_and_pays_once(standin)
 
 
 def test_a_batch_left_unfinished_is_not_resumed_by_another(standin):
-    from lazybridge_worker.client.deployment import shutdown
-
     standin.configure(latency=0.1)
     brief().batch([f"old{number}" for number in range(500)], name="old", concurrency=2)
     shutdown()
