@@ -131,6 +131,7 @@ class Sitting:
             self._wait(batch)
         except KeyboardInterrupt:
             interrupted = True
+            self._workers.ask_to_stop()
             if self._worker_count:
                 say("Stopping. Saving the calls in flight; press Ctrl-C again to stop at once.")
         finally:

@@ -88,10 +88,13 @@ class Supervisor:
             self._replace(child)
         return all(child.is_ready for child in self.children)
 
-    def drain(self) -> None:
-        """Returns when each has saved its calls in flight and ended."""
+    def ask_to_stop(self) -> None:
         for child in self.children:
             child.process.terminate()
+
+    def drain(self) -> None:
+        """Returns when each has saved its calls in flight and ended."""
+        self.ask_to_stop()
         self._reap()
 
     def _reap(self) -> None:
