@@ -22,7 +22,7 @@ from lazybridge_worker.client.progress import showing_progress
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.runtime.stages import Work, check_engines
+from lazybridge_worker.runtime.stages import check_engines, check_shareable
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.batch import Batch
@@ -90,16 +90,17 @@ class Sitting:
     ) -> Exit:
         from lazybridge_worker.client.batch import open_batch, resume_batch
 
-        stored, (input_path, old_limits) = open_batch(name).command or {}, _as_started(name)
+        started = open_batch(name).as_started()
+        stored = started.command
         if not (target := target or stored.get("target")):
             raise UsageError(
                 f"'{name}' was started from Python. Say where its pipeline is, with --target file.py:name."
             )
         workers = stored.get("workers", 1) if workers is None else workers
-        with self._prepare(Target.parse(target), output or stored.get("output"), input_path, workers):
-            checked = replace(old_limits, **limits)
+        with self._prepare(Target.parse(target), output or stored.get("output"), started.input_path, workers):
+            checked = replace(started.limits, **limits)
             checked.check(self._flow)
-            return self._attend(name, checked, lambda _: resume_batch(self._flow, name, limits, False))
+            return self._attend(name, checked, lambda command: resume_batch(self._flow, name, limits, False, command))
 
     def _prepare(self, target: Target, output: str | None, input_path: str | None, workers: int) -> ExitStack:
         """Leaving what it returns ends every process that this one started."""
@@ -211,9 +212,8 @@ class Sitting:
 def _check_for_workers(flow: Flow, workers: int) -> None:
     if workers:
         check_engines(flow)
-    for stage in flow.stages if workers != 1 else ():
-        if isinstance(stage, Work) and stage.local_only:
-            raise UsageError(f"Workers in several processes cannot share {stage.local_only}. Give it a Store(db=...).")
+    if workers != 1:
+        check_shareable(flow)
 
 
 def _status_of(name: str) -> Status | None:
@@ -224,15 +224,3 @@ def _status_of(name: str) -> Status | None:
     with suppress(UsageError):
         return open_batch(name).status()
     return None
-
-
-def _as_started(name: str) -> tuple[str | None, Limits]:
-    """A batch's input file and limits."""
-    from lazybridge_worker.client import deployment as deployments
-    from lazybridge_worker.client.launch import Limits
-    from lazybridge_worker.runtime.rows import spec_of
-    from lazybridge_worker.store import batches
-
-    with deployments.current().database.reading() as tx:
-        batch = batches.named(tx, name)
-    return spec_of(batch.spec).get("input"), Limits.of(batch)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.client.handle import Handle
@@ -26,14 +26,19 @@ from lazybridge_worker.store.tables import BatchState, TicketState
 PAGE_POLL_SECONDS = 0.1
 
 
+class Started(NamedTuple):
+    limits: Limits
+    input_path: str | None
+    command: Mapping[str, Any]  # what the command line noted, if it was that
+
+
 class Batch(Handle):
     progress: bool | None = None  # whether waiting shows a bar; by default it does on a terminal or in a notebook
 
-    @property
-    def command(self) -> dict[str, Any] | None:
-        """What the command line noted when it started the batch."""
-        with self._database.reading() as tx:
-            return spec_of(self._batch(tx).spec).get("command")
+    def as_started(self) -> Started:
+        batch = self._pages().batch
+        spec = spec_of(batch.spec)
+        return Started(Limits.of(batch), spec.get("input"), spec.get("command") or {})
 
     def wait(self, timeout: float | None = None) -> Status:
         """Until it is finished, paused or cancelled, and the calls in flight are saved."""
@@ -146,15 +151,24 @@ def start_batch(
         )
 
 
-def resume_batch(flow: Flow, name: str, limits: Mapping[str, Any], provides_worker: bool = True) -> Batch:
+def resume_batch(
+    flow: Flow,
+    name: str,
+    limits: Mapping[str, Any],
+    provides_worker: bool = True,
+    command: Mapping[str, Any] | None = None,
+) -> Batch:
     """From the stored rows, under the flow as it is now. `limits` are changes to the stored ones."""
     deployment = deployments.current()
-    changed = replace(Limits.of(open_batch(name)._pages().batch), **limits)
+    changed = replace(open_batch(name).as_started().limits, **limits)
     changed.check(flow)
     if provides_worker:
         deployment.provide_worker(flow, name, changed.concurrency)
     return Batch(
-        deployment, Launch(deployment, flow, name, not provides_worker).stored_rows(changed), flow, provides_worker
+        deployment,
+        Launch(deployment, flow, name, not provides_worker).stored_rows(changed, command),
+        flow,
+        provides_worker,
     )
 
 

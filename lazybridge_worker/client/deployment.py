@@ -16,7 +16,7 @@ from lazybridge_worker.queue.canvas import Courier
 from lazybridge_worker.queue.embedded import EmbeddedBroker
 from lazybridge_worker.queue.worker import SLOTS, Worker, advert_key
 from lazybridge_worker.runtime.loop import block_on, start
-from lazybridge_worker.runtime.stages import Work, check_engines
+from lazybridge_worker.runtime.stages import check_engines, check_shareable
 from lazybridge_worker.settings import setting, switch
 from lazybridge_worker.store import workers
 from lazybridge_worker.store.database import Database
@@ -74,10 +74,8 @@ class Deployment:
             if not flow.checked:
                 check_engines(flow)
             self.start_worker(flow, slots=max(slots, SLOTS), only=[batch] if batch else [])
-            return
-        for stage in flow.stages:
-            if isinstance(stage, Work) and stage.local_only:
-                raise UsageError(f"Workers in other processes cannot see {stage.local_only}. Give it a Store(db=...).")
+        else:
+            check_shareable(flow)
 
     def _has_fleet(self, flow: Flow) -> bool:
         if monotonic() - self._fleet_seen_at.get(flow.hash, -math.inf) > ROLL_CALL_SECONDS:

@@ -100,14 +100,14 @@ class Launch:
             stored += len(chunk)
         return batch
 
-    def stored_rows(self, limits: Limits) -> Row:
+    def stored_rows(self, limits: Limits, command: Mapping[str, Any] | None) -> Row:
         def begin(tx: Transaction) -> Row:
             batch = next(iter(batches.lock(tx, [batches.named(tx, self._name).id])))
             if batch.loaded < batch.total:
                 raise UsageError(
                     f"Only {batch.loaded:,} rows of '{self._name}' were stored. Run it again from its input."
                 )
-            spec = loads(batch.spec)
+            spec = loads(batch.spec) | ({"command": command} if command else {})
             if not batch.submitted:
                 spec["reading"] = list(reading_of(self._flow, spec["columns"], spec["column"]))
             return self._restart(tx, batch, spec, limits, False, (batch.digest, batch.total))

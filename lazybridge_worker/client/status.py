@@ -8,7 +8,7 @@ from lazybridge_worker.runtime.rows import spec_of
 from lazybridge_worker.store import results, runs, tallies, tickets, workers
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import Row, Transaction
-from lazybridge_worker.store.tables import BatchState, RunState, TicketState
+from lazybridge_worker.store.tables import BatchState, RunState
 
 MOST_CAUSES = 10
 
@@ -71,7 +71,8 @@ class Status:
 
 def read_status(database: Database, tx: Transaction, batch: Row) -> Status:
     due, causes = tickets.count_by_stage(tx, batch.id), runs.causes(tx, batch)
-    stages = _stages(batch, tallies.get(tx, batch.id), due, causes)
+    living = {worker.id for worker in workers.roll_call(database, tx)[0]} if due else set()
+    stages = _stages(batch, tallies.get(tx, batch.id), due, causes, living)
     done, running = (runs.count(tx, batch, state) for state in (RunState.DONE, RunState.RUNNING))
     failed, active = sum(group.rows for group in causes), batch.state == BatchState.ACTIVE
     left = max(0, batch.total - done - failed)
@@ -106,7 +107,7 @@ def read_status(database: Database, tx: Transaction, batch: Row) -> Status:
     )
 
 
-def _stages(batch: Row, tallied: list[Row], due: list[Row], causes: list[Row]) -> list[StageStatus]:
+def _stages(batch: Row, tallied: list[Row], due: list[Row], causes: list[Row], living: set[str]) -> list[StageStatus]:
     stages: dict[str, StageStatus] = {}
 
     def stage(label: str) -> StageStatus:
@@ -129,7 +130,7 @@ def _stages(batch: Row, tallied: list[Row], due: list[Row], causes: list[Row]) -
             )
             status.cost_usd = None if tally.unpriced else round(tally.cost_usd, 10)
     for group in due:
-        if group.state in (TicketState.CLAIMED, TicketState.STALE):
+        if group.worker in living:
             stage(group.label).running += group.tickets
         else:
             stage(group.label).waiting += group.tickets

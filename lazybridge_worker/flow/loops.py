@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lazybridge_worker.flow.node import Node, Planning
-from lazybridge_worker.flow.scope import Scope
+from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.templates import joined, whole_task
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 from lazybridge_worker.flow.verdicts import approves
@@ -78,7 +78,7 @@ class Verify(Redraft):
         scope.emit("verdict", answer.text, approved=approved, verdict=answer.text)
         if approved:
             return draft
-        scope.trail.rejections.append(scope.label)
+        scope.trail.rejections.append(label_under(scope.label, self.role))
         message = f"The judge rejected all {self.attempts} attempts. Its last verdict: {answer.text}"
         return f"Feedback from judge: {answer.text}", Failure("VerificationFailed", message)
 

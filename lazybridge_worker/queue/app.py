@@ -20,7 +20,11 @@ def create_app(broker_url: str) -> Any:
         broker_transport_options={"ack_emulation": False, "socket_timeout": 10, "socket_connect_timeout": 3},
     )
     if broker_url.startswith("rediss://"):  # left to itself, kombu would not check the certificate
-        given = {name: value for name, value in ConnectionPool.from_url(broker_url).connection_kwargs.items() if name.startswith("ssl_")}
+        given = {
+            name: value
+            for name, value in ConnectionPool.from_url(broker_url).connection_kwargs.items()
+            if name.startswith("ssl_")
+        }
         app.conf.broker_use_ssl = {"ssl_cert_reqs": "required", **given}
     if namespace := setting("LAZYBRIDGE_NAMESPACE"):
         app.conf.update(event_exchange=f"{namespace}.celeryev", control_exchange=namespace)

@@ -33,7 +33,12 @@ class Broker:
         self.url, self.store_id, self.prefix = url, store_id, f"lazybridge.{store_id}"
         try:
             # A repeated pop would lose messages, and a repeated push would double them.
-            options: dict[str, Any] = {"socket_timeout": 10, "socket_connect_timeout": 3, "retry": Retry(NoBackoff(), 0), "protocol": 2}
+            options: dict[str, Any] = {
+                "socket_timeout": 10,
+                "socket_connect_timeout": 3,
+                "retry": Retry(NoBackoff(), 0),
+                "protocol": 2,
+            }
             self.redis: Any = Redis.from_url(url, **options)
         except ValueError:
             raise UsageError(

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Stage
 from lazybridge_worker.flow.templates import joined
@@ -96,3 +97,10 @@ def check_engines(flow: Flow) -> None:
     for engine in engines_of(flow):
         engine.check()
     flow.checked = True
+
+
+def check_shareable(flow: Flow) -> None:
+    """For a flow that is to run in several processes."""
+    for stage in flow.stages:
+        if isinstance(stage, Work) and stage.local_only:
+            raise UsageError(f"Workers in other processes cannot see {stage.local_only}. Give it a Store(db=...).")

@@ -20,8 +20,10 @@ _MARK_SENT = tickets.update().where(_THESE).values(state=TicketState.QUEUED, due
 _DELETE = tickets.delete().where(_THESE)
 _COUNT = select(tickets.c.batch_id, tickets.c.state, func.count()).where(Among(tickets.c.batch_id, "batches"))
 _COUNT = _COUNT.group_by(tickets.c.batch_id, tickets.c.state)
-_BY_STAGE = select(tickets.c.label, tickets.c.queue, tickets.c.state, func.count().label("tickets")).where(_OF_BATCH)
-_BY_STAGE = _BY_STAGE.group_by(tickets.c.label, tickets.c.queue, tickets.c.state)
+_BY_STAGE = select(
+    tickets.c.label, tickets.c.queue, tickets.c.state, tickets.c.worker, func.count().label("tickets")
+).where(_OF_BATCH)
+_BY_STAGE = _BY_STAGE.group_by(tickets.c.label, tickets.c.queue, tickets.c.state, tickets.c.worker)
 _DUE = select(tickets.c.id, tickets.c.run_id).where(
     _OF_BATCH, tickets.c.state == TicketState.HELD, tickets.c.due_at <= bindparam("now")
 )

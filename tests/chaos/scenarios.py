@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
+from lazybridge_worker.runtime.reconciler import SWEEP_SECONDS
 from tests.chaos.rig import CALLS_A_ROW, SLOTS, Rig
 from tests.support import fleet_pipelines as pipelines
 from tests.support.fleet import PATIENCE_SECONDS, queues
@@ -78,11 +79,15 @@ def lose_messages(fault, rig):
 
 @contextmanager
 def postgres_down(rig):
+    """One worker reconnects a sweep later than the other, which must not take it for dead."""
     rig.postgres.kill()
     try:
         yield
+        rig.workers[0].signal(signal.SIGSTOP)
     finally:
         rig.postgres.start()
+    time.sleep(1.5 * SWEEP_SECONDS)
+    rig.workers[0].signal(signal.SIGCONT)
 
 
 @contextmanager

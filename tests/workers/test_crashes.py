@@ -90,6 +90,7 @@ def test_every_composition_resumes_from_every_boundary_down_the_same_route(fleet
     monkeypatch.setenv("LAZYBRIDGE_LOCAL_WORKER", "on")
     monkeypatch.setenv("LAZYBRIDGE_LEASE_SECONDS", "2")
     for each, batch in [(each, each.resume(each.name)) for each in rows]:
+        batch.wait(PATIENCE_SECONDS)
         assert list(map(route, batch.results())) == expected[each], each.name
     assert (standin.stats()["calls"], standin.stats()["repeated"]) == (whole_bill, 0)
     assert effects() == every_effect
