@@ -87,6 +87,7 @@ def postgres_down(rig):
     finally:
         rig.postgres.start()
     time.sleep(1.5 * SWEEP_SECONDS)
+    assert not rig.fleet.query("SELECT id FROM lazybridge_ticket WHERE deaths > 0")
     rig.workers[0].signal(signal.SIGCONT)
 
 
