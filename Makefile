@@ -16,7 +16,7 @@ demo: $(PACKAGE) ## Run the demonstration, which needs no API key
 	$(BIN)/python examples/demo.py
 
 test: $(TOOLS) ## Run the tests; ARGS="-k name" picks some
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest --numprocesses 4 $(ARGS)
 
 lint: $(TOOLS) ## Check style, formatting, types and the layers of imports
 	$(BIN)/ruff check

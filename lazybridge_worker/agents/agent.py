@@ -75,7 +75,12 @@ class Agent(Awaited):
         native_tools: Sequence[str] | None = None,
         allow_dangerous_native_tools: bool = False,
         mcps: Sequence[Any] | None = None,
+        **others: Any,
     ) -> None:
+        if others:
+            raise PlanCompileError(
+                f"{min(others)}= is not a keyword of Agent. A model's settings go to LLMEngine(model, system=..., ...)."
+            )
         if (engine is None) == (model is None):
             raise PlanCompileError("An Agent needs either engine= or model=, and not both.")
         engine = model if engine is None else engine

@@ -21,9 +21,10 @@ from lazybridge_worker.flow.events import Event
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.payloads import encode
 from lazybridge_worker.flow.shapes import Named
-from lazybridge_worker.flow.templates import EVERY_INPUT, as_text
+from lazybridge_worker.flow.templates import as_text, check_braces
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.runtime.direct import call_now
+from lazybridge_worker.runtime.job import check_not_importing
 from lazybridge_worker.runtime.loop import block_on, start
 from lazybridge_worker.runtime.stages import check_engines
 
@@ -104,6 +105,7 @@ class Composable(Lowerable):
         from lazybridge_worker.client.intake import Intake
         from lazybridge_worker.client.launch import Limits
 
+        check_not_importing()
         limits, intake = Limits(concurrency, max_cost, rpm, tpm), Intake(self.flow, rows, column, limit)
         batch = start_batch(
             self.flow, intake, default_name(self.name, intake.path) if name is None else name, limits, fresh
@@ -145,13 +147,14 @@ class Composable(Lowerable):
         return agent_tool(name or self.name, description or self.description, node)
 
     def _task(self, task: Any, inputs: Mapping[str, Any]) -> Task:
-        wanted = [name for name in self.node.inputs if name != EVERY_INPUT]
+        wanted = self.node.required_inputs
         if isinstance(task, Mapping) and self._takes_inputs:
             task, inputs = None, {**task, **inputs}
         if task is None and list(inputs) == ["task"] and not self._takes_inputs:
             task, inputs = inputs["task"], {}
         if inputs and not self._takes_inputs:
             raise UsageError(f"'{self.name}' takes one task, not the keywords {', '.join(inputs)}.")
+        check_braces(self.flow.nodes if inputs else (), inputs)
         named = {name: as_text(value) for name, value in inputs.items()}
         text = next(reversed(named.values())) if task is None and named else "" if task is None else _text_of(task)
         if task is not None and len(wanted) == 1:
@@ -171,6 +174,7 @@ class Composable(Lowerable):
 
     async def _perform(self, task: Task, place: int | None = None, **setting: Any) -> Envelope:
         """`place` is set for one task of many."""
+        check_not_importing()
         if self.checkpointing:
             if setting:
                 raise UsageError("A plan with a checkpoint_key streams through submit(task).stream().")
@@ -182,6 +186,7 @@ class Composable(Lowerable):
     def _submit(self, task: Task, key: str | None, place: int | None = None) -> Run:
         from lazybridge_worker.client.run import submit
 
+        check_not_importing()
         anew_if_done = False
         if key is None and (durable := self.checkpointing):
             key = f"{durable.key}/{digest(task.text, place)}" if durable.fork or place is not None else durable.key

@@ -22,9 +22,9 @@ from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import Event
-from lazybridge_worker.flow.node import Node
+from lazybridge_worker.flow.node import EVERY_INPUT, Node
 from lazybridge_worker.flow.shapes import Branch, Fan, Named, Sequence
-from lazybridge_worker.flow.templates import EVERY_INPUT, PLACEHOLDER, Bind, Frame, parse
+from lazybridge_worker.flow.templates import PLACEHOLDER, Bind, Frame, parse
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.threads import invoke
 
@@ -69,12 +69,13 @@ class Pipeline(Blocking):
         self._stages = [[top.name for top in group] for group in groups]
         self._owners = {label: top.name for top, each in family for label in (each.name, f"{each.name}.router")}
         self._inputs: dict[str, None] = {}
+        self._braced: set[str] = set()
         earlier, nodes = set[str](), list[Node]()
         for group in groups:
             steps = [self._lower(each, earlier) for each in group]
             nodes.append(steps[0] if len(steps) == 1 else Fan(*steps, fold=False))
             earlier.update(each.name for top in group for each in _with_branches(top))
-        self.node = Frame(Sequence(*nodes), list(self._inputs))
+        self.node = Frame(Sequence(*nodes), list(self._inputs), self._braced)
 
     @classmethod
     def sequential(cls, *stages: PipelineStep | ParallelGroup, **options: Any) -> Pipeline:
@@ -113,6 +114,7 @@ class Pipeline(Blocking):
             if key not in earlier and not (attribute == "name" and key in self._names):
                 self._inputs[key] = None
         for written in re.findall(r"\{([^{}]+?)(?:\.output)?\}", PLACEHOLDER.sub("", step.prompt)):
+            self._braced.add(written)
             if written in self._names:
                 raise PlanCompileError(
                     f"A prompt cannot refer to a step named '{written}'. "

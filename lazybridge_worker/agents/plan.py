@@ -222,7 +222,7 @@ class _Lowering:
             own = getattr(agent, "store", None)
             store = own if isinstance(own, Store) else self.store
             stored = reading(
-                lambda: (store.shelf.get(OUTPUT + item.name) or [""])[0], ["agent", item.name], store.local_only
+                lambda: (store.shelf.get(OUTPUT + item.name) or [""])[0], ["agent", item.name], store.place
             )
             return StepOr(found, stored) if found else stored  # this run's own output first, never another row's
         if not isinstance(memory := getattr(agent, "memory", None), Memory):

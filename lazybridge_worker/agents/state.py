@@ -12,7 +12,7 @@ from lazybridge_worker.flow.payloads import decode, encode
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.direct import MemoryShelf
 from lazybridge_worker.runtime.job import Shelf, current_job
-from lazybridge_worker.runtime.stages import Action
+from lazybridge_worker.runtime.stages import THIS_PROGRAM, Action
 from lazybridge_worker.runtime.threads import invoke
 
 VALUE, OUTPUT, TURNS = "value ", "output ", "turns "  # what a shelf's keys start with
@@ -23,12 +23,13 @@ class Store:
 
     def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
         self.shelf: Shelf = MemoryShelf()
-        self.local_only = "a Store or Memory that is kept in this process's memory" if db is None else ""
+        self.place = THIS_PROGRAM
         if db is not None:
             from lazybridge_worker.store.database import Database  # SQLAlchemy is slow to import
             from lazybridge_worker.store.entries import Entries
 
-            self.shelf = Entries(Database(os.fspath(db)))
+            database = Database(os.fspath(db))
+            self.shelf, self.place = Entries(database), database.id
 
     def write(self, key: str, value: Any) -> None:
         self.shelf.change(VALUE + key, lambda _: (list(encode(value)), None))
@@ -107,12 +108,12 @@ def _shelf_of(memory: Memory | None) -> Shelf:
 
 
 def _recall(memory: Memory | None) -> Recall:
-    most, local_only = (memory.max_turns, memory.store.local_only) if memory else (None, "")
+    most, place = (memory.max_turns, memory.store.place) if memory else (None, "")
 
     async def read(prompt: Prompt) -> Outcome:
         return Outcome(data=await invoke(_turns, _shelf_of(memory), prompt.text, most))
 
-    return Recall(Action(read, ["recall", most], local_only=local_only), memory and memory.store, most)
+    return Recall(Action(read, ["recall", most], place=place), memory and memory.store, most)
 
 
 def conversation(body: Node, memory: Memory | None, key: str | None, unkeyed: Node | None = None) -> Node:
@@ -136,12 +137,12 @@ def writing(store: Store, key: str, rows_too: bool = True) -> Action:
             await invoke(store.shelf.change, key, lambda _: ([prompt.text, prompt.kind], None))
         return Outcome()
 
-    return Action(act, ["write", key], local_only=store.local_only)
+    return Action(act, ["write", key], place=store.place)
 
 
-def reading(read: Callable[[], Any], identity: Any, local_only: str = "") -> Action:
+def reading(read: Callable[[], Any], identity: Any, place: str = "") -> Action:
     async def act(_: Prompt) -> Outcome:
         value = await invoke(read)
         return Outcome(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
 
-    return Action(act, ["read", identity], local_only=local_only)
+    return Action(act, ["read", identity], place=place)

@@ -12,7 +12,6 @@ from lazybridge_worker.agents.functions import declared_kind, hints_of, name_of,
 from lazybridge_worker.agents.lowering import Lowerable, lower
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.node import Node
-from lazybridge_worker.flow.templates import EVERY_INPUT
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.threads import invoke
@@ -40,7 +39,7 @@ def _tool(target: Any) -> Tool:
 
 def agent_tool(name: str, description: str | None, node: Node) -> Tool:
     """It takes one string, `task`; or, for a pipeline with several inputs, one string for each."""
-    inputs = [name for name in node.inputs if name != EVERY_INPUT]
+    inputs = node.required_inputs
     names = inputs if len(inputs) > 1 else ["task"]
     parameters = {"type": "object", "properties": {each: {"type": "string"} for each in names}, "required": names}
     return Tool(

@@ -6,12 +6,11 @@ import sys
 from dotenv import load_dotenv
 
 from lazybridge_worker.errors import LazyBridgeError
-
-YOUNG_OBJECTS = 50_000  # between collections. At Python's 700, collecting takes much of start-up and of a busy worker.
+from lazybridge_worker.runtime.loop import collect_less_often
 
 
 def main() -> None:
-    gc.set_threshold(YOUNG_OBJECTS)
+    collect_less_often()
     from lazybridge_worker.cli.commands import app
     from lazybridge_worker.cli.terminal import Exit, one_line, say
 

@@ -1,6 +1,5 @@
 """A supervised process. Its arguments are its socket's number, its role and, for a worker, its targets."""
 
-import gc
 import json
 import os
 import signal
@@ -11,12 +10,12 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from lazybridge_worker.cli import YOUNG_OBJECTS
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import start_logging
 from lazybridge_worker.errors import LazyBridgeError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.runtime.loop import collect_less_often
 from lazybridge_worker.runtime.stages import engines_of
 
 REPLACE_ME = 75
@@ -78,7 +77,7 @@ def monitor(parent: Parent) -> int:
 def main(descriptor: str, role: str, *targets: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    gc.set_threshold(YOUNG_OBJECTS)
+    collect_less_often()
     parent = Parent(int(descriptor))
     try:
         return work(parent, [Target.parse(target) for target in targets]) if role == "worker" else monitor(parent)

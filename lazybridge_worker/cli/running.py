@@ -127,6 +127,8 @@ class Sitting:
 
     def _attend(self, name: str, limits: Limits, start: Callable[[Mapping[str, Any]], Batch]) -> Exit:
         before, batch, interrupted = _status_of(name), None, False
+        if before and before.max_cost and not limits.max_cost:
+            say(f"This run has no budget. The last had --max-cost {before.max_cost:g}.")
         try:
             batch = self._start(name, limits, start, before)
             self._wait(batch)

@@ -6,6 +6,7 @@ when it is ready or with why it cannot be, and stops when the socket closes, as 
 
 import json
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from select import select
 from typing import Any, Self
 
 from lazybridge_worker.errors import LazyBridgeError
+from lazybridge_worker.runtime.stages import PROGRAM_SETTING, THIS_PROGRAM
 
 MOST_FAILED_STARTS = 5
 
@@ -33,6 +35,7 @@ class Child:
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "lazybridge_worker.cli.child", str(theirs.fileno()), *arguments],
                     stdin=subprocess.DEVNULL,
+                    env={**os.environ, PROGRAM_SETTING: THIS_PROGRAM},
                     pass_fds=[theirs.fileno()],
                 )
         finally:

@@ -2,8 +2,6 @@
 
 import os
 import sys
-import sysconfig
-import traceback
 from collections.abc import Mapping
 from functools import cache, reduce
 from importlib import import_module, machinery, util
@@ -11,13 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import lazybridge_worker
 from lazybridge_worker.agents.agent import Agent
 from lazybridge_worker.agents.composable import Composable
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
-
-LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *lazybridge_worker.__path__)
+from lazybridge_worker.runtime.blame import is_library, place_of
+from lazybridge_worker.runtime.job import importing_target
 
 
 class Target(NamedTuple):
@@ -65,12 +62,16 @@ class Target(NamedTuple):
     def _import(self) -> ModuleType:
         if self._is_file and not os.path.isfile(self.source):
             raise UsageError(f"Cannot import {self._shown}: there is no such file. Check the path.")
+        importing = importing_target.set(True)
         try:
             _import_from(os.getcwd())
             return _import_file(Path(self.source)) if self._is_file else import_module(self.source)
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-            raise UsageError(f"Cannot import {self._shown}{_place_of(error)}: {cause}") from None
+            place = place_of(error)
+            raise UsageError(f"Cannot import {self._shown}{place and f' ({place})'}: {cause}") from None
+        finally:
+            importing_target.reset(importing)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -102,20 +103,10 @@ def _import_from(folder: str) -> None:
     )
 
     def hook(entry: str) -> Any:
-        if not Path(entry).is_relative_to(folder) or _is_library(entry):
+        if not Path(entry).is_relative_to(folder) or is_library(entry):
             raise ImportError
         return make_finder(entry)
 
     sys.path_hooks.insert(0, hook)
     sys.path_importer_cache.clear()
     sys.path.insert(0, folder)
-
-
-def _is_library(path: str) -> bool:
-    return path.startswith("<") or any(map(Path(path).is_relative_to, LIBRARIES))
-
-
-def _place_of(error: BaseException) -> str:
-    """The last line of the user's own code that led to it."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library(frame.filename)]
-    return f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""

@@ -52,11 +52,8 @@ def listing(batches: Sequence[Status], submitted: Mapping[str, int]) -> Renderab
 
 def summary(status: Status, before: Status | None, output: str | None, has_own_workers: bool) -> str:
     """`before` is the batch as this command found it."""
-    earlier = {stage.name: stage.calls for stage in before.stages} if before else {}
-    new = status.calls - sum(earlier.values())
-    reused = sum(
-        max(0, stage.done - stage.calls + earlier.get(stage.name, 0)) for stage in status.stages if stage.calls
-    )
+    new = status.calls - (before.calls if before else 0)
+    reused = max(0, status.calls_used - new)
     lines = [f"{status.name}: {rows_of(status)}."]
     if status.calls:
         cost = f"Cost {dollars(status.cost_usd)}"
@@ -73,7 +70,10 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
     if status.state == "active" and not has_own_workers:
         lines.append(f"Running workers go on with it. To stop them: {command('pause', status.name)}")
     elif status.state != "finished" or status.failed:
-        lines.append(f"To {'retry' if status.state == 'finished' else 'continue'}: {command('resume', status.name)}")
+        more = " --max-cost USD" if status.max_cost and (status.cost_usd or 0) >= status.max_cost else ""
+        lines.append(
+            f"To {'retry' if status.state == 'finished' else 'continue'}: {command('resume', status.name)}{more}"
+        )
     return "\n".join(lines)
 
 

@@ -1,9 +1,10 @@
 """A dry run: plan every row against the checkpoints, and guess at the calls that would have to be made."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from json import loads
 from typing import Any
 
@@ -69,10 +70,15 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
         return Outcome("?" * (tokens * CHARACTERS_PER_TOKEN), key=call.key, guessed=True)
 
     with closing(intake.spool):
+        renamings = intake.renamings(batch) if batch and not fresh else ()
+        formerly = defaultdict(list)
+        for names in renamings:
+            for old, new in names.items():
+                formerly[new].append(old)
         for chunk in intake.spool.chunks(batch.sample if batch and not fresh else ""):
             for start in range(0, len(chunk), PAGE):
                 with database.reading() as tx:
-                    page = list(_with_checkpoints(tx, chunk[start : start + PAGE]))
+                    page = list(_with_checkpoints(tx, chunk[start : start + PAGE], formerly))
                 for cells, seed, recorded in page:
                     task, inputs = intake.reading.of(loads(cells))
                     planner = planner_of_row(flow, task, inputs, True, seed=seed, inside=True)
@@ -90,16 +96,19 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
     return found
 
 
-def _with_checkpoints(tx: Transaction, rows: list[tuple[str, str]]) -> Iterator[tuple[str, str, list[Outcome]]]:
+def _with_checkpoints(
+    tx: Transaction, rows: list[tuple[str, str]], formerly: Mapping[str, list[str]]
+) -> Iterator[tuple[str, str, list[Outcome]]]:
     """Each row's cells, seed and checkpoints, less those that a retry would set aside."""
-    known: dict[str, Row] = {run.identity: run for run in runs.identified(tx, (identity for identity, _ in rows))}
+    names = {identity: [identity, *formerly.get(identity, ())] for identity, _ in rows}
+    known: dict[str, Row] = {run.identity: run for run in runs.identified(tx, chain(*names.values()))}
     redo = {key for run in known.values() if run.state == RunState.FAILED for key in results.failure_of(run).redo}
     recorded = defaultdict(list)
     for row in checkpoints.since(tx, [run.id for run in known.values()], 0, inner_too=True):
         if redo.isdisjoint((row.key, f"{row.key}/", f"{row.parent}/")):
             recorded[row.run_id].append(checkpoints.outcome_of(row))
     for identity, cells in rows:
-        run = known.get(identity)
+        run = next(filter(None, map(known.get, names[identity])), None)
         yield (cells, seed_of(run), recorded[run.id]) if run else (cells, "", [])
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lazybridge_worker.client.deployment import Deployment
-from lazybridge_worker.client.intake import Intake, reading_of
+from lazybridge_worker.client.intake import Intake, earlier_readings, reading_of
 from lazybridge_worker.codec import digest, loads
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
@@ -93,12 +93,23 @@ class Launch:
                 now = self._change(tx, now, loaded=stored + len(chunk))
             return now
 
+        self._find_earlier_runs(intake)
         batch = self._transact(begin)
         stored = batch.loaded
         for chunk in intake.spool.chunks(batch.sample, stored) if stored < total else ():
             self._transact(load)
             stored += len(chunk)
         return batch
+
+    def _find_earlier_runs(self, intake: Intake) -> None:
+        """An edit that reads one more column must not make every row a new one."""
+        database = self._deployment.database
+        with database.reading() as tx:
+            batch = batches.named(tx, self._name)
+        for names in intake.renamings(batch) if batch and batch.digest != intake.spool.digest else ():
+            with database.writing() as tx:
+                batches.lock(tx, [batch.id])
+                runs.rename(tx, names)
 
     def stored_rows(self, limits: Limits, command: Mapping[str, Any] | None) -> Row:
         def begin(tx: Transaction) -> Row:
@@ -160,7 +171,7 @@ class Launch:
     def _restart(
         self, tx: Transaction, batch: Row, spec: dict[str, Any], limits: Limits, fresh: bool, rows: tuple[str, int]
     ) -> Row:
-        flow = self._flow
+        flow, spec = self._flow, {**spec, "earlier_readings": earlier_readings(batch, spec["reading"])}
         changes: dict[str, Any] = {"state": BatchState.ACTIVE.value, "reason": '""', **asdict(limits)}
         changes |= {"flow": flow.hash, "pipeline": flow.name, "spec": as_json({**spec, "labels": flow.labels})}
         new_rows, new_flow = fresh or rows[0] != batch.digest, flow.hash != batch.flow

@@ -156,7 +156,9 @@ def error_line(group: ErrorGroup) -> str:
     message = " ".join(group.message.split())
     shortened = message if len(message) <= LONGEST_ERROR else f"{message[:LONGEST_ERROR]}..."
     where = f"at {group.stage} (first: row {group.first_row})"
-    return f"{counted(group.rows, 'row')} failed {where}. {group.type}: {shortened}"
+    return (
+        f"{counted(group.rows, 'row')} failed {where}. {group.type}: {shortened}{group.where and f' ({group.where})'}"
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -139,7 +139,7 @@ def read_trace(tx: Transaction, batch: Row, number: int) -> Trace:
                 context=given.get("context", ""),
                 output=made.text,
                 tool_calls=[f"{name}({arguments})" for _, name, arguments in _tool_calls(made)],
-                error=made.error and str(made.error),
+                error=made.error and f"{made.error}{made.error.where and f' ({made.error.where})'}",
                 attempts=row.tries + 1,
                 model=made.model,
                 seconds=made.seconds,

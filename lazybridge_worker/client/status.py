@@ -38,6 +38,7 @@ class ErrorGroup:
     rows: int
     first_row: int
     message: str  # that row's
+    where: str  # the line of the user's code that raised it, if any did
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Status:
     waiting: int
     calls_in_flight: int
     calls: int
+    calls_used: int  # by the stages done since the last edit, whenever they were paid for
     input_tokens: int
     output_tokens: int
     cost_usd: float | None
@@ -72,7 +74,8 @@ class Status:
 def read_status(database: Database, tx: Transaction, batch: Row) -> Status:
     due, causes = tickets.count_by_stage(tx, batch.id), runs.causes(tx, batch)
     living = {worker.id for worker in workers.roll_call(database, tx)[0]} if due else set()
-    stages = _stages(batch, tallies.get(tx, batch.id), due, causes, living)
+    tallied = tallies.get(tx, batch.id)
+    stages = _stages(batch, tallied, due, causes, living)
     done, running = (runs.count(tx, batch, state) for state in (RunState.DONE, RunState.RUNNING))
     failed, active = sum(group.rows for group in causes), batch.state == BatchState.ACTIVE
     left = max(0, batch.total - done - failed)
@@ -93,6 +96,7 @@ def read_status(database: Database, tx: Transaction, batch: Row) -> Status:
         waiting=max(0, left - running),
         calls_in_flight=sum(stage.running for stage in stages),
         calls=sum(stage.calls for stage in stages),
+        calls_used=sum(tally.calls_used for tally in tallied),
         input_tokens=sum(stage.input_tokens for stage in stages),
         output_tokens=sum(stage.output_tokens for stage in stages),
         cost_usd=None if None in costs else round(sum(filter(None, costs)), 10),
@@ -142,5 +146,7 @@ def _stages(batch: Row, tallied: list[Row], due: list[Row], causes: list[Row], l
 def _error_group(tx: Transaction, batch: Row, cause: Row) -> ErrorGroup | None:
     for run in runs.failed(tx, batch, cause.first, 1):  # unless it has just been started again
         error = results.failure_of(run)
-        return ErrorGroup(error.stage or batch.pipeline, error.type, cause.rows, cause.first + 1, error.message)
+        return ErrorGroup(
+            error.stage or batch.pipeline, error.type, cause.rows, cause.first + 1, error.message, error.where
+        )
     return None

@@ -11,4 +11,6 @@ def require_extra(suffix: str) -> None:
     if suffix in _EXTRAS:
         extra, library = _EXTRAS[suffix]
         if find_spec(library) is None:
-            raise UsageError(f"{suffix} files need the {extra} extra: pip install 'lazybridge-worker[{extra}]'")
+            raise UsageError(
+                f"{suffix} files need the {extra} extra. In a clone of lazybridge-worker: pip install '.[{extra}]'"
+            )

@@ -97,7 +97,7 @@ def named_rows(grid: Iterable[tuple[int, Cells]], header: Line, place: str, empt
         elif len(cells) > width and not _is_blank(cells[width:]):
             raise UsageError(
                 f"{place} {number} has more cells than the header on {place} {header.number}. Name every column, "
-                "and quote text that holds the separator. If the header is under a title, give --column."
+                "and quote text that holds the separator. If the file has one column, or a title, give --column."
             )
         row = dict(zip(names, cells, strict=False))
         for name in unnamed:

@@ -12,7 +12,7 @@ from zipfile import BadZipFile
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files.cells import cell_text, surveyed
 from lazybridge_worker.files.rows import Row, check_size, json_value
-from lazybridge_worker.files.tables import Cells, find_header, head_of, named_rows
+from lazybridge_worker.files.tables import Cells, Header, find_header, head_of, named_rows
 
 MAX_CELL_CHARACTERS = 32_767
 MAX_SHEET_ROWS = 1_048_576
@@ -25,7 +25,7 @@ _CODE = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
 
 def read_xlsx(file: BinaryIO, wanted: Sequence[str]) -> Iterator[Row]:
-    """The rows of the first visible sheet that has the wanted columns, or else any cells."""
+    """The rows of the first visible sheet that has the wanted columns, or else any rows."""
     import openpyxl
 
     try:
@@ -38,12 +38,16 @@ def read_xlsx(file: BinaryIO, wanted: Sequence[str]) -> Iterator[Row]:
                 if sheet.sheet_state == "visible" and (head := head_of(_grid(sheet)))
             ]
             if tables:
-                sheet, header = max(tables, key=lambda table: table[1].matches)
+                sheet, header = max(tables, key=lambda table: (table[1].matches, _has_rows(*table)))
                 yield from named_rows(_grid(sheet), header.line, "row", None)
     except UsageError:
         raise
     except (BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError):
         raise UsageError("it is not a readable workbook. Save it again as .xlsx, with no password.") from None
+
+
+def _has_rows(sheet: Any, header: Header) -> bool:
+    return any(number > header.line[0] and any(cells) for number, cells in _grid(sheet))
 
 
 def _grid(sheet: Any) -> Iterator[tuple[int, Cells]]:

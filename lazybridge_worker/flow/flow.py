@@ -19,7 +19,8 @@ class Flow:
         self.stages = [node for node in self.nodes if isinstance(node, Stage)]
         self.numbers = {stage: number for number, stage in enumerate(self.stages)}
         self.queues = sorted({DEFAULT_QUEUE, *(node.queue for node in self.nodes if isinstance(node, OnQueue))})
-        self.hash = digest(name, node.signature, self.queues)[:16]
+        places = [stage.place for stage in self.stages if stage.place]
+        self.hash = digest(name, node.signature, self.queues, *places)[:16]  # equal hashes may take each other's work
         self.labels = list(dict.fromkeys(node.labels()))
         self.is_observed = any(isinstance(node, Observe) for node in self.nodes)
         self.checked = False  # its engines have what they need

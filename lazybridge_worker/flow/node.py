@@ -16,6 +16,7 @@ from lazybridge_worker.flow.scope import DEFAULT_QUEUE, Scope
 from lazybridge_worker.flow.values import Outcome, Prompt
 
 MAX_DEPTH = 400  # nodes; a plain chain or parallel inside another adds two
+EVERY_INPUT = "*"  # in Node.inputs: a router may look at any of them
 
 Planning: TypeAlias = "Generator[Call | Fork, Any, Outcome]"
 
@@ -70,6 +71,10 @@ class Node:
                 "List stages side by side in one chain, which can be of any length."
             )
 
+    @property
+    def required_inputs(self) -> list[str]:
+        return [name for name in self.inputs if name != EVERY_INPUT]
+
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         raise NotImplementedError
 
@@ -86,6 +91,7 @@ class Stage(Node):
 
     model = ""  # set where the stage is a call to a model
     runs_user_code = True
+    place = ""  # the server or store that it uses. That shapes no checkpoint, but a worker must have the same.
 
     def plan(self, scope: Scope, given: Prompt, then: Sequence[Link] = ()) -> Planning:
         link, setting = Link(self, scope.path, scope.label, scope.setting.queue), scope.setting

@@ -2,19 +2,18 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.errors import PlanCompileError, UsageError
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.shapes import folded
 from lazybridge_worker.flow.values import ROW, Outcome, Prompt
 
 PLACEHOLDER = re.compile(r"\{([^\W\d][\w-]*)(?:\.(\w+))?\}")
-EVERY_INPUT = "*"  # in Node.inputs: a router may look at any of them
 
 
 class Ref(NamedTuple):
@@ -47,10 +46,11 @@ def joined(*texts: str) -> str:
 class Frame(Node):
     """The border of a plan or pipeline: where `start`, the inputs and the names of steps are counted from."""
 
-    def __init__(self, body: Node, inputs: Sequence[str] = ()) -> None:
+    def __init__(self, body: Node, inputs: Sequence[str] = (), braced: Collection[str] = ()) -> None:
+        """`braced` is whatever its prompts have in braces that is not a key."""
         super().__init__(body, shape=list(inputs))
         self.body, self.inputs = body, tuple(inputs)
-        self.required = [name for name in inputs if name != EVERY_INPUT]
+        self.required, self.braced = self.required_inputs, {text.lower() for text in braced}
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         inputs = scope.setting.inputs if given.origin == ROW else {}
@@ -69,10 +69,25 @@ class Frame(Node):
         return {}
 
 
+def as_key(column: str) -> str:
+    """How a template spells a column: `Due date` is `due_date`."""
+    return re.sub(r"\W+", "_", column.strip()).strip("_").lower()
+
+
+def check_braces(frames: Iterable[Node], columns: Iterable[str]) -> None:
+    """Refuse `{due date}` where that is a column, since it would be sent as it stands."""
+    braced = {text for frame in frames if isinstance(frame, Frame) for text in frame.braced}
+    for column in columns if braced else ():
+        if column.strip().lower() in braced:
+            usable = PLACEHOLDER.fullmatch(key := f"{{{as_key(column)}}}")
+            advice = f"Write {key}." if usable else "Start its name with a letter."
+            raise UsageError(f"A prompt has {{{column}}}, which names an input but is not a key. {advice}")
+
+
 def whole_task(node: Node, scope: Scope, given: Prompt) -> Prompt:
     """All that the node is asked. A row's several inputs become the JSON object that a Frame also accepts."""
     inputs = scope.setting.inputs
-    if given.origin == ROW and len(inputs) > 1 and len(set(node.inputs) - {EVERY_INPUT}) > 1:
+    if given.origin == ROW and len(inputs) > 1 and len(node.required_inputs) > 1:
         return Prompt(as_text(dict(inputs)))
     return Prompt(given.text, given.origin)
 

@@ -100,7 +100,7 @@ class _Use(Node):
             )
         try:
             task = json.loads(arguments)[self.tool.text_parameter]
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             task = None
         if not isinstance(task, str):
             return Outcome.failed("BadArguments", f"Give one string argument, {self.tool.text_parameter!r}.")

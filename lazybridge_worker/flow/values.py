@@ -33,9 +33,15 @@ class Failure(NamedTuple):
     retryable: bool = False
     stage: str = ""
     redo: tuple[str, ...] = ()  # the checkpoints that a retry sets aside; "KEY/" takes those inside it too
+    where: str = ""  # the line of the user's code that raised it
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
+
+    @staticmethod
+    def unpack(fields: Iterable[Any]) -> Failure:
+        failure = Failure(*fields)
+        return failure._replace(redo=tuple(failure.redo))
 
 
 @dataclass(slots=True)
@@ -104,7 +110,7 @@ class Outcome:
     def unpack(packed: dict[str, Any], key: str = "") -> Outcome:
         outcome = Outcome(**packed, key=key)
         if outcome.error:
-            outcome.error = Failure(*outcome.error[:4], tuple(outcome.error[4]))
+            outcome.error = Failure.unpack(outcome.error)
         if outcome.usage is not FREE:
             outcome.usage = Usage(*outcome.usage)
         return outcome

@@ -63,6 +63,7 @@ class Engine(ABC):
     retry_delay: float = 1.0
     rpm: float | None = None
     tpm: float | None = None
+    place: str = ""  # tells its server from another that has the same identity
     searches_web: bool = False  # whether the provider hosts a web search
 
     @property

@@ -99,6 +99,7 @@ class LLMEngine(Engine):
         self._price = Rates(*price) if price else listed
 
         self.model, self.provider, self.system = model, self._provider.name, system or ""
+        self.place = host_and_port(self._base_url) if self._base_url else ""
         self.searches_web, self.sdk = self._dialect.searches_web, self._dialect.sdk
         self.temperature = None if temperature is None else float(temperature)
         self.thinking, self.max_tokens, self.allow_truncated = thinking, max_tokens, allow_truncated

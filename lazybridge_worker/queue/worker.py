@@ -1,7 +1,6 @@
 """A Celery worker for some flows: it fetches only what it has free slots for, and reconciles as it goes."""
 
 import asyncio
-import gc
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from lazybridge_worker.queue.broker import RETRY_SECONDS
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
 from lazybridge_worker.queue.pool import Control, Executor, wait_for
 from lazybridge_worker.runtime.faults import Postponed
-from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
+from lazybridge_worker.runtime.loop import cancel, collect_less_often, shared_loop, spawn
 from lazybridge_worker.runtime.reconciler import Reconciler, Route
 from lazybridge_worker.runtime.runner import Handoff, Runner
 from lazybridge_worker.settings import redactor
@@ -23,7 +22,6 @@ from lazybridge_worker.store.database import Database
 
 SLOTS = 1000
 MOST_A_FETCH = 200  # so that one worker does not take a whole burst from the others
-YOUNG_OBJECTS = 10_000  # between collections; at the usual 700, calls in flight are scanned again and again
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 ADVERT_SECONDS = 10
 
@@ -42,8 +40,7 @@ class Worker:
         """With no `queues`, it takes all those that its flows name."""
         self.slots, self._courier, self._broker, self._queues = slots, courier, courier.broker, queues
         self.runner = Runner(database, courier)
-        if 0 < gc.get_threshold()[0] < YOUNG_OBJECTS:
-            gc.set_threshold(YOUNG_OBJECTS)
+        collect_less_often()
         self.name = f"lazybridge.{self.runner.heartbeat.worker}"
         self.asked_to_stop = asyncio.Event()
         self._executor = Executor(courier, self.name, self._stage)
@@ -157,7 +154,7 @@ class Worker:
             log.warning("Dropped a malformed message for batch %r: it names no stage of this worker", handoff.batch)
             raise Ignore from None
         try:
-            delivered = wait_for(self.runner.deliver(handoff, link, then))
+            delivered = wait_for(self.runner.deliver(handoff, flow, link, then))
         except Postponed as postponed:
             raise Retry("held in the store", when=round(postponed.seconds, 1)) from None
         if delivered is None:

@@ -8,6 +8,7 @@ from time import monotonic
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 from lazybridge_worker.models.base import Engine
+from lazybridge_worker.runtime.blame import place_of
 from lazybridge_worker.runtime.job import Job, current_job
 from lazybridge_worker.runtime.loop import hop, on_shared_loop, shared_loop
 from lazybridge_worker.runtime.pacing import Gate
@@ -83,7 +84,8 @@ async def _within(seconds: float, stage: Work, prompt: Prompt, job: Job) -> Outc
 
 def failure_from(error: BaseException) -> Failure:
     kind = error.kind if isinstance(error, StageError) else type(error).__name__
-    return Failure(kind, redact(str(error) or kind), isinstance(error, PassingFault) or kind == "TimeoutError")
+    retryable = isinstance(error, PassingFault) or kind == "TimeoutError"
+    return Failure(kind, redact(str(error) or kind), retryable, where=place_of(error))
 
 
 def backoff_seconds(fault: PassingFault, engine: Engine | None, tries: int) -> float:

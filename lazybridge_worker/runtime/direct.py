@@ -17,7 +17,7 @@ from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.attempt import attempt, backoff_seconds, failure_from
 from lazybridge_worker.runtime.job import Job
 from lazybridge_worker.runtime.pacing import Edit, Gates
-from lazybridge_worker.runtime.stages import Work
+from lazybridge_worker.runtime.stages import Work, stated_limits
 
 T = TypeVar("T")
 RETRIES = 3  # someone is waiting for the answer
@@ -79,7 +79,7 @@ async def drive(planner: Planner, perform: Callable[[Call], Awaitable[Outcome]],
 async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: Any) -> Envelope:
     async def perform(call: Call) -> Outcome:
         on_text = call.hear if call.scope.setting.streaming else None
-        return await _patiently(call, Job(call.key, _conversations, one_of_many, on_text))
+        return await _patiently(flow, call, Job(call.key, _conversations, one_of_many, on_text))
 
     run_id = secrets.token_hex(8)
     planner = flow.planner(task, seed=run_id, inside=True, observed=True, **setting)
@@ -87,11 +87,11 @@ async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: 
     return Envelope.of(outcome, task, planner.trail.steps, flow.name, run_id)
 
 
-async def _patiently(call: Call, job: Job) -> Outcome:
+async def _patiently(flow: Flow, call: Call, job: Job) -> Outcome:
     stage, began, tries = call.link.stage, monotonic(), 0
     assert isinstance(stage, Work)
     engine = stage.engine
-    gates = [_gates.named(engine.endpoint, engine.rpm, engine.tpm)] if engine else []
+    gates = [_gates.named(engine.endpoint, *stated_limits(flow, engine))] if engine else []
     retries = RETRIES if engine is None or engine.max_retries is None else engine.max_retries
     left, waited = call.seconds_left, 0.0
     while True:

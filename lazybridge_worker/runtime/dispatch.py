@@ -51,7 +51,7 @@ class Account:
         self.state, self.reason, self.finished = batch.state, batch.reason, batch.finished
         self.spent, self.dearest, self.paid_calls = batch.spent, batch.dearest, batch.paid_calls
         self.out = self.held = self.stale = 0  # tickets
-        self.started = 0  # runs seen here that are no longer waiting
+        self.has_started = False  # one of its runs was seen running
 
     def pay(self, usage: Usage) -> None:
         self.spent += usage.cost_usd or 0
@@ -126,7 +126,7 @@ class Dispatch:
         known = tickets.get(self.tx, due)
         for plan, (flow, batch, run) in zip(plans, wanted, strict=True):
             account = self.accounts[batch.id]
-            account.started = account.started or 1
+            account.has_started = True
             account.finished += plan.planner.result is not None
             self._act(flow, account, plan, parents[run.id], known)
         self._write()
@@ -141,7 +141,9 @@ class Dispatch:
                 for label in plan.planner.trail.rejections:
                     self.tallies[batch.id, label]["rejections"] += 1
                 for key in reused:
-                    self.tallies[batch.id, plan.older[key]]["reused"] += 1
+                    tally = self.tallies[batch.id, plan.older[key]]
+                    tally["reused"] += 1
+                    tally["calls_used"] += plan.planner.recorded[key].usage.calls
         for call in plan.newly_due:
             ticket = tickets.ticket_id(call.key, run.generation)
             if ticket not in known:
@@ -176,7 +178,7 @@ class Dispatch:
 
     def _start_runs(self, flow: Flow, account: Account) -> None:
         batch, starts = account.batch, 0
-        none_waiting = account.started >= batch.total
+        none_waiting = account.has_started and batch.total == 1
         while not none_waiting:
             # Calls that are backing off leave their room to others, but only so many: the window stays bounded.
             wanted = min(account.room - account.out, 2 * batch.concurrency - account.out - account.held, MOST_STARTS)

@@ -38,3 +38,12 @@ def idempotency_key() -> str:
         return current_job.get().key
     except LookupError:
         raise UsageError("idempotency_key() works only inside a tool or a function stage.") from None
+
+
+importing_target: ContextVar[bool] = ContextVar("importing_target", default=False)
+
+
+def check_not_importing() -> None:
+    """A command imports its target in each of its processes, and for a dry run too. Each would pay."""
+    if importing_target.get():
+        raise UsageError("it runs an agent while it is imported. Put that under `if __name__ == '__main__':`.")

@@ -132,8 +132,9 @@ class Ledger:
 
     def _count(self, commit: Commit, made: bool) -> None:
         label = commit.stage
+        tally = self.dispatch.tallies[commit.batch_id, label]
+        tally["calls_used"] += commit.outcome.usage.calls if made else 0
         if made and not commit.outcome.error:
-            tally = self.dispatch.tallies[commit.batch_id, label]
             tally["made"] += 1
             tally["seconds"] += commit.outcome.seconds
         if commit.paid.calls:

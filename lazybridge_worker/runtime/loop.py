@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import gc
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ import uvloop
 from lazybridge_worker.errors import UsageError
 
 T = TypeVar("T")
+YOUNG_OBJECTS = 20_000  # between collections. At Python's 700, collecting takes a third of a busy worker's time.
 
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
@@ -28,6 +30,11 @@ def shared_loop() -> asyncio.AbstractEventLoop:
             _loop = uvloop.new_event_loop()
             threading.Thread(target=_loop.run_forever, name="lazybridge-loop", daemon=True).start()
         return _loop
+
+
+def collect_less_often() -> None:
+    if 0 < gc.get_threshold()[0] < YOUNG_OBJECTS:
+        gc.set_threshold(YOUNG_OBJECTS)
 
 
 def on_shared_loop() -> bool:

@@ -22,10 +22,8 @@ Share = Callable[[str, Edit], Awaitable[Any]]  # applies an edit to the named va
 class Gate:
     """This process's queue for one limit. It lives on the shared loop."""
 
-    def __init__(self, name: str, share: Share) -> None:
-        self.name, self._share = name, share
-        self.rpm: float | None = None
-        self.tpm: float | None = None
+    def __init__(self, name: str, rpm: float | None, tpm: float | None, share: Share) -> None:
+        self.name, self.rpm, self.tpm, self._share = f"{name} {float(rpm or 0)} {float(tpm or 0)}", rpm, tpm, share
         self.output_tokens = 256.0  # a running mean, for estimates
         self.waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._report = Report()
@@ -92,14 +90,12 @@ class Gate:
         return edit
 
 
-class Gates(dict[str, Gate]):
+class Gates(dict[tuple[str, float | None, float | None], Gate]):
     def __init__(self, share: Share) -> None:
         self._share = share
 
     def named(self, name: str, rpm: float | None, tpm: float | None) -> Gate:
-        gate = self.get(name) or self.setdefault(name, Gate(name, self._share))
-        gate.rpm, gate.tpm = rpm, tpm
-        return gate
+        return self.get((name, rpm, tpm)) or self.setdefault((name, rpm, tpm), Gate(name, rpm, tpm, self._share))
 
     @property
     def waiting(self) -> int:

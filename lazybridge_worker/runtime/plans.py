@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
@@ -16,7 +16,8 @@ from lazybridge_worker.store import checkpoints
 from lazybridge_worker.store.results import Result
 from lazybridge_worker.store.sql import Row, Transaction
 
-KEPT_BYTES = 48_000_000
+KEPT_BYTES = 96_000_000
+READ_TOGETHER = 100  # runs
 CALL_BYTES = 1500  # what a planner holds for each call, besides its text
 WORTH_KEEPING = 6  # calls; a shorter run is replayed in less time than its planner is worth in memory
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Plan:
+    flow: Flow
     run: Row
     planner: Planner
     newly_due: list[Call] = field(default_factory=list)
@@ -33,8 +35,9 @@ class Plan:
     older: dict[str, str] = field(default_factory=dict)  # key → label, for checkpoints from before the last edit
     wasted: list[Usage] = field(default_factory=list)  # paid for by tries that were set aside
 
-    def feed(self, rows: Iterable[Row], reuse_below: int) -> None:
+    def feed(self, rows: Sequence[Row], reuse_below: int) -> None:
         outcomes, seen = [], self.seen
+        retried_at = max((row.id for row in rows if checkpoints.VOID in row.key), default=0)
         for row in rows:
             if row.id <= seen:
                 continue
@@ -44,6 +47,8 @@ class Plan:
                 continue
             outcomes.append(checkpoints.outcome_of(row))
             self.text_bytes += len(row.outcome)
+            if row.id < max(retried_at, reuse_below):  # a retry has its whole timeout
+                outcomes[-1].seconds = 0
             if row.id < reuse_below:
                 self.older[row.key] = row.label
         try:
@@ -74,7 +79,11 @@ class Plans:
 
     def current(self, tx: Transaction, wanted: Sequence[tuple[Flow, Row, Row]], starting: bool = False) -> list[Plan]:
         """A plan for each (flow, batch, run). A run that is starting for the first time has nothing to read."""
-        plans = [self._take(run) or Plan(run, planner_for(flow, batch, run)) for flow, batch, run in wanted]
+        groups = (wanted[start : start + READ_TOGETHER] for start in range(0, len(wanted), READ_TOGETHER))
+        return [plan for group in groups for plan in self._read(tx, group, starting)]
+
+    def _read(self, tx: Transaction, wanted: Sequence[tuple[Flow, Row, Row]], starting: bool) -> list[Plan]:
+        plans = [self._take(flow, run) or Plan(flow, run, planner_for(flow, batch, run)) for flow, batch, run in wanted]
         cold = [plan.run.id for plan in plans if not plan.seen and not (starting and plan.run.generation == 1)]
         warm = [plan for plan in plans if plan.seen]
         since = min((plan.seen for plan in warm), default=0)
@@ -89,10 +98,11 @@ class Plans:
 
     def discard(self, plan: Plan) -> None:
         """For one whose due calls were not acted on."""
-        self._take(plan.run)
+        self._take(plan.flow, plan.run)
 
-    def _take(self, run: Row) -> Plan | None:
-        return self._kept.pop((run.id, run.generation), None)
+    def _take(self, flow: Flow, run: Row) -> Plan | None:
+        plan = self._kept.pop((run.id, run.generation), None)
+        return plan if plan and plan.flow is flow else None  # the caller may have built the pipeline again
 
     def forget(self) -> None:
         """After a transaction fails, they may know of checkpoints that were never kept."""

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
+from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 from lazybridge_worker.errors import AccountFault, PassingFault
@@ -17,14 +18,14 @@ from lazybridge_worker.flow.values import FREE, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.attempt import attempt, failure_from
 from lazybridge_worker.runtime.direct import drive
 from lazybridge_worker.runtime.dispatch import Outgoing
-from lazybridge_worker.runtime.faults import Faults, Postponed
+from lazybridge_worker.runtime.faults import Faults, Postponed, Try
 from lazybridge_worker.runtime.heartbeat import Heartbeat
 from lazybridge_worker.runtime.isolation import Isolation
 from lazybridge_worker.runtime.job import Job
 from lazybridge_worker.runtime.ledger import DEFERRED, Alone, Claim, Commit, Grant, Release
 from lazybridge_worker.runtime.pacing import Edit, Gates
 from lazybridge_worker.runtime.rows import seed_in
-from lazybridge_worker.runtime.stages import Work
+from lazybridge_worker.runtime.stages import Work, stated_limits
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.store import checkpoints, entries, tickets
 from lazybridge_worker.store.database import Database
@@ -57,6 +58,7 @@ class Courier(Protocol):
 @dataclass(slots=True)
 class Delivery:
     handoff: Handoff
+    flow: Flow
     link: Link
     grant: Grant | None = None
     tries: int = 0
@@ -120,14 +122,16 @@ class Runner:
         for delivery in self.deliveries.values():
             delivery.halt()
 
-    async def deliver(self, handoff: Handoff, link: Link, then: Link | None) -> tuple[Outcome, Handoff | None] | None:
+    async def deliver(
+        self, handoff: Handoff, flow: Flow, link: Link, then: Link | None
+    ) -> tuple[Outcome, Handoff | None] | None:
         """The outcome, with the next link's hand-off if this delivery is to send it. None if it had no call to make.
 
         Raises Postponed if the call is put off.
         """
         if handoff.ticket in self.deliveries:
             return None
-        delivery = self.deliveries[handoff.ticket] = Delivery(handoff, link, halted=self._stopping)
+        delivery = self.deliveries[handoff.ticket] = Delivery(handoff, flow, link, halted=self._stopping)
         try:
             grant = await self.writer.write(Claim(*delivery.about, not handoff.prompt, isinstance(link.stage, Inline)))
             if grant is DEFERRED:
@@ -138,11 +142,14 @@ class Runner:
             prompt = handoff.prompt or grant.prompt
             try:
                 outcome = await self._run(delivery, grant, prompt)
+                return outcome, await self._commit(delivery, prompt, outcome, then)
             except Postponed as put_off:
                 tries = delivery.tries + put_off.counts
                 await self.writer.write(Release(*delivery.about, put_off.seconds, tries, put_off.pause))
                 raise
-            return outcome, await self._commit(delivery, prompt, outcome, then)
+            except Exception as error:  # or the claim would be held, and the row stuck, while this worker lives
+                outcome = Outcome(error=failure_from(error), key=tickets.key_of(handoff.ticket))
+                return outcome, await self._commit(delivery, prompt, outcome, None)
         finally:
             del self.deliveries[handoff.ticket]
 
@@ -177,11 +184,11 @@ class Runner:
         if delivery.halted:
             raise Postponed
         batch, engine, gates = delivery.grant.batch, stage.engine, []
-        job = Job(key, self._shelf, not batch.submitted)
+        job, began = Job(key, self._shelf, not batch.submitted), monotonic()
         if engine:
             if batch.rpm or batch.tpm:
                 gates.append(self.gates.named(f"batch {batch.id}", batch.rpm, batch.tpm))
-            gates.append(self.gates.named(f"model {engine.endpoint}", engine.rpm, engine.tpm))
+            gates.append(self.gates.named(f"model {engine.endpoint}", *stated_limits(delivery.flow, engine)))
             job.on_text = partial(self._courier.stream, batch.id, key) if batch.watched else None
         try:
             outcome = await attempt(stage, prompt, job, seconds_left, gates, delivery.wait_for)
@@ -190,7 +197,7 @@ class Runner:
             log.info(
                 "batch %r row %d stage %r: %s", handoff.batch, handoff.row, delivery.link.label, failure_from(fault)
             )
-            self._faults.postpone(fault, engine, delivery.tries)
+            self._faults.postpone(fault, engine, Try(delivery.handoff.run_id, delivery.tries, began, batch))
             return Outcome(error=failure_from(fault), key=key)
         if engine and outcome.usage.calls:
             self._faults.answered(engine)
@@ -208,7 +215,8 @@ class Runner:
         scope = Scope(Setting(seed_in(key), inside=True, deadline=delivery.handoff.seconds_left))
         scope.names = (label,) if label else ()
         planner = Planner(stage.plan_inside(scope, prompt, key), scope.trail)
-        return Outcome.unpack((await drive(planner, perform, planner.feed(grant.inner))).pack())
+        earlier = (replace(outcome, seconds=0) for outcome in grant.inner)  # each try has its whole timeout
+        return replace(await drive(planner, perform, planner.feed(earlier)))
 
     async def _commit(self, delivery: Delivery, prompt: Prompt, outcome: Outcome, then: Link | None) -> Handoff | None:
         handoff, (stage, _, label, _) = delivery.handoff, delivery.link

@@ -1,7 +1,10 @@
 """The two things that a stage can do: call some Python, or call a model."""
 
+import os
+import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
@@ -13,11 +16,14 @@ from lazybridge_worker.runtime.job import Job
 from lazybridge_worker.runtime.loop import hop
 
 CHARACTERS_PER_TOKEN = 4
+PROGRAM_SETTING = "LAZYBRIDGE_PROGRAM"  # a command passes it to its own worker processes
+THIS_PROGRAM = os.environ.pop(PROGRAM_SETTING, "") or secrets.token_hex(8)  # the place of what is kept in memory
+
+_limits: WeakKeyDictionary[Flow, dict[Engine, tuple[float | None, float | None]]] = WeakKeyDictionary()
 
 
 class Work(Stage):
     engine: Engine | None = None
-    local_only = ""  # names an object of this process that the stage uses, and that another process cannot see
 
     async def perform(self, prompt: Prompt, job: Job) -> Outcome:
         raise NotImplementedError
@@ -29,10 +35,10 @@ class Action(Work):
         act: Callable[[Prompt], Awaitable[Outcome]],
         identity: Any,
         reads_context: bool = False,
-        local_only: str = "",
+        place: str = "",
     ) -> None:
         super().__init__(shape=identity)
-        self.act, self.reads_context, self.local_only = act, reads_context, local_only
+        self.act, self.reads_context, self.place = act, reads_context, place
 
     async def perform(self, prompt: Prompt, job: Job) -> Outcome:
         return await self.act(prompt)
@@ -47,7 +53,7 @@ class ModelCall(Work):
     def __init__(self, engine: Engine, web_search: bool = False, cache: bool = False) -> None:
         super().__init__(shape=[engine.identity(), web_search])
         self.engine, self.model, self.web_search, self.cache = engine, engine.model, web_search, cache
-        self.reads_context = True
+        self.reads_context, self.place = True, engine.place
 
     def request(self, prompt: Prompt) -> Request:
         system = self.engine.system
@@ -101,6 +107,18 @@ def check_engines(flow: Flow) -> None:
 
 def check_shareable(flow: Flow) -> None:
     """For a flow that is to run in several processes."""
-    for stage in flow.stages:
-        if isinstance(stage, Work) and stage.local_only:
-            raise UsageError(f"Workers in other processes cannot see {stage.local_only}. Give it a Store(db=...).")
+    if any(stage.place == THIS_PROGRAM for stage in flow.stages):
+        raise UsageError(
+            "Workers in other processes cannot see a Store or Memory that is kept in this process's memory. "
+            "Give it a Store(db=...)."
+        )
+
+
+def stated_limits(flow: Flow, engine: Engine) -> tuple[float | None, float | None]:
+    """(rpm, tpm). A limit on one engine covers every stage of the flow that calls the same model."""
+    limits = _limits.setdefault(flow, {})
+    if engine not in limits:
+        alike = [each for each in engines_of(flow) if each.endpoint == engine.endpoint]
+        rpm, tpm = (min(filter(None, (getattr(each, name) for each in alike)), default=None) for name in ("rpm", "tpm"))
+        limits |= dict.fromkeys(alike, (rpm, tpm))
+    return limits[engine]

@@ -118,4 +118,7 @@ class Writer:
         for (_, answer), value in zip(waiting, answers, strict=True):
             if not answer.done():
                 answer.set_result(value)
-        self._send(outgoing)
+        try:
+            self._send(outgoing)
+        except Exception:  # the reconciler will find them missing
+            log.exception("Could not send messages")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, String, column, create_engine, event, inspect, make_url, select, table
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from lazybridge_worker.errors import StoreUnavailable, UsageError
 from lazybridge_worker.settings import redact
@@ -111,7 +111,13 @@ class Database:
                     cursor.execute(begin)
                 yield Transaction(cursor, self.engine.dialect)
                 connection.commit()
-        except (driver.OperationalError, driver.InterfaceError, driver.InternalError, DBAPIError, OSError) as error:
+        except (
+            driver.OperationalError,
+            driver.InterfaceError,
+            driver.InternalError,
+            SQLAlchemyError,
+            OSError,
+        ) as error:
             if connection:
                 connection.invalidate()
             self.engine.dispose()  # its other connections are likely dead too

@@ -45,8 +45,7 @@ def finished(run_id: int, result: Result, recorded: Mapping[str, Outcome], reuse
 
 
 def failure_of(run: Row) -> Failure:
-    kind, message, retryable, stage, redo = loads(run.result)[0]["error"]
-    return Failure(kind, message, retryable, stage, tuple(redo))
+    return Failure.unpack(loads(run.result)[0]["error"])
 
 
 def older_keys_used(run: Row) -> set[str]:

@@ -13,6 +13,7 @@ _LIMIT = bindparam("limit", type_=runs.c.position.type)
 _FROM = runs.c.position >= bindparam("start")
 _BY_IDS = select(runs).where(Among(runs.c.id, "ids"))
 _BY_IDENTITIES = select(runs).where(Among(runs.c.identity, "identities"))
+_IDS = select(runs.c.identity, runs.c.id).where(Among(runs.c.identity, "identities"))
 _PAGE = select(runs).where(_IN_BATCH, _FROM).order_by(runs.c.position).limit(_LIMIT)
 _FAILED = select(runs.c.id, runs.c.position, runs.c.result).where(_IN_BATCH, runs.c.state == RunState.FAILED, _FROM)
 _FAILED = _FAILED.order_by(runs.c.position).limit(_LIMIT)
@@ -58,6 +59,13 @@ def get(tx: Transaction, ids: Iterable[int]) -> list[Row]:
 
 def identified(tx: Transaction, identities: Iterable[str]) -> list[Row]:
     return tx.rows(_BY_IDENTITIES, identities=list(identities))
+
+
+def rename(tx: Transaction, names: Mapping[str, str]) -> None:
+    """Give runs the identities that theirs map to, where those are free. Their checkpoints go with them."""
+    known = dict(tx.rows(_IDS, identities=[*names, *names.values()]))
+    moves = [{"id": known[old], "identity": new} for old, new in names.items() if old in known and new not in known]
+    tx.update(runs, moves)
 
 
 def page(tx: Transaction, batch: Row, start: int, limit: int) -> list[Row]:

@@ -138,8 +138,9 @@ class Tally(Model, table=True):
 
     batch_id: int = Field(primary_key=True, sa_type=Id)
     label: str = Field(primary_key=True)
-    made: int  # this and the next three count from the last edit
+    made: int  # this and the next four count from the last edit
     reused: int
+    calls_used: int  # replies from models behind those
     rejections: int
     seconds: float = Field(sa_type=Double)
     calls: int  # this and the rest are the whole bill

@@ -10,7 +10,7 @@ from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.store.sql import Row, Transaction
 from lazybridge_worker.store.tables import tallies
 
-SINCE_EDIT = ("made", "reused", "rejections", "seconds")
+SINCE_EDIT = ("made", "reused", "calls_used", "rejections", "seconds")
 COUNTERS = (*SINCE_EDIT, "calls", "unpriced", "input_tokens", "output_tokens", "cost_usd")
 
 _OF_BATCH = tallies.c.batch_id == bindparam("batch")

@@ -198,9 +198,9 @@ def _at_scale(rows, length):
     yield "largest process, MB", memory.largest
     yield "Redis, MB", memory.redis
     yield "slowest status command, seconds", max(*status_seconds, timed(quietly, *COMMAND, "status", "b"))
-    with subprocess.Popen([*COMMAND, "export", "b", "-o", "out.jsonl"], stderr=subprocess.DEVNULL) as export:
-        with PeakMemory(export.pid) as memory:
-            seconds = timed(export.wait)
+    exporting = [*COMMAND, "export", "b", "-o", "out.jsonl"]
+    with subprocess.Popen(exporting, stderr=subprocess.DEVNULL) as export, PeakMemory(export.pid) as memory:
+        seconds = timed(export.wait)
     yield "export, rows/s", rows / seconds
     yield "export, MB", memory.largest
     yield "rerun with nothing to do, rows/s", rows / timed(lambda: pipelines.trivial.batch("in.jsonl", name="b").wait())

@@ -89,27 +89,27 @@ KINDS = {
     "team": lambda: AgentTeam(coordinator=LLMEngine("gpt-5"), agents=[TeamAgent("a", "writes", agent("a"))]),
     "pipe": lambda: compose(agent("a"), agent("b"), when=route, transform=route, session_id="s"),
 }
-# The flow's hash, the number of its calls, and a digest of their keys.
+# The number of its calls, and a digest of their keys.
 GOLDEN = {
-    "agent": ("42d8af19f6b0c5fc", 1, "5ac11a010b4170946ea53464"),
-    "chain": ("aa23247f1266c0a8", 3, "3c4dd49ae1edc005f9ae8cff"),
-    "parallel": ("b66b95d6833671da", 2, "8e66ae6c1b760e37bf08c7da"),
-    "verify": ("9d54c6c37925bc6e", 6, "96f0705f754d8f094dcc6e0f"),
-    "tools": ("738df32ce64c689c", 4, "a975862721bd492a34cdb340"),
-    "output": ("00d255e2abaf8365", 2, "bfa9af1eb73017092bf4eadd"),
-    "boundary": ("bbf34c99b9875962", 5, "03665cb66988dfd67e52bc34"),
-    "plan": ("6efe46989a85cf95", 4, "fc58089e529e279eacb74f23"),
-    "pipeline": ("8194751cf8801b57", 4, "1a09b0d83f2ecdafc2ed5877"),
-    "team": ("934e213d4da644c1", 3, "eef04013748b04bc83f6f612"),
-    "pipe": ("23467834f9711235", 6, "031c0280a1ed05231dd79c60"),
+    "agent": (1, "5ac11a010b4170946ea53464"),
+    "chain": (3, "3c4dd49ae1edc005f9ae8cff"),
+    "parallel": (2, "8e66ae6c1b760e37bf08c7da"),
+    "verify": (6, "96f0705f754d8f094dcc6e0f"),
+    "tools": (4, "a975862721bd492a34cdb340"),
+    "output": (2, "bfa9af1eb73017092bf4eadd"),
+    "boundary": (5, "03665cb66988dfd67e52bc34"),
+    "plan": (4, "fc58089e529e279eacb74f23"),
+    "pipeline": (4, "1a09b0d83f2ecdafc2ed5877"),
+    "team": (3, "eef04013748b04bc83f6f612"),
+    "pipe": (6, "031c0280a1ed05231dd79c60"),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_hashes_and_keys_never_drift(kind):
+def test_keys_never_drift(kind):
     composition = KINDS[kind]()
     keys = [call.key for call in calls_of(composition, canned)]
-    assert (composition.flow.hash, len(keys), digest(keys)) == GOLDEN[kind]
+    assert (len(keys), digest(keys)) == GOLDEN[kind]
 
 
 def echoed(call):

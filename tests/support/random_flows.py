@@ -39,7 +39,17 @@ class RandomFlow:
     def build(self, depth):
         if not depth or self.random.random() < 0.15:
             return self.leaf()
-        shapes = [self.chain, self.fan, self.judged, self.plan, self.pipeline, self.team, self.piped, self.tools, self.backed]
+        shapes = [
+            self.chain,
+            self.fan,
+            self.judged,
+            self.plan,
+            self.pipeline,
+            self.team,
+            self.piped,
+            self.tools,
+            self.backed,
+        ]
         return self.random.choice(shapes)(lambda: self.build(depth - 1))
 
     def leaf(self):
@@ -74,7 +84,10 @@ class RandomFlow:
         )
 
     def pipeline(self, part):
-        branches = {0: step("even", agent=part(), prompt="{left}"), 1: step("odd", agent=part(), prompt="{topic}{right}")}
+        branches = {
+            0: step("even", agent=part(), prompt="{left}"),
+            1: step("odd", agent=part(), prompt="{topic}{right}"),
+        }
         return Pipeline(
             parallel(step("left", agent=part(), prompt="{topic}"), step("right", agent=part(), prompt="on {topic}")),
             step("pick", router=lambda seen: number(seen["left"].output) % 2, branches=branches),
@@ -83,12 +96,16 @@ class RandomFlow:
     def team(self, part):
         def decide(request):
             done = "Round 2" in request.prompt
-            return json.dumps({"done": done, "next_agent": "ab"[number(request.prompt) % 2], "prompt": request.prompt[-400:]})
+            return json.dumps(
+                {"done": done, "next_agent": "ab"[number(request.prompt) % 2], "prompt": request.prompt[-400:]}
+            )
 
         return AgentTeam(coordinator=self.model(decide), agents=[TeamAgent(name, name, part()) for name in "ab"])
 
     def piped(self, part):
-        return compose(part(), part(), when=lambda result: number(result.text()) % 4, transform=lambda result: f"<{result}>")
+        return compose(
+            part(), part(), when=lambda result: number(result.text()) % 4, transform=lambda result: f"<{result}>"
+        )
 
     def tools(self, part):
         def reply(request):

@@ -253,7 +253,7 @@ def test_parquet_gives_json_values(tmp_path):
 @pytest.mark.parametrize(("extra", "library"), [("xlsx", "openpyxl"), ("parquet", "pyarrow")])
 def test_a_missing_extra_is_named(read, monkeypatch, extra, library):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(UsageError, match=rf"lazybridge-worker\[{extra}\]"):
+    with pytest.raises(UsageError, match=rf"\.\[{extra}\]"):
         read(f"in.{extra}", "x")
 
 
@@ -276,3 +276,13 @@ def test_the_prompt_column_is_the_asked_one_then_the_only_one_then_prompt():
     assert prompt_column(["id", "Prompt "], None) == "Prompt "
     with pytest.raises(UsageError, match=r"'id', 'text'.*--column"):
         prompt_column(["id", "text"], None)
+
+
+def test_a_sheet_of_notes_does_not_hide_the_one_with_rows(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    data = book.create_sheet("Data")
+    data.append(["id", "topic"])
+    data.append([1, "tides"])
+    book.save(tmp_path / "in.xlsx")
+    assert list(read_rows(tmp_path / "in.xlsx")) == [{"id": 1, "topic": "tides"}]

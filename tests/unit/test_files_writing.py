@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import sys
+import tempfile
 
 import openpyxl
 import pyarrow.parquet
@@ -150,11 +151,16 @@ def test_the_file_behind_standard_input_is_not_overwritten(tmp_path, monkeypatch
             check_output(tmp_path / "in.csv", "-")
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
-def test_an_unwritable_folder_is_refused(tmp_path):
-    (tmp_path / "locked").mkdir(0o500)
-    with pytest.raises(UsageError, match="Permission denied"):
-        check_output(tmp_path / "locked" / "out.csv", None)
+def test_an_unwritable_folder_is_refused():
+    user = os.geteuid()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o555)
+        os.seteuid(user or 65534)  # root may write anywhere
+        try:
+            with pytest.raises(UsageError, match="Permission denied"):
+                check_output(f"{folder}/out.csv", None)
+        finally:
+            os.seteuid(user)
 
 
 def test_checking_a_good_output_creates_nothing(tmp_path):

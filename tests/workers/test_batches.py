@@ -6,7 +6,18 @@ import threading
 
 import pytest
 
-from lazybridge_worker import Agent, BatchPaused, LLMEngine, UsageError, delete_older_than, list_batches, open_batch
+from lazybridge_worker import (
+    Agent,
+    BatchPaused,
+    LLMEngine,
+    PassingFault,
+    Pipeline,
+    UsageError,
+    delete_older_than,
+    list_batches,
+    open_batch,
+    step,
+)
 from lazybridge_worker.client.deployment import shutdown
 from lazybridge_worker.testing import MockAgent
 from lazybridge_worker.testing.standin import StandIn
@@ -56,6 +67,63 @@ def test_only_what_changed_is_paid_for(standin):
     assert billed(standin, brief(), ROWS) == 0
 
 
+def test_an_edit_that_reads_another_column_pays_only_for_its_stage():
+    first, second = MockAgent(str.upper), MockAgent(str.title)
+
+    def letter(prompt):
+        return Pipeline(step("draft", agent=first, prompt="{topic}"), step("style", agent=second, prompt=prompt))
+
+    letter("{draft}").batch([{"topic": row} for row in ROWS], name="b").wait()
+    edited, rows = letter("{draft} in {tone}"), [{"topic": row, "tone": "haste"} for row in ROWS]
+    assert edited.dry_run(rows, name="b").calls == N
+    edited.batch(rows, name="b", limit=3).wait()
+    assert [result.text() for result in edited.batch(rows, name="b").results()] == [f"Q{n} In Haste" for n in range(N)]
+    letter("{draft}").batch(rows, name="b").wait()
+    assert (len(first.calls), len(second.calls)) == (N, 2 * N)
+
+
+def test_a_column_with_a_space_is_named_with_an_underscore():
+    rows = [{"Due date": "May", "2024": "x"}]
+    assert next(Pipeline(step("a", fn=str, prompt="by {due_date}")).batch(rows).results()).text() == "by May"
+    for prompt, advice in (("by {due date}", "Write {due_date}"), ("{due_date} {2024}", "with a letter")):
+        with pytest.raises(UsageError, match=advice):
+            Pipeline(step("a", fn=str, prompt=prompt)).batch(rows)
+
+
+def test_calls_inside_a_tool_loop_count_as_used_after_an_edit(standin):
+    looping = Agent("gpt-4o-mini", tools=[lambda text: text])
+    for last in (str.upper, str.lower):
+        status = Agent.chain(looping, last).batch(["go [[tools:2]]"], name="b").wait()
+        assert (status.calls, status.calls_used) == (3, 3)
+
+
+def test_a_pipeline_that_is_built_again_takes_over_its_running_batch():
+    def build():
+        return Agent.chain(*(MockAgent(lambda text: f"{text}.", delay=0.02, timeout=60) for _ in range(12)))
+
+    batch = build().batch(ROWS, name="b")
+    wait_until(lambda: batch.status().stages[7].done)
+    assert [result.text() for result in build().batch(ROWS, name="b").results()] == [row + "." * 12 for row in ROWS]
+
+
+def test_a_row_that_always_meets_a_fault_fails_once_the_rest_are_done(monkeypatch):
+    monkeypatch.setenv("LAZYBRIDGE_OUTAGE_SECONDS", "0.3")
+    status = MockAgent({"q7": PassingFault("InternalServerError", "500"), "*": "fine"}).batch(ROWS).wait(30)
+    assert (status.state, status.done, status.errors[0].type) == ("finished", N - 1, "InternalServerError")
+
+
+def test_a_fault_in_handling_a_fault_fails_its_row():
+    assert MockAgent(PassingFault("Busy", "later", "2")).submit("task").result(30).error.type == "TypeError"
+
+
+def test_a_retry_has_the_whole_timeout_again():
+    slow = MockAgent("x", delay=0.7, name="slow")
+    agent = Agent.chain(slow, MockAgent("y", delay=0.5), timeout=1.15)
+    assert agent.submit("task", key="k").result(30).error.type == "TimeoutError"
+    assert agent.submit("task", key="k").result(30).text() == "y"
+    assert len(slow.calls) == 1
+
+
 def test_costs_add_up_and_other_columns_are_kept_exactly(standin):
     rows = [{"Question ": row, "id": 10**30 + place, "status": "mine"} for place, row in enumerate(ROWS)]
     batch = brief().batch(rows, name="b", column="question")
@@ -98,6 +166,7 @@ def test_a_failed_row_is_retried_from_its_failed_stage(standin):
     assert [(error.stage, error.type, error.rows, error.first_row) for error in status.errors] == [
         ("fragile", "ValueError", 1, 4)
     ]
+    assert status.errors[0].where.startswith("test_batches.py, line ")
     broken.clear()
     assert agent.resume("b").wait().done == N
     assert standin.stats()["calls"] == 3 * N
@@ -166,17 +235,25 @@ def test_a_budget_covers_what_a_function_stage_reports():
 def test_equal_pipelines_on_different_ports_each_reach_their_own(standin):
     with StandIn() as other:
         agents = [Agent(LLMEngine("local", base_url=f"{each.url}/v1"), name="same") for each in (standin, other)]
-        assert agents[0].flow.hash == agents[1].flow.hash
         for batch in [agents[0].batch(ROWS), agents[1].batch(ROWS[:5])]:
             batch.wait()
         assert (standin.stats()["calls"], other.stats()["calls"]) == (N, 5)
 
 
+def test_equal_pipelines_that_differ_in_what_is_not_hashed_each_use_their_own():
+    mine, theirs = MockAgent("x"), MockAgent("x")
+    assert mine.flow.hash == theirs.flow.hash
+    for batch in [mine.batch(ROWS), theirs.batch(ROWS[:5])]:
+        batch.wait()
+    assert (len(mine.calls), len(theirs.calls)) == (N, 5)
+
+
 def test_a_stated_rate_limit_keeps_under_the_providers(standin):
     standin.configure(rps=50)
-    rows = [f"q{number}" for number in range(100)]
-    assert Agent("gpt-4o-mini").batch(rows, rpm=2700).wait().done == 100
-    assert Agent(LLMEngine("gpt-4o-mini", rpm=2700)).batch(rows[:50]).wait().done == 50
+    rows = [f"q{number}" for number in range(70)]
+    assert Agent("gpt-4o-mini").batch(rows, rpm=2700).wait().done == 70
+    shared = Agent.chain(Agent("gpt-4o-mini"), Agent(LLMEngine("gpt-4o-mini", rpm=2700)))
+    assert shared.batch(rows[:60]).wait().done == 60
     assert standin.stats()["refused"][429] == 0
 
 

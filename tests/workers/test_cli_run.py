@@ -129,6 +129,7 @@ def test_a_function_in_a_pipe_sees_dotenv_and_what_it_prints_stays_out_of_the_re
         ("run pipeline.py:time in.txt", "is a module"),
         ("run broken.py:chain in.txt", "broken.py, line 2.*ZeroDivisionError"),
         ("run twice.py:chain in.txt", "twice.py, line 2.*'same'"),
+        ("run eager.py:single in.txt --dry-run", "eager.py, line 2.*while it is imported"),
         ("run pipeline.py:both in.txt", "ANTHROPIC_API_KEY"),
         ("run pipeline.py:both in.txt --detach", "ANTHROPIC_API_KEY"),
         ("worker pipeline.py:both", "ANTHROPIC_API_KEY"),
@@ -145,6 +146,7 @@ def test_bad_usage_gets_one_line_and_status_2_before_any_call(cli, standin, monk
     write_prompts("a")
     Path("in.csv").write_text("prompt\na\n")
     Path("broken.py").write_text("\n1 / 0\n")
+    Path("eager.py").write_text("from pipeline import *\nsingle('a')\n")
     Path("twice.py").write_text("from pipeline import *\nchain = Agent.chain(model('same'), model('same'))\n")
 
     refused = cli(line, 2)

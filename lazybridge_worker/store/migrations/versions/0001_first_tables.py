@@ -95,6 +95,7 @@ def upgrade(op: Operations) -> None:
         sa.Column("label", sa.String(), nullable=False),
         sa.Column("made", sa.Integer(), nullable=False),
         sa.Column("reused", sa.Integer(), nullable=False),
+        sa.Column("calls_used", sa.Integer(), nullable=False),
         sa.Column("rejections", sa.Integer(), nullable=False),
         sa.Column("seconds", sa.Double(), nullable=False),
         sa.Column("calls", sa.Integer(), nullable=False),
