@@ -16,7 +16,7 @@ from lazybridge_worker.store.sql import Row, Transaction
 from lazybridge_worker.store.tables import BatchState, RunState
 
 OWN_COLUMNS = ("status", "output", "error", "cost_usd", "input_tokens", "output_tokens")
-PAGE_ROWS, PAGE_BYTES = 1000, 4_000_000
+PAGE_ROWS, PAGE_BYTES = 1000, 1_000_000
 
 
 class Pages:

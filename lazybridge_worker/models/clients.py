@@ -92,7 +92,7 @@ def _headers(vendor: str, address: Address, omit: object) -> Json:
 
 def _encode(body: Json) -> bytes:
     try:
-        return orjson.dumps(body)
+        return bytes(memoryview(orjson.dumps(body)))  # orjson's own buffer is many times larger, and would be kept
     except TypeError:  # a lone surrogate, which providers refuse even as an escape
         text = json.dumps(body, ensure_ascii=False)
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()

@@ -18,7 +18,7 @@ from lazybridge_worker.store.tables import identities
 
 REVISION = "0001"
 VERSION_TABLE = "lazybridge_version"
-SQLITE_SETTINGS = ("journal_mode = WAL", "synchronous = FULL", "cache_size = -16000", "wal_autocheckpoint = 4000")
+SQLITE_SETTINGS = ("journal_mode = WAL", "synchronous = FULL", "cache_size = -3000", "wal_autocheckpoint = 4000")
 POSTGRES_SETTINGS = {
     "synchronous_commit": "on",
     "idle_in_transaction_session_timeout": "5s",  # a frozen process must lose its locks before its lease ends

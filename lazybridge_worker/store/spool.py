@@ -14,7 +14,7 @@ READ = """
     FROM contents JOIN cells USING (position) LEFT JOIN repeats USING (position)
     WHERE position >= ? ORDER BY position
 """
-CHUNK_ROWS, CHUNK_BYTES = 10_000, 8_000_000
+CHUNK_ROWS, CHUNK_BYTES = 10_000, 1_500_000
 
 
 class Spool:

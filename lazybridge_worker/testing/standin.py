@@ -250,6 +250,7 @@ async def serve(port: int, behaviour: Behaviour) -> None:
     print(f"http://{HOST}:{listener.sockets[0].getsockname()[1]}", flush=True)
     while os.getppid() == parent:
         await asyncio.sleep(0.2)
+    os._exit(0)  # cancelling the calls in flight would print a traceback for each
 
 
 def main() -> None:
