@@ -154,7 +154,8 @@ class Composable(Lowerable):
             task, inputs = inputs["task"], {}
         if inputs and not self._takes_inputs:
             raise UsageError(f"'{self.name}' takes one task, not the keywords {', '.join(inputs)}.")
-        check_braces(self.flow.nodes if inputs else (), inputs)
+        if inputs:
+            check_braces(self.flow.nodes, inputs)
         named = {name: as_text(value) for name, value in inputs.items()}
         text = next(reversed(named.values())) if task is None and named else "" if task is None else _text_of(task)
         if task is not None and len(wanted) == 1:

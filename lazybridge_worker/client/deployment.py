@@ -99,7 +99,7 @@ class Deployment:
                 return
 
         async def stores(broker: Broker) -> set[bytes]:
-            with broker.riding_out_faults():
+            async with broker.riding_out_faults():
                 return set(await broker.redis.hgetall(advert_key(batch.flow)))
             return set()
 

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import secrets
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from redis import RedisError
@@ -20,6 +20,7 @@ from lazybridge_worker.settings import redact
 
 BROKER_FAULTS = (RedisError, OSError)
 RETRY_SECONDS = 0.25
+PATIENCE_SECONDS = 10
 MOST_A_PUSH = 500
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Broker:
         try:
             # A repeated pop would lose messages, and a repeated push would double them.
             options: dict[str, Any] = {
-                "socket_timeout": 10,
+                "socket_timeout": None,
                 "socket_connect_timeout": 3,
                 "retry": Retry(NoBackoff(), 0),
                 "protocol": 2,
@@ -55,9 +56,9 @@ class Broker:
 
     async def check(self, clock: Callable[[], Awaitable[float]]) -> None:
         try:
-            await self.emptied_at(clock)
+            await asyncio.wait_for(self.emptied_at(clock), PATIENCE_SECONDS)
         except (*BROKER_FAULTS, TypeError) as error:
-            cause = str(error).rstrip(".")
+            cause = str(error).rstrip(".") or "it does not answer"
             message = f"Cannot use the broker at {self.url}: {cause}. Start it, or correct LAZYBRIDGE_BROKER_URL."
             raise UsageError(redact(message)) from None
 
@@ -68,10 +69,11 @@ class Broker:
             await self.redis.set(key, await clock(), nx=True)
         return float(epoch)
 
-    @contextmanager
-    def riding_out_faults(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def riding_out_faults(self) -> AsyncIterator[None]:
         try:
-            yield
+            async with asyncio.timeout(PATIENCE_SECONDS):  # redis-py's own timeout costs a task for each command
+                yield
             self._reachable = True
         except BROKER_FAULTS as error:
             if self._reachable:
@@ -166,7 +168,7 @@ class Broker:
                         pipeline.lpush(queue, *messages[start : start + MOST_A_PUSH])
                 for compose in broadcasts:
                     pipeline.publish(*compose())
-                with self.riding_out_faults():
+                async with self.riding_out_faults():
                     await pipeline.execute()
         finally:
             self._flusher = None

@@ -87,7 +87,7 @@ class Worker:
             await asyncio.wait(self._running)
         await self.runner.writer.close()
         self._executor.events.flush()
-        with self._broker.riding_out_faults():
+        async with self._broker.riding_out_faults():
             await self._broker.redis.delete(self._bell)
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class Worker:
         self._control.join()
 
     async def inspect(self) -> tuple[float, Mapping[Route, float]]:
-        with self._broker.riding_out_faults():
+        async with self._broker.riding_out_faults():
             emptied_at = await self._broker.emptied_at(lambda: self.runner.writer.transact(lambda tx: tx.now))
             routes, pipeline = dict(self._routes), self._broker.redis.pipeline(transaction=False)
             for queue in routes.values():
@@ -118,7 +118,7 @@ class Worker:
             turn += 1
             most = min(free, MOST_A_FETCH) if self._running else 1  # idle, looking for more would only delay the one
             fetched = None
-            with self._broker.riding_out_faults():
+            async with self._broker.riding_out_faults():
                 fetched = await self._broker.pop([self._bell, *self._in_turn(turn)], most)
             if fetched is None:
                 await asyncio.sleep(RETRY_SECONDS)

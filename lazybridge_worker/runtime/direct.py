@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 import threading
 from collections.abc import Awaitable, Callable
 from time import monotonic, time
@@ -81,8 +80,8 @@ async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: 
         on_text = call.hear if call.scope.setting.streaming else None
         return await _patiently(flow, call, Job(call.key, _conversations, one_of_many, on_text))
 
-    run_id = secrets.token_hex(8)
-    planner = flow.planner(task, seed=run_id, inside=True, observed=True, **setting)
+    run_id, observed = os.urandom(8).hex(), flow.is_observed or "watchers" in setting
+    planner = flow.planner(task, seed=run_id, inside=True, observed=observed, **setting)
     outcome = await drive(planner, perform, planner.feed())
     return Envelope.of(outcome, task, planner.trail.steps, flow.name, run_id)
 
