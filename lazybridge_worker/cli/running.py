@@ -159,13 +159,12 @@ class Sitting:
         self, name: str, limits: Limits, start: Callable[[Mapping[str, Any]], Batch], before: Status | None
     ) -> Batch:
         from lazybridge_worker.client import deployment as deployments
-        from lazybridge_worker.queue.worker import SLOTS
 
         deployment = deployments.current()
         deployment.courier  # noqa: B018 (it starts the broker, or finds it out of reach)
         output = self._output and self._output != "-" and os.path.abspath(self._output)
         command = {"target": str(self._target), "output": output or None, "workers": self._worker_count}
-        slots = max(SLOTS, limits.concurrency)
+        slots = max(deployments.SLOTS, limits.concurrency)
         orders = {"hashes": [self._flow.hash], "slots": slots, "queues": [], "only": [name], "log_level": "WARNING"}
         log = deployment.database.folder / f"batch-{digest(name)[:8]}.log"
         if self._background:

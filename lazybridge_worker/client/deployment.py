@@ -1,4 +1,9 @@
-"""A store with its broker and, if nobody else does the work, a worker inside this process."""
+"""A store with its broker and, if nobody else does the work, a worker inside this process.
+
+Celery and Redis are imported when first needed: reading a batch's status takes neither, and they are slow to import.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import atexit
@@ -8,13 +13,11 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.queue.broker import Broker
-from lazybridge_worker.queue.canvas import Courier
 from lazybridge_worker.queue.embedded import EmbeddedBroker
-from lazybridge_worker.queue.worker import SLOTS, Worker, advert_key
 from lazybridge_worker.runtime.loop import block_on, start
 from lazybridge_worker.runtime.stages import check_engines, check_shareable
 from lazybridge_worker.settings import setting, switch
@@ -22,6 +25,11 @@ from lazybridge_worker.store import workers
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import Row, Transaction
 
+if TYPE_CHECKING:
+    from lazybridge_worker.queue.canvas import Courier
+    from lazybridge_worker.queue.worker import Worker
+
+SLOTS = 1000  # stages that one worker runs at once
 DEFAULT_FOLDER = ".lazybridge"
 ROLL_CALL_SECONDS = 1.0
 
@@ -44,6 +52,9 @@ class Deployment:
         """The first use starts the embedded broker, or raises UsageError if the given one is out of reach."""
         with self._lock:
             if self._courier is None:
+                from lazybridge_worker.queue.broker import Broker
+                from lazybridge_worker.queue.canvas import Courier
+
                 if self.is_embedded:
                     self._embedded = self._embedded or EmbeddedBroker(self.database.folder)
                 broker = Broker(self._embedded.url if self._embedded else self._broker_url or "", self.database.id)
@@ -60,7 +71,11 @@ class Deployment:
     ) -> Worker:
         """Serve these flows from this process, adding to what it serves already. `only` names its batches."""
         with self._lock:
-            worker = self.worker = self.worker or Worker(self.database, self.courier, slots, queues)
+            if self.worker is None:
+                from lazybridge_worker.queue.worker import Worker
+
+                self.worker = Worker(self.database, self.courier, slots, queues)
+            worker = self.worker
             worker.slots, before = max(worker.slots, slots), worker.runner.heartbeat.only
             tended = None if only is None or before is None else before.union(only)
             if tended != before or any(flow.hash not in worker.runner.flows for flow in flows):
@@ -97,13 +112,7 @@ class Deployment:
         with self.database.reading() as tx:
             if self.has_workers(tx, batch):
                 return
-
-        async def stores(broker: Broker) -> set[bytes]:
-            async with broker.riding_out_faults():
-                return set(await broker.redis.hgetall(advert_key(batch.flow)))
-            return set()
-
-        if block_on(stores(self.courier.broker)) - {self.database.id.encode()}:
+        if block_on(self.courier.broker.stores_serving(batch.flow)) - {self.database.id}:
             raise UsageError(
                 "The workers for this pipeline use a different store from this process, so they cannot see its work. "
                 "Give both the same LAZYBRIDGE_STORE_URL."

@@ -7,6 +7,8 @@ from contextlib import closing
 from itertools import islice, starmap
 from typing import Any
 
+import orjson
+
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files import MAX_ROW_BYTES, find_column, prompt_column, read_rows
@@ -20,7 +22,6 @@ from lazybridge_worker.store.sql import Row
 REMEMBERED_READINGS = 5
 
 Source = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
-_as_json = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 class Intake:
@@ -51,11 +52,18 @@ class Intake:
             if not row.keys() <= self.columns.keys():
                 self.columns |= dict.fromkeys(row)
             cells = _as_json(row)
-            if len(cells) > MAX_ROW_BYTES and len(json.dumps(row, ensure_ascii=False, default=str)) > MAX_ROW_BYTES:
+            if len(cells) > MAX_ROW_BYTES:
                 raise UsageError(
                     f"Row {number} is over {MAX_ROW_BYTES // 10**6} MB. Split it, or pass a path to its text."
                 )
             yield digest(*self.reading.of(row)), cells
+
+
+def _as_json(row: Mapping[str, Any]) -> str:
+    try:
+        return orjson.dumps(row, default=str).decode()
+    except TypeError:  # a huge integer or a lone surrogate
+        return json.dumps(row, default=str)
 
 
 def _listed(rows: Any) -> Iterator[Mapping[str, Any]]:

@@ -27,6 +27,11 @@ log = logging.getLogger(__name__)
 Listener = Callable[[Any], object]
 
 
+def advert_key(flow_hash: str) -> str:
+    """Lists the stores of the workers that serve a flow, so that a submitter on another can be told."""
+    return f"lazybridge.stores.{flow_hash}"
+
+
 class Broker:
     """It lives on the shared loop, except `listening`. Its keys start with the store's id, so stores never mix."""
 
@@ -81,6 +86,11 @@ class Broker:
                     "%s Work will be sent again from the store.", redact(f"The broker is out of reach: {error}")
                 )
             self._reachable = False
+
+    async def stores_serving(self, flow_hash: str) -> set[str]:
+        async with self.riding_out_faults():
+            return {store.decode() for store in await self.redis.hgetall(advert_key(flow_hash))}
+        return set()
 
     def push(self, queue: str, message: bytes) -> None:
         self._pushes[queue].append(message)

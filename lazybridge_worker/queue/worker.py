@@ -10,7 +10,7 @@ from celery.exceptions import Ignore, Retry
 
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.queue import messages
-from lazybridge_worker.queue.broker import RETRY_SECONDS
+from lazybridge_worker.queue.broker import RETRY_SECONDS, advert_key
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
 from lazybridge_worker.queue.pool import Control, Executor, wait_for
 from lazybridge_worker.runtime.faults import Postponed
@@ -20,17 +20,11 @@ from lazybridge_worker.runtime.runner import Handoff, Runner
 from lazybridge_worker.settings import redactor
 from lazybridge_worker.store.database import Database
 
-SLOTS = 1000
 MOST_A_FETCH = 200  # so that one worker does not take a whole burst from the others
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 ADVERT_SECONDS = 10
 
 log = logging.getLogger(__name__)
-
-
-def advert_key(flow_hash: str) -> str:
-    """Lists the stores of the workers that serve a flow, so that a submitter on another can be told."""
-    return f"lazybridge.stores.{flow_hash}"
 
 
 class Worker:

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator
-from hashlib import blake2b
+from hashlib import sha256
 
 NUMBER_REPEATS = """
     INSERT INTO repeats
@@ -23,12 +23,12 @@ class Spool:
     def __init__(self, rows: Iterable[tuple[str, str]]) -> None:
         self._file = sqlite3.connect("", check_same_thread=False)  # private, on disk, gone with the process
         self._file.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
+            "PRAGMA page_size = 65536; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
             "CREATE TABLE contents (position INTEGER PRIMARY KEY, content);"
             "CREATE TABLE cells (position INTEGER PRIMARY KEY, cells);"
             "CREATE TABLE repeats (position INTEGER PRIMARY KEY, repeat)"
         )
-        self.total, whole, self._numbered = 0, blake2b(digest_size=12), False
+        self.total, whole, self._numbered = 0, sha256(), False
         for chunk in _chunked(rows):
             contents, cells = zip(*chunk, strict=True)
             self._file.executemany("INSERT INTO contents VALUES (?, ?)", enumerate(contents, self.total))
