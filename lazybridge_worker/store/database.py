@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, String, column, create_engine, event, inspect, make_url, select, table
+from sqlalchemy import URL, Connection, String, column, create_engine, event, inspect, make_url, select, table
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from lazybridge_worker.errors import StoreUnavailable, UsageError
@@ -18,7 +18,7 @@ from lazybridge_worker.store.tables import identities
 
 REVISION = "0001"
 VERSION_TABLE = "lazybridge_version"
-SQLITE_SETTINGS = ("journal_mode = WAL", "synchronous = FULL", "cache_size = -3000", "wal_autocheckpoint = 4000")
+SQLITE_SETTINGS = ("synchronous = FULL", "cache_size = -3000", "wal_autocheckpoint = 4000")
 POSTGRES_SETTINGS = {
     "synchronous_commit": "on",
     "idle_in_transaction_session_timeout": "5s",  # a frozen process must lose its locks before its lease ends
@@ -45,8 +45,7 @@ class Database:
             else:
                 self.engine = create_engine(url, connect_args=POSTGRES_TIMEOUTS | dict(url.query), max_overflow=20)
             event.listen(self.engine, "connect", self._configure)
-            with self._turn():
-                self.id = self._open()
+            self.id = self._open()
             if not self.path:
                 self.folder = Path(tempfile.gettempdir(), f"lazybridge-{os.getuid()}-{self.id}")
                 _make_private(self.folder)
@@ -62,6 +61,9 @@ class Database:
 
     def _configure(self, connection: Any, _: object) -> None:
         if self.path:
+            if connection.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
+                with self._turn():  # two that change it at once are refused, whatever their timeout
+                    connection.execute("PRAGMA journal_mode = WAL")
             for setting in SQLITE_SETTINGS:
                 connection.execute(f"PRAGMA {setting}")
         else:
@@ -69,24 +71,23 @@ class Database:
             connection.commit()
 
     def _open(self) -> str:
-        with self.engine.begin() as connection:
-            if self.path:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            else:
-                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '1min'")
-                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock(hashtext('{VERSION_TABLE}'))")
-            version = select(column("version_num", String)).select_from(table(VERSION_TABLE))
-            found = (inspect(connection).has_table(VERSION_TABLE) and connection.scalar(version)) or ""
-            if found > REVISION:
-                raise UsageError(
-                    f"This store has format {found}, from a newer release; this one knows up to {REVISION}. "
-                    "Upgrade lazybridge-worker."
-                )
-            if found != REVISION:
-                from lazybridge_worker.store.migrations import upgrade  # Alembic is slow to import
-
-                upgrade(connection, VERSION_TABLE)
+        with self.engine.connect() as connection:
+            if _revision(connection) != REVISION:  # the usual case takes no lock, so it waits for no busy worker
+                connection.rollback()
+                with self._turn(), connection.begin():
+                    self._migrate(connection)
             return str(connection.scalar(select(identities.c.id)))
+
+    def _migrate(self, connection: Connection) -> None:
+        from lazybridge_worker.store.migrations import upgrade  # Alembic is slow to import
+
+        if self.path:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '1min'")
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock(hashtext('{VERSION_TABLE}'))")
+        if _revision(connection) != REVISION:
+            upgrade(connection, VERSION_TABLE)
 
     def _turn(self) -> AbstractContextManager[None]:
         """SQLite's writers poll for its lock and can starve. On a file lock they queue, and wake at once."""
@@ -128,6 +129,17 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+
+def _revision(connection: Connection) -> str:
+    version = select(column("version_num", String)).select_from(table(VERSION_TABLE))
+    found = (inspect(connection).has_table(VERSION_TABLE) and connection.scalar(version)) or ""
+    if found > REVISION:
+        raise UsageError(
+            f"This store has format {found}, from a newer release; this one knows up to {REVISION}. "
+            "Upgrade lazybridge-worker."
+        )
+    return found
 
 
 def _parse(address: str) -> URL:

@@ -15,7 +15,7 @@ parser = argparse.ArgumentParser(
 )
 parser.add_argument("names", nargs="*", help="which of those below to run; by default the first five")
 parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many")
-parser.add_argument("--prompts", type=int, default=4000, help="for the runs side by side")
+parser.add_argument("--prompts", type=int, default=2000, help="for the runs side by side")
 parser.add_argument("--rows", type=int, default=1_000_000, help="for scale")
 parser.add_argument("--length", type=int, default=1000, help="of a prompt, for scale")
 parser.add_argument("--only", nargs="*", help="just these contenders or corners")
