@@ -16,7 +16,7 @@ import uvloop
 from lazybridge_worker.errors import UsageError
 
 T = TypeVar("T")
-YOUNG_OBJECTS = 20_000  # between collections. At Python's 700, collecting takes a third of a busy worker's time.
+YOUNG_OBJECTS = 20_000  # between collections. At Python's 700, a busy worker scans its calls again and again.
 
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()

@@ -66,9 +66,10 @@ def trivial(options):
 
 
 def one_process(options):
-    """The same on one worker process, against plain Celery."""
+    """The same on one worker process, against plain Celery; and model calls on one, for their memory."""
     workload = Workload("trivial", options.prompts, processes=1)
     print_rates("Trivial stages, one process", medians(["ours", "plain_celery"], workload, options))
+    print_rates("Model calls, one process", medians(["ours"], replace(workload, kind="model"), options))
 
 
 def model(options):
