@@ -391,9 +391,10 @@ def test_the_async_forms():
     async def use():
         run, batch = await agent.asubmit("a"), await agent.abatch(["b", "c"])
         texts = [(await run.aresult(30)).text(), *[result.text() async for result in batch.aresults()]]
-        return texts, (await batch.finished(30)).done
+        events = [event.type async for event in run.astream()]
+        return texts, events[-1], (await batch.finished(30)).done
 
-    assert asyncio.run(use()) == (["A", "B", "C"], 2)
+    assert asyncio.run(use()) == (["A", "B", "C"], "run_completed", 2)
 
 
 @pytest.mark.parametrize(
