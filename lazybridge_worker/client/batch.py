@@ -21,6 +21,7 @@ from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime.rows import spec_of
 from lazybridge_worker.store import batches, tickets
+from lazybridge_worker.store.sql import Row
 from lazybridge_worker.store.tables import BatchState, TicketState
 
 PAGE_POLL_SECONDS = 0.1
@@ -36,7 +37,7 @@ class Batch(Handle):
     progress: bool | None = None  # whether waiting shows a bar; by default it does on a terminal or in a notebook
 
     def as_started(self) -> Started:
-        batch = self._pages().batch
+        batch = self._stored()
         spec = spec_of(batch.spec)
         return Started(Limits.of(batch), spec.get("input"), spec.get("command") or {})
 
@@ -54,13 +55,13 @@ class Batch(Handle):
 
     def results(self) -> Iterator[Envelope]:
         """One for each row, in input order, each as soon as it is ready. Raises BatchPaused if the batch pauses."""
-        pages = self._pages()
+        pages = Pages(self._database, self._stored())
         with self._showing_progress():
             while pages.position < pages.batch.total:
                 yield from self._until(lambda: self._next(pages), None, PAGE_POLL_SECONDS)
 
     async def aresults(self) -> AsyncIterator[Envelope]:
-        pages = self._pages()
+        pages = Pages(self._database, self._stored())
         with self._showing_progress():
             while pages.position < pages.batch.total:
                 for envelope in await self._auntil(lambda: self._next(pages), None, PAGE_POLL_SECONDS):
@@ -68,11 +69,11 @@ class Batch(Handle):
 
     def records(self) -> Iterator[dict[str, Any]]:
         """One for each row as it stands now, as `export` writes them."""
-        return read_records(self._database, self._pages().batch)
+        return read_records(self._database, self._stored())
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the results so far. The extension picks the format."""
-        batch = self._pages().batch
+        batch = self._stored()
         check_output(path, spec_of(batch.spec).get("input"))
         if batch.loaded < batch.total:
             raise UsageError(f"Only {batch.loaded:,} of the {batch.total:,} rows of '{self.name}' are stored so far.")
@@ -90,9 +91,9 @@ class Batch(Handle):
             raise UsageError(f"Resuming needs the pipeline. Call pipeline.resume({self.name!r}).")
         return resume_batch(self._flow, self.name, limits, self._provides_worker)
 
-    def _pages(self) -> Pages:
+    def _stored(self) -> Row:
         with self._database.reading() as tx:
-            return Pages(self._database, self._batch(tx))
+            return self._batch(tx)
 
     def _next(self, pages: Pages) -> list[Envelope] | None:
         page = pages.read(only_finished=pages.batch.state != BatchState.CANCELLED)

@@ -113,7 +113,7 @@ class Launch:
 
     def stored_rows(self, limits: Limits, command: Mapping[str, Any] | None) -> Row:
         def begin(tx: Transaction) -> Row:
-            batch = next(iter(batches.lock(tx, [batches.named(tx, self._name).id])))
+            batch = batches.lock_named(tx, self._name)
             if batch.loaded < batch.total:
                 raise UsageError(
                     f"Only {batch.loaded:,} rows of '{self._name}' were stored. Run it again from its input."

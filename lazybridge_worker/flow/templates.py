@@ -50,20 +50,20 @@ class Frame(Node):
         """`braced` is whatever its prompts have in braces that is not a key."""
         super().__init__(body, shape=list(inputs))
         self.body, self.inputs = body, tuple(inputs)
-        self.required, self.braced = self.required_inputs, {text.lower() for text in braced}
+        self.braced = {text.lower() for text in braced}
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         inputs = scope.setting.inputs if given.origin == ROW else {}
-        if not all(name in inputs for name in self.required):
+        if not all(name in inputs for name in self.required_inputs):
             inputs = self._inputs_in(given.text)
-        if missing := [name for name in self.required if name not in inputs]:
+        if missing := [name for name in self.required_inputs if name not in inputs]:
             message = f"The pipeline needs {', '.join(missing)}. Hand it a JSON object with those keys."
             return Outcome.failed("MissingInput", message, scope.label)
         return (yield from self.body.plan(scope.having(frame=scope.label, start=given, inputs=inputs), given))
 
     def _inputs_in(self, text: str) -> dict[str, str]:
-        if len(self.required) == 1:
-            return {self.required[0]: text}
+        if len(self.required_inputs) == 1:
+            return {self.required_inputs[0]: text}
         with suppress(ValueError, AttributeError):
             return {name: as_text(value) for name, value in json.loads(text).items()}
         return {}

@@ -99,7 +99,7 @@ class Runner:
         self._stopping = False
 
     def prefer(self, flow: Flow, batch_id: int) -> None:
-        """Equal hashes can still differ in what is not hashed, such as a port. A batch keeps its caller's own flow."""
+        """Equal hashes can still differ in what is not hashed, such as a key. A batch keeps its caller's own flow."""
         if self.flows.get(flow.hash, flow) is flow:
             self._own_flows.pop(batch_id, None)
         else:

@@ -62,13 +62,17 @@ def lock(tx: Transaction, ids: Iterable[int]) -> list[Row]:
     return tx.rows(_LOCK, ids=list(ids))
 
 
+def lock_named(tx: Transaction, name: str) -> Row:
+    return tx.row(_LOCK_BY_NAME, name=name)
+
+
 def lock_or_create(tx: Transaction, name: str, **columns: Any) -> Row:
     """A new batch has load 0: no rows yet."""
     counters = ("load", "total", "loaded", "reuse_below", "spent", "dearest", "paid_calls", "finished")
     blank = {**dict.fromkeys(counters, 0), "digest": "", "flow": "", "reason": '""', "watched": False}
     times = {"started_at": tx.now, "updated_at": tx.now}
     tx.insert(batches, [{"name": name, "state": BatchState.ACTIVE, **blank, **times, **columns}], on="name")
-    return tx.row(_LOCK_BY_NAME, name=name)
+    return lock_named(tx, name)
 
 
 def change(tx: Transaction, *changes: dict[str, Any]) -> None:
