@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.tool_loop import Toolbox
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.runtime.loop import hop, spawn
+from lazybridge_worker.runtime.loop import await_on_shared_loop, spawn
 from lazybridge_worker.runtime.stages import Action
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class _Connection:
         self._users = self._uses = 0
 
     async def use(self, work: Callable[[Any], Awaitable[T]]) -> T:
-        return await hop(self._use(work))
+        return await await_on_shared_loop(self._use(work))
 
     async def _use(self, work: Callable[[Any], Awaitable[T]]) -> T:
         from mcp import ConnectionClosedError

@@ -1,16 +1,25 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import faulthandler
 import gc
 import sys
 
 from dotenv import load_dotenv
 
 from lazybridge_worker.errors import LazyBridgeError
-from lazybridge_worker.runtime.loop import collect_less_often
+
+STDERR = 2
+YOUNG_OBJECTS = 20_000  # between collections. At Python's 700, a busy worker scans its calls again and again.
+
+
+def set_up_process() -> None:
+    """For our own commands alone: a program that imports the package keeps its own settings."""
+    gc.set_threshold(YOUNG_OBJECTS)
+    faulthandler.enable(STDERR)
 
 
 def main() -> None:
-    collect_less_often()
+    set_up_process()
     from lazybridge_worker.cli.commands import app
     from lazybridge_worker.cli.terminal import Exit, one_line, say
 

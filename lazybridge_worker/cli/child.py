@@ -10,13 +10,13 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from lazybridge_worker.cli import set_up_process
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import start_logging
 from lazybridge_worker.errors import LazyBridgeError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.runtime.loop import collect_less_often
-from lazybridge_worker.runtime.stages import engines_of
+from lazybridge_worker.runtime.stages import PROGRAM_SETTING, engines_of
 
 REPLACE_ME = 75
 
@@ -77,7 +77,8 @@ def monitor(parent: Parent) -> int:
 def main(descriptor: str, role: str, *targets: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    collect_less_often()
+    set_up_process()
+    os.environ.pop(PROGRAM_SETTING, None)  # a program that a stage starts is another program
     parent = Parent(int(descriptor))
     try:
         return work(parent, [Target.parse(target) for target in targets]) if role == "worker" else monitor(parent)

@@ -14,7 +14,7 @@ from lazybridge_worker.queue.broker import RETRY_SECONDS, advert_key
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
 from lazybridge_worker.queue.pool import Control, Executor, wait_for
 from lazybridge_worker.runtime.faults import Postponed
-from lazybridge_worker.runtime.loop import cancel, collect_less_often, shared_loop, spawn
+from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
 from lazybridge_worker.runtime.reconciler import Reconciler, Route
 from lazybridge_worker.runtime.runner import Handoff, Runner
 from lazybridge_worker.settings import redactor
@@ -34,7 +34,6 @@ class Worker:
         """With no `queues`, it takes all those that its flows name."""
         self.slots, self._courier, self._broker, self._queues = slots, courier, courier.broker, queues
         self.runner = Runner(database, courier)
-        collect_less_often()
         self.name = f"lazybridge.{self.runner.heartbeat.worker}"
         self.asked_to_stop = asyncio.Event()
         self._executor = Executor(courier, self.name, self._stage)

@@ -10,7 +10,7 @@ from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.runtime.blame import place_of
 from lazybridge_worker.runtime.job import Job, current_job
-from lazybridge_worker.runtime.loop import hop, on_shared_loop, shared_loop
+from lazybridge_worker.runtime.loop import await_on_shared_loop, on_shared_loop, shared_loop
 from lazybridge_worker.runtime.pacing import Gate
 from lazybridge_worker.runtime.stages import ModelCall, Work
 from lazybridge_worker.settings import redact
@@ -33,7 +33,7 @@ async def attempt(
     for gate in gates:
         if isinstance(stage, ModelCall) and not gate.is_open():
             estimate = estimate or stage.input_tokens(prompt) + int(gate.output_tokens)
-            await hop(_take_turn(gate, estimate, wait))
+            await await_on_shared_loop(_take_turn(gate, estimate, wait))
     try:
         outcome = await _perform(stage, prompt, job, seconds_left)
     except RateLimited as fault:

@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import gc
 import os
 import sys
 import threading
@@ -16,7 +15,6 @@ import uvloop
 from lazybridge_worker.errors import UsageError
 
 T = TypeVar("T")
-YOUNG_OBJECTS = 20_000  # between collections. At Python's 700, a busy worker scans its calls again and again.
 
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
@@ -30,11 +28,6 @@ def shared_loop() -> asyncio.AbstractEventLoop:
             _loop = uvloop.new_event_loop()
             threading.Thread(target=_loop.run_forever, name="lazybridge-loop", daemon=True).start()
         return _loop
-
-
-def collect_less_often() -> None:
-    if 0 < gc.get_threshold()[0] < YOUNG_OBJECTS:
-        gc.set_threshold(YOUNG_OBJECTS)
 
 
 def on_shared_loop() -> bool:
@@ -73,7 +66,7 @@ def block_on(work: Coroutine[Any, Any, T]) -> T:
         future.cancel()
 
 
-async def hop(work: Coroutine[Any, Any, T]) -> T:
+async def await_on_shared_loop(work: Coroutine[Any, Any, T]) -> T:
     """Await work that must run on the shared loop, from whichever loop the caller is on."""
     return await (work if on_shared_loop() else asyncio.wrap_future(start(work)))
 

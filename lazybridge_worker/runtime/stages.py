@@ -13,11 +13,11 @@ from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.models.base import Engine, Exchange, Request, ToolResult, ToolSpec
 from lazybridge_worker.runtime.job import Job
-from lazybridge_worker.runtime.loop import hop
+from lazybridge_worker.runtime.loop import await_on_shared_loop
 
 CHARACTERS_PER_TOKEN = 4
 PROGRAM_SETTING = "LAZYBRIDGE_PROGRAM"  # a command passes it to its own worker processes
-THIS_PROGRAM = os.environ.pop(PROGRAM_SETTING, "") or secrets.token_hex(8)  # the place of what is kept in memory
+THIS_PROGRAM = os.environ.get(PROGRAM_SETTING) or secrets.token_hex(8)  # the place of what is kept in memory
 
 _limits: WeakKeyDictionary[Flow, dict[Engine, tuple[float | None, float | None]]] = WeakKeyDictionary()
 
@@ -85,7 +85,7 @@ class ModelCall(Work):
                 job.streamed += len(text)
 
         engine = self.engine
-        reply = await hop(engine.complete(self.request(prompt), on_text if job.on_text else None))
+        reply = await await_on_shared_loop(engine.complete(self.request(prompt), on_text if job.on_text else None))
         outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, engine.model, engine.provider)
         if reply.said is not None:
             outcome.data = {"said": reply.said, "calls": [list(call) for call in reply.tool_calls]}
