@@ -104,6 +104,9 @@ class Stage(Node):
         if error := outcome.error:
             error = error._replace(stage=error.stage or link.label, redo=(*error.redo, call.key))
             outcome = replace(outcome, error=error)
+        if outcome.detours:  # a tool loop's, which ran as one stage
+            scope.trail.went_past(*outcome.detours)
+            outcome = replace(outcome, detours=())
         scope.trail.calls.append(outcome)
         scope.trail.seconds += outcome.seconds
         if watched:

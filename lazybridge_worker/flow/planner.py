@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lazybridge_worker.flow.node import Call, Fork, Planning
@@ -85,6 +85,8 @@ class Planner:
         join = lane.join
         if join is None:
             self.result = self.trail.totalled(outcome, (0, 0.0))
+            if self.trail.detours:
+                self.result = replace(self.result, detours=self.trail.detours)
             return
         join.outcomes[lane.place] = outcome
         join.missing -= 1

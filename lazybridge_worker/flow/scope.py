@@ -21,6 +21,7 @@ class Trail:
     calls: list[Outcome] = field(default_factory=list)
     steps: dict[str, Outcome] = field(default_factory=dict)  # the latest result under each label
     rejections: list[str] = field(default_factory=list)  # a label for each draft that its judge turned down
+    detours: tuple[str, ...] = ()  # a label for each kind of fault that the lane went past
     unsaved_turns: tuple[tuple[object, str, list[str]], ...] = ()  # history that a row hides from the other rows
 
     def lineage(self) -> Iterator[Trail]:
@@ -38,6 +39,11 @@ class Trail:
         self.steps |= branch.steps
         self.rejections += branch.rejections
         self.unsaved_turns += branch.unsaved_turns
+        if branch.detours:
+            self.went_past(*branch.detours)
+
+    def went_past(self, *detours: str) -> None:
+        self.detours = tuple(dict.fromkeys((*self.detours, *detours)))
 
     def mark(self) -> tuple[int, float]:
         return len(self.calls), self.seconds

@@ -212,6 +212,8 @@ class Graph(Node):
                 target = choice.text if choice.text in self.places else ""
             if outcome.error and not target:
                 break
+            if outcome.error:
+                scope.trail.went_past(f"step {move.name} failed")
             handed = Outcome(str(outcome.error)) if outcome.error else outcome
             prompt = prompt.after(handed, move.node.reads_context)
             following = target or move.after or rejoin

@@ -86,6 +86,7 @@ class _Use(Node):
         outcome = yield from self._run(scope.having(inputs={}), given.text)
         scope.trail.steps.clear()  # or the tool's next call would take them for its own
         if outcome.error:
+            scope.trail.went_past(f"tool {self.name} failed" if self.tool else "unknown tool")
             scope.emit("tool_error", self.name, tool=self.name, error=str(outcome.error))
         else:
             scope.emit("tool_result", self.name, tool=self.name, output=outcome.text)

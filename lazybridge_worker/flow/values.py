@@ -87,6 +87,7 @@ class Outcome:
     data: Any = None  # JSON for the node that asked: a reply's tool calls, a team's rounds
     key: str = ""  # the checkpoint that holds this text, if one does
     guessed: bool = False  # stands in for a call that a dry run does not make
+    detours: tuple[str, ...] = ()  # of a whole run or tool loop: the faults that it went past, as "tool lookup failed"
 
     @staticmethod
     def failed(kind: str, message: str, stage: str = "", redo: Iterable[str] = (), text: str = "") -> Outcome:
@@ -104,6 +105,8 @@ class Outcome:
             packed["model"], packed["provider"] = self.model, self.provider
         if self.data is not None:
             packed["data"] = self.data
+        if self.detours:
+            packed["detours"] = self.detours
         return packed
 
     @staticmethod
@@ -113,4 +116,6 @@ class Outcome:
             outcome.error = Failure.unpack(outcome.error)
         if outcome.usage is not FREE:
             outcome.usage = Usage(*outcome.usage)
+        if outcome.detours:
+            outcome.detours = tuple(outcome.detours)
         return outcome

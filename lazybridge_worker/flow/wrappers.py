@@ -6,7 +6,7 @@ from dataclasses import replace
 from lazybridge_worker.flow.events import Watcher
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
-from lazybridge_worker.flow.shapes import announced
+from lazybridge_worker.flow.shapes import Named, announced
 from lazybridge_worker.flow.templates import joined, whole_task
 from lazybridge_worker.flow.values import Outcome, Prompt
 
@@ -104,7 +104,7 @@ def _like(original: Outcome, changed: Outcome) -> Outcome:
 
 
 class Fallback(Node):
-    def __init__(self, body: Node, other: Node) -> None:
+    def __init__(self, body: Node, other: Named) -> None:
         super().__init__(body, other)
         self.body, self.other = body, other
 
@@ -116,6 +116,7 @@ class Fallback(Node):
         second = yield from self.other.plan(scope.aside("fallback"), replace(given, context=context))
         if second.error:
             return replace(second, error=second.error._replace(redo=first.error.redo + second.error.redo))
+        scope.trail.went_past(f"fallback {self.other.name}")
         return second
 
     def labels(self) -> list[str]:
