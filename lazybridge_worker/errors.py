@@ -1,5 +1,10 @@
 """Every exception that the package raises on purpose."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lazybridge_worker.flow.values import Usage
+
 
 class LazyBridgeError(Exception):
     """The base of them all."""
@@ -30,23 +35,37 @@ class RunFailed(LazyBridgeError):
 
 
 class StageError(LazyBridgeError):
-    """Fails one stage of one row, with `kind` as the error's type."""
+    """Fails one stage of one row, with `kind` as the error's type. Its subclasses leave the blame open.
 
-    def __init__(self, kind: str, message: str) -> None:
+    `usage` is what the failed reply cost, where the server said so.
+    """
+
+    def __init__(self, kind: str, message: str, *, usage: "Usage | None" = None) -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.usage = kind, usage
 
 
 class PassingFault(StageError):
-    """The provider may well answer the same request later: a 5xx, a timeout, a cut connection."""
+    """The provider may well answer the same request later: a 5xx, a timeout, a cut connection.
 
-    def __init__(self, kind: str, message: str, retry_after_seconds: float | None = None) -> None:
-        super().__init__(kind, message)
-        self.retry_after_seconds = retry_after_seconds
+    `may_be_billed` says that the model may have done the work, at a cost that nobody stated.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        message: str,
+        retry_after_seconds: float | None = None,
+        *,
+        may_be_billed: bool = False,
+        usage: "Usage | None" = None,
+    ) -> None:
+        super().__init__(kind, message, usage=usage)
+        self.retry_after_seconds, self.may_be_billed = retry_after_seconds, may_be_billed
 
 
 class RateLimited(PassingFault):
-    """A 429. `rpm` and `tpm` are the provider's limits, where its headers state them."""
+    """A 429. `rpm` and `tpm` are what the server's headers give as its limits: hints, which may be wrong."""
 
     def __init__(
         self, message: str, retry_after_seconds: float | None = None, rpm: float | None = None, tpm: float | None = None
@@ -55,8 +74,26 @@ class RateLimited(PassingFault):
         self.rpm, self.tpm = rpm, tpm
 
 
-class AccountFault(StageError):
-    """No row can succeed until a person acts: a revoked key, an empty account, an unknown model."""
+class Refusal(StageError):
+    """The server refused, and did not say whether for this row or for all. How other rows fare decides.
+
+    Refusals of one kind have the same `likeness`, whatever the row. By default it is `kind`.
+    """
+
+    def __init__(self, kind: str, message: str, *, likeness: str = "") -> None:
+        super().__init__(kind, message)
+        self.likeness = likeness or kind
+
+
+class AccountFault(Refusal):
+    """A refusal that looks like one for a person to put right: a revoked key, an empty account, an unknown model.
+
+    It is `certain` only if nothing in a row could have caused it.
+    """
+
+    def __init__(self, kind: str, message: str, *, likeness: str = "", certain: bool = False) -> None:
+        super().__init__(kind, message, likeness=likeness)
+        self.certain = certain
 
 
 class StoreUnavailable(LazyBridgeError):

@@ -57,6 +57,7 @@ class Engine(ABC):
     model: str
     provider: str
     system: str = ""
+    max_tokens: int | None = None  # the most that one reply may hold, if that is known
     max_turns: int = 20
     max_parallel_tools: int = 8
     max_retries: int | None = None  # None leaves it to the way in: a few for a direct call, many for a durable run

@@ -50,7 +50,9 @@ class Chat(Dialect):
         choice = reply["choices"][0]
         reason = (choice.get("finish_reason") or "").partition(":")[0]  # Gemini adds which filter it was
         if reason in BROKEN_OFF:
-            raise PassingFault("InternalServerError", f"The provider broke off its reply ({reason}).")
+            raise PassingFault(
+                "InternalServerError", f"The provider broke off its reply ({reason}).", may_be_billed=True
+            )
         message = choice.get("message") or {} if reason in STOPS else choice["message"]
         text = _text(message)
         # Some local servers give a call no id, and its result needs one.
@@ -61,7 +63,7 @@ class Chat(Dialect):
             said = {"role": "assistant", "content": text, "tool_calls": calls, **reasoning}
         return Turn(
             text,
-            _tokens(reply.get("usage") or {}),
+            self.tokens(reply),
             [
                 ToolCall(call["id"], call["function"]["name"], call["function"].get("arguments") or "{}")
                 for call in calls
@@ -69,6 +71,9 @@ class Chat(Dialect):
             said,
             "filtered" if message.get("refusal") else STOPS.get(reason),
         )
+
+    def tokens(self, reply: Json) -> Tokens | None:
+        return _tokens(reply.get("usage") or {})
 
     def text_in(self, event: Json) -> str | None:
         return _text(event["choices"][0].get("delta") or {}) if event.get("choices") else None

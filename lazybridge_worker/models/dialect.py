@@ -57,6 +57,10 @@ class Dialect(ABC):
     def read(self, reply: Json) -> Turn: ...
 
     @abstractmethod
+    def tokens(self, reply: Json) -> Tokens | None:
+        """What a reply, even a failed one, says that it is billed for."""
+
+    @abstractmethod
     def text_in(self, event: Json) -> str | None:
         """The text that one event of a stream adds to the answer."""
 

@@ -3,11 +3,11 @@
 import asyncio
 import math
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from lazybridge_worker import codec
-from lazybridge_worker.errors import AccountFault, PassingFault, UsageError
+from lazybridge_worker.errors import AccountFault, PassingFault, Refusal, UsageError
 from lazybridge_worker.flow.values import Failure, Usage
 from lazybridge_worker.models import faults
 from lazybridge_worker.models.base import Engine, Reply, Request
@@ -141,11 +141,12 @@ class LLMEngine(Engine):
 
     async def complete(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
         if request.web_search and not self.searches_web:
-            raise AccountFault("UnsupportedSetting", f"{self.model} has no hosted web search. Give it a search tool.")
+            message = f"{self.model} has no hosted web search. Give it a search tool."
+            raise AccountFault("UnsupportedSetting", message, certain=True)
         try:
             address = self._address or self._read_settings()
         except UsageError as error:
-            raise AccountFault("UsageError", str(error)) from None
+            raise AccountFault("UsageError", str(error), certain=True) from None
         client = client_for(self._dialect, address)
         body = self._dialect.body(self, request, streamed=on_text is not None)
         try:
@@ -156,8 +157,8 @@ class LLMEngine(Engine):
                     whole = await self._stream(client, body, address, on_text)
         except TimeoutError:
             message = f"{self.model} did not finish in {self.request_timeout} s. If it is slow, raise request_timeout=."
-            raise PassingFault("TimeoutError", message) from None
-        except AccountFault:
+            raise PassingFault("TimeoutError", message, may_be_billed=True) from None
+        except Refusal:
             self._address = None  # the person who fixes it may do so in this process
             raise
         return _reading(address, lambda: self._reply(self._dialect.read(whole)))
@@ -185,12 +186,20 @@ class LLMEngine(Engine):
         if not isinstance(reply, dict):
             raise faults.unreadable(address)
         if reply.get("error") or reply.get("type") == "error":
-            raise faults.from_reply(reply, self.model, address)
+            fault = faults.from_reply(reply, self.model, address)
+            with suppress(*MISSHAPEN):
+                if tokens := self._dialect.tokens(reply):
+                    fault.usage = self._usage(tokens)
+            raise fault
         return reply
 
+    def _usage(self, tokens: Tokens | None) -> Usage:
+        if tokens is None:
+            return Usage(0, 0, None, 1)
+        return Usage(tokens.input_tokens, tokens.output_tokens, self._price.cost(tokens), 1)
+
     def _reply(self, turn: Turn) -> Reply:
-        tokens = turn.tokens or Tokens(0, 0)
-        usage = Usage(tokens.input_tokens, tokens.output_tokens, self._price.cost(tokens) if turn.tokens else None, 1)
+        usage = self._usage(turn.tokens)
         if turn.stop:  # its tool calls may be half written, so none is run
             return Reply(turn.text, usage, error=None if self.allow_truncated else FAILURES[turn.stop])
         return Reply(turn.text, usage, tuple(turn.tool_calls), turn.said)

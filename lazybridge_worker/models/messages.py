@@ -79,11 +79,14 @@ class Messages(Dialect):
         ]
         return Turn(
             "".join(block["text"] for block in blocks if block["type"] == "text"),
-            _tokens(reply["usage"]) if reply.get("usage") else None,
+            self.tokens(reply),
             calls,
             blocks if calls or reason == "pause_turn" else None,
             STOPS.get(reason),
         )
+
+    def tokens(self, reply: Json) -> Tokens | None:
+        return _tokens(reply["usage"]) if reply.get("usage") else None
 
     def text_in(self, event: Json) -> str | None:
         return event["delta"].get("text") if event["type"] == "content_block_delta" else None

@@ -55,6 +55,7 @@ BY_NAME["gemini"] = BY_NAME["google"]
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    provider: str
     url: SplitResult = field(repr=False)
     key: str = field(repr=False)
     key_source: str  # where the user would change the key
@@ -115,26 +116,26 @@ def serves(vendor: Provider, url: SplitResult) -> bool:
 def find_address(provider: Provider, base_url: SplitResult | None, api_key: str | None) -> Address:
     url = find_url(provider, base_url)
     if api_key:
-        return _address(url, api_key, "api_key=")
+        return _address(provider, url, api_key, "api_key=")
     for vendor in (provider, *VENDORS):
         if not serves(vendor, url):
             continue
         for name in vendor.key_settings:
             if key := setting(name):
-                return _address(url, key, name)
+                return _address(provider, url, key, name)
         if not base_url or _same_origin(url, vendor.url):
             raise UsageError(
                 f"{' or '.join(vendor.key_settings)} is not set. "
                 "Set it in the environment or in .env, or give api_key= to the LLMEngine."
             )
-    return Address(url, NO_KEY, "api_key=")
+    return Address(provider.name, url, NO_KEY, "api_key=")
 
 
-def _address(url: SplitResult, key: str, source: str) -> Address:
+def _address(provider: Provider, url: SplitResult, key: str, source: str) -> Address:
     keep_secret(key)
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"The key in {source} holds a line break or a character outside ASCII. Copy it again.")
-    return Address(url, key, source)
+    return Address(provider.name, url, key, source)
 
 
 def _same_origin(url: SplitResult, other: str | None) -> bool:

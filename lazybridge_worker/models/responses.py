@@ -63,11 +63,14 @@ class Responses(Dialect):
         ]
         return Turn(
             "".join(part.get("text") or part.get("refusal") or "" for part in parts),
-            _tokens(reply["usage"], items) if reply.get("usage") else None,
+            self.tokens(reply),
             calls,
             items if calls else None,
             _stop(reply, parts),
         )
+
+    def tokens(self, reply: Json) -> Tokens | None:
+        return _tokens(reply["usage"], reply.get("output") or []) if reply.get("usage") else None
 
     def text_in(self, event: Json) -> str | None:
         return event["delta"] if event["type"] in ("response.output_text.delta", "response.refusal.delta") else None

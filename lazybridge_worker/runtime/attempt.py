@@ -65,6 +65,8 @@ async def _perform(stage: Work, prompt: Prompt, job: Job, seconds_left: float | 
         if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
             raise
         outcome = Outcome(error=failure_from(error))
+        if isinstance(error, StageError) and error.usage:
+            outcome.usage = error.usage
     current_job.reset(token)
     outcome.seconds, outcome.key = round(monotonic() - began, 4), job.key
     return outcome

@@ -193,13 +193,13 @@ def test_a_request_over_the_rate_is_told_when_to_return(run, provider):
 def test_cut_connections_and_half_written_replies_are_passing_faults(run, provider, model, on_text):
     provider.configure(cut_rate=1)
     for _ in range(8):
-        with pytest.raises(PassingFault):
+        with pytest.raises(PassingFault, check=lambda fault: fault.may_be_billed):
             run(LLMEngine(model).complete(Request("x"), on_text))
     assert (provider.stats()["calls"], provider.stats()["repeated"]) == (8, 7)
 
 
 def test_a_slow_reply_times_out(run, model, on_text):
-    with pytest.raises(PassingFault, match="raise request_timeout"):
+    with pytest.raises(PassingFault, match="raise request_timeout", check=lambda fault: fault.may_be_billed):
         run(LLMEngine(model, request_timeout=0.05).complete(Request("[[slow:60]]"), on_text))
 
 

@@ -9,7 +9,7 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError
+from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal, StageError
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Exchange, Request, ToolResult, ToolSpec
 from lazybridge_worker.models.clients import close_clients
@@ -80,7 +80,22 @@ def error(message, **fields):
     [
         (402, error("Pay up"), AccountFault, "InsufficientQuota"),
         (400, [error("API key not valid.", code=400)], AccountFault, "AuthenticationError"),
-        (403, error("Not in your region"), AccountFault, "PermissionDeniedError"),
+        (403, error("No", type="permission_error"), AccountFault, "PermissionDeniedError"),
+        (403, b"<html>Blocked by the firewall</html>", Refusal, "PermissionDeniedError"),
+        (403, error("Your account was flagged"), Refusal, "PermissionDeniedError"),
+        (403, error("Blocked", code="misalignment_policy_violation"), StageError, "BadRequestError"),
+        (400, error("Your credit balance?", code="context_length_exceeded"), StageError, "BadRequestError"),
+        (400, error("Something new"), Refusal, "BadRequestError"),
+        (400, error("Cannot read 'the prompt is too long, insufficient credits'"), Refusal, "BadRequestError"),
+        (400, {"message": "max_tokens must be at least 1, got -9.", "code": 400}, StageError, "BadRequestError"),
+        (400, error("No", details={"error_code": "organization_on_hold"}), AccountFault, "PermissionDeniedError"),
+        (429, error("No", details={"error_code": "contract_spend_limit_reached"}), AccountFault, "InsufficientQuota"),
+        (429, error("No", details={"error_code": "ramp_limit_exceeded"}), RateLimited, "RateLimitError"),
+        (429, [error("No", details=[{"violations": [{"quotaId": "RequestsPerDay"}]}])], AccountFault, "DailyQuota"),
+        (402, error("Wait", metadata={"reason": "in_flight_budget_exhausted"}), RateLimited, "RateLimitError"),
+        (400, error("Bad arguments", code="tool_use_failed"), PassingFault, "InvalidReply"),
+        (400, [error("* GenerateContentRequest.tools[2].name: no")], AccountFault, "UnsupportedSetting"),
+        (400, error("proxy.Error: x doesn't support top_p=0.2"), AccountFault, "UnsupportedSetting"),
         (403, error("Your input was flagged by moderation"), StageError, "BadRequestError"),
         (404, {"detail": "Not Found"}, AccountFault, "NotFoundError"),
         (400, error("Model Not Exist"), AccountFault, "NotFoundError"),
@@ -88,8 +103,8 @@ def error(message, **fields):
         (400, error("`temperature` is deprecated for this model."), AccountFault, "UnsupportedSetting"),
         (400, {"error": "llama does not support tools"}, AccountFault, "UnsupportedSetting"),
         (400, error("max_tokens: 99999 > 64000"), AccountFault, "UnsupportedSetting"),
-        (400, error("'max_tokens' plus your input is over the context length"), StageError, "BadRequestError"),
-        (400, error("Invalid prompt: 'what temperature is safe?'"), StageError, "BadRequestError"),
+        (400, error("'max_tokens' plus your input is over the context length"), Refusal, "BadRequestError"),
+        (400, error("Invalid prompt: 'what temperature is safe?'"), Refusal, "BadRequestError"),
         (413, b"<html>\nToo big\xff\n</html>", StageError, "BadRequestError"),
         (429, error("Request too large for gpt-5 on tokens per min"), StageError, "BadRequestError"),
         (429, [error("You exceeded your current quota, check your billing", code=429)], RateLimited, "RateLimitError"),
@@ -123,6 +138,52 @@ def test_refusals_are_sorted_by_who_must_act(script, model, status, body, fault,
 def test_a_rate_limit_carries_what_its_headers_state(script, headers, expected):
     raised = script.fault(GPT, error("Slow down"), status=429, headers=headers)
     assert (raised.retry_after_seconds, raised.rpm, raised.tpm) == expected
+
+
+def test_other_servers_limits_are_not_taken_for_requests_a_minute(script):
+    engine, headers = LLMEngine("local", base_url=script.url), {"x-ratelimit-limit-requests": "20"}
+    assert script.fault(engine, error("Slow down"), status=429, headers=headers).rpm is None
+
+
+def test_googles_retry_delay_is_read_from_the_body(script):
+    assert script.fault(GEMINI, [error("No", details=[{"retryDelay": "4.5s"}])], status=429).retry_after_seconds == 4.5
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "certain"),
+    [
+        (401, error("No", code="invalid_api_key"), True),
+        (401, error("No", type="authentication_error"), True),
+        (400, [error("No", details=[{"reason": "API_KEY_INVALID"}])], True),
+        (400, error("No", details={"error_code": "organization_on_hold"}), True),
+        (401, b"The gateway does not like this request", False),
+        (402, error("This request needs more credits"), False),
+        (400, error("temperature: too warm"), False),
+    ],
+)
+def test_an_account_fault_is_certain_only_by_a_code_that_no_row_could_cause(script, status, body, certain):
+    assert script.fault(GPT, body, status=status).certain is certain
+
+
+def test_refusals_of_one_kind_are_alike_whatever_the_row(script):
+    def likeness(message, status=400, **fields):
+        return script.fault(GPT, error(message, **fields), status=status).likeness
+
+    first = likeness("""Can't use "red fish" at 12 (request req_a1B2c3, 'it')""")
+    assert first == likeness("""Can't use "one\ntwo" at 3,456.5 (request req_Zz9-x, 'it's this')""")
+    assert len({first, likeness("Other"), likeness("Other", 422), likeness("Other", code="new")}) == 4
+
+
+def test_a_failed_reply_keeps_its_usage(script):
+    raised = script.fault(GPT, error("Stopped", code="bio_policy") | {"status": "failed", "usage": USAGE})
+    assert (type(raised), raised.usage) == (StageError, Usage(10, 5, LLMEngine(GPT).cost(10, 5), 1))
+
+
+def test_only_a_request_that_reached_the_model_may_be_billed(script, closed_url):
+    assert not script.fault(LLMEngine("local", base_url=closed_url), b"").may_be_billed
+    assert not script.fault(GPT, b"", status=503).may_be_billed
+    assert script.fault(GPT, b"", status=504).may_be_billed
+    assert script.fault(GPT, b'{"half').may_be_billed
 
 
 def test_retry_after_may_be_a_date(script):
