@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from functools import cached_property
+from os import PathLike
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,12 +17,13 @@ from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.agents.tools import agent_tool
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import RunFailed, StageError, UsageError
+from lazybridge_worker.flow.columns import is_frame
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import Event
+from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.payloads import encode
 from lazybridge_worker.flow.shapes import Named
-from lazybridge_worker.flow.templates import as_text, check_braces
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.runtime.direct import call_now
 from lazybridge_worker.runtime.job import check_not_importing
@@ -56,14 +58,24 @@ class Composable(Lowerable):
         """The async form of a call."""
         return await self._perform(self._task(task, inputs))
 
-    def run_many(self, tasks: Iterable[Any], concurrency: int | None = None) -> list[Envelope]:
-        """Call it on each task, 100 at a time by default. The results keep the tasks' order."""
-        return block_on(self.arun_many(tasks, concurrency))
+    def run_many(
+        self, tasks: Iterable[Any], concurrency: int | None = None, *, column: str | None = None
+    ) -> list[Envelope]:
+        """Call it on each task, or each row of a data frame, 100 at a time by default. Results keep their order."""
+        return block_on(self.arun_many(tasks, concurrency, column=column))
 
-    async def arun_many(self, tasks: Iterable[Any], concurrency: int | None = None) -> list[Envelope]:
-        if isinstance(tasks, str | Mapping) or (concurrency or 0) < 0:
-            raise UsageError("run_many takes a list of tasks, and a concurrency above 0.")
-        prepared = [self._task(task, {}) for task in tasks]
+    async def arun_many(
+        self, tasks: Iterable[Any], concurrency: int | None = None, *, column: str | None = None
+    ) -> list[Envelope]:
+        if isinstance(tasks, str | bytes | PathLike | Mapping) or (concurrency or 0) < 0:
+            raise UsageError("run_many takes a list of tasks or a data frame, and a concurrency above 0.")
+        if column is not None or is_frame(tasks):
+            from lazybridge_worker.client.intake import tasks_in
+
+            prepared = [Task(*row) for row in tasks_in(self.flow, tasks, column)]
+        else:
+            prepared = [self._task(task, {}) for task in tasks]
+            self.flow.checks.rows_are_read(prepared[0].inputs if prepared else ())
         waiting, results = enumerate(prepared), dict[int, Envelope]()
 
         async def work() -> None:
@@ -154,8 +166,8 @@ class Composable(Lowerable):
             task, inputs = inputs["task"], {}
         if inputs and not self._takes_inputs:
             raise UsageError(f"'{self.name}' takes one task, not the keywords {', '.join(inputs)}.")
-        if inputs:
-            check_braces(self.flow.nodes, inputs)
+        keys = task if isinstance(task, Mapping) else inputs
+        self.flow.checks.inputs(map(str, keys), inputs)
         named = {name: as_text(value) for name, value in inputs.items()}
         text = next(reversed(named.values())) if task is None and named else "" if task is None else _text_of(task)
         if task is not None and len(wanted) == 1:

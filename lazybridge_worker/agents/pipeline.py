@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +18,14 @@ from lazybridge_worker.agents.lowering import (
     validated,
 )
 from lazybridge_worker.agents.narration import narrate_steps
+from lazybridge_worker.agents.prompts import Earlier, Prompts
 from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.flow.checks import reads_task
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import Event
-from lazybridge_worker.flow.node import EVERY_INPUT, Node
+from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.shapes import Branch, Fan, Named, Sequence
-from lazybridge_worker.flow.templates import PLACEHOLDER, Bind, Frame, parse
+from lazybridge_worker.flow.templates import Bind, Frame
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.threads import invoke
 
@@ -68,14 +69,14 @@ class Pipeline(Blocking):
         self._names = set(unique_names(((checked_name(each.name), True) for _, each in family), self.name))
         self._stages = [[top.name for top in group] for group in groups]
         self._owners = {label: top.name for top, each in family for label in (each.name, f"{each.name}.router")}
-        self._inputs: dict[str, None] = {}
-        self._braced: set[str] = set()
-        earlier, nodes = set[str](), list[Node]()
+        self._prompts, self._lowered = Prompts(self._names), dict[str, Earlier]()
+        earlier, nodes = dict[str, Earlier](), list[Node]()
         for group in groups:
             steps = [self._lower(each, earlier) for each in group]
             nodes.append(steps[0] if len(steps) == 1 else Fan(*steps, fold=False))
-            earlier.update(each.name for top in group for each in _with_branches(top))
-        self.node = Frame(Sequence(*nodes), list(self._inputs), self._braced)
+            earlier |= {each.name: self._lowered[each.name] for top in group for each in _with_branches(top)}
+        body = Sequence(*nodes)
+        self.node = Frame(body, self._prompts.inputs(reads_task(body)), self._prompts.of_every_row)
 
     @classmethod
     def sequential(cls, *stages: PipelineStep | ParallelGroup, **options: Any) -> Pipeline:
@@ -88,13 +89,13 @@ class Pipeline(Blocking):
     def _narrate(self, events: Iterable[Event]) -> Iterator[Event]:
         return narrate_steps(events, self.name, self._stages, self._owners)
 
-    def _lower(self, step: PipelineStep, earlier: set[str]) -> Named:
+    def _lower(self, step: PipelineStep, earlier: Mapping[str, Earlier], always_runs: bool = True) -> Named:
         node: Node
         if bool(step.router) != bool(step.branches):
             raise PlanCompileError(f"Step '{step.name}' needs router= and branches= together.")
         if step.router and step.branches:
-            self._inputs[EVERY_INPUT] = None
-            branches = {str(key): self._lower(branch, earlier) for key, branch in step.branches.items()}
+            self._prompts.want_every_input()
+            branches = {str(key): self._lower(branch, earlier, False) for key, branch in step.branches.items()}
             node = Branch(step.name, _router_stage(step.router), branches)
         elif step.fn and not isinstance(step.fn, Lowerable):
             node = function_stage(step.fn, as_str=step.output_schema is None)
@@ -103,24 +104,10 @@ class Pipeline(Blocking):
         else:
             raise PlanCompileError(f"Step '{step.name}' has nothing to run. Give it agent=, fn= or router=.")
         node = validated(node, step.output_schema)
+        self._lowered[step.name] = Earlier(node, step.output_schema or getattr(step.fn or step.agent, "output", None))
         if step.prompt:
-            node = Bind(node, self._template(step, earlier))
+            node = Bind(node, self._prompts.compile(step.name, step.prompt, earlier, always_runs))
         return Named(step.name, node, nest=not step.router)
-
-    def _template(self, step: PipelineStep, earlier: set[str]) -> list[Any]:
-        for key, attribute in PLACEHOLDER.findall(step.prompt):
-            if attribute == "output" and key != step.name and key in self._names and key not in earlier:
-                raise PlanCompileError(f"Step '{step.name}' uses {{{key}.output}}, but '{key}' has not run by then.")
-            if key not in earlier and not (attribute == "name" and key in self._names):
-                self._inputs[key] = None
-        for written in re.findall(r"\{([^{}]+?)(?:\.output)?\}", PLACEHOLDER.sub("", step.prompt)):
-            self._braced.add(written)
-            if written in self._names:
-                raise PlanCompileError(
-                    f"A prompt cannot refer to a step named '{written}'. "
-                    "Start its name with a letter, and use only letters, digits, '_' and '-'."
-                )
-        return parse(step.prompt, earlier)
 
 
 def _with_branches(step: PipelineStep) -> Iterator[PipelineStep]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, Literal, get_args, get_origin
 
@@ -20,16 +20,16 @@ from lazybridge_worker.agents.lowering import (
     validated,
     whole_number,
 )
-from lazybridge_worker.agents.state import OUTPUT, VALUE, Memory, Store, history_of, reading, writing
+from lazybridge_worker.agents.state import OUTPUT, VALUE, Memory, Store, history_of, may_hold_output, reading, writing
 from lazybridge_worker.agents.steps import Sentinel, Step, from_prev
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.node import Node
-from lazybridge_worker.flow.shapes import Fan, Graph, Move, Named, ReadField
+from lazybridge_worker.flow.shapes import Graph, Move, Named, ReadField
 from lazybridge_worker.flow.shapes import Sequence as Chain
 from lazybridge_worker.flow.templates import Bind, Frame, Part, Ref, StepOr
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.flow.wrappers import Then
+from lazybridge_worker.flow.wrappers import Band, Then
 from lazybridge_worker.runtime.threads import invoke
 
 
@@ -94,7 +94,9 @@ class Plan(Awaited):
             first = self._named[band[0]]
             sees_errors = any(map(_sees_errors, (first.routes or {}).values()))
             moves.append(
-                Move(band[0], Fan(*steps) if first.parallel else steps[0], routes[0], first.after_branches, sees_errors)
+                Move(
+                    band[0], Band(*steps) if first.parallel else steps[0], routes[0], first.after_branches, sees_errors
+                )
             )
         if len(moves) <= self.max_iterations and not any(move.route for move in moves):
             return Frame(Chain(*(move.node for move in moves)))
@@ -136,7 +138,7 @@ class _Lowering:
         if step.task != from_prev or items or step.sources:
             context = [self._part(name, item) for item in items]
             node = Bind(node, [self._part(name, step.task)], context, source_parts(step.sources))
-        return Then(node, "writes", writing(self.store, VALUE + step.writes)) if step.writes else node
+        return Then(node, "writes", writing(self.store, VALUE + step.writes), step.parallel) if step.writes else node
 
     def route(self, name: str) -> Node | None:
         step = self.steps[name]
@@ -224,10 +226,21 @@ class _Lowering:
             stored = reading(
                 lambda: (store.shelf.get(OUTPUT + item.name) or [""])[0], ["agent", item.name], store.place
             )
+            if not (found and (self.jumps or self.places[found] < self.places[name])):
+                stored.preflight = partial(self._check_agent, name, item.name, store)
             return StepOr(found, stored) if found else stored  # this run's own output first, never another row's
         if not isinstance(memory := getattr(agent, "memory", None), Memory):
             raise PlanCompileError(f"Step '{name}' reads the memory of {item.name!r}, but no such agent here has one.")
         return history_of(memory)
+
+    def _check_agent(self, name: str, agent: str, store: Store) -> None:
+        """Not when the plan is built, since the agent may be built or run after that."""
+        if not may_hold_output(store, agent):
+            hint = f"from_step({agent!r})" if agent in self.steps else f"one of {', '.join(self.steps)} with from_step"
+            raise PlanCompileError(
+                f"Step '{name}' reads from_agent({agent!r}), but no agent of that name runs before it or uses the "
+                f"plan's store. Check the spelling, give both the same store=, or name an earlier step: {hint}."
+            )
 
     def _check_types(self, name: str) -> None:
         step, place, source = self.steps[name], self.places[name], None

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lazybridge_worker.agents.lowering import require_kinds, whole_number
 from lazybridge_worker.flow.history import Conversation, Recall, Transcript, transcript
@@ -131,7 +132,17 @@ def history_of(memory: Memory) -> Node:
     return Transcript(_recall(memory), memory.key)
 
 
+_written: WeakKeyDictionary[Store, set[str]] = WeakKeyDictionary()  # the keys that this program's stages write
+
+
+def may_hold_output(store: Store, agent: str) -> bool:
+    """Whether an agent of that name was built on this store, or has left an output in it."""
+    return OUTPUT + agent in _written.get(store, ()) or store.shelf.get(OUTPUT + agent) is not None
+
+
 def writing(store: Store, key: str, rows_too: bool = True) -> Action:
+    _written.setdefault(store, set()).add(key)
+
     async def act(prompt: Prompt) -> Outcome:
         if rows_too or not current_job.get().one_of_many:
             await invoke(store.shelf.change, key, lambda _: ([prompt.text, prompt.kind], None))

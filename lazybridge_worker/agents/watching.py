@@ -5,8 +5,7 @@ from typing import Any
 
 from lazybridge_worker.flow.display import dollars, printable
 from lazybridge_worker.flow.events import Event
-from lazybridge_worker.flow.flow import walk
-from lazybridge_worker.flow.node import Node, Stage
+from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.values import Usage

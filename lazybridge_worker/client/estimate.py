@@ -80,8 +80,7 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
                 with database.reading() as tx:
                     page = list(_with_checkpoints(tx, chunk[start : start + PAGE], formerly))
                 for cells, seed, recorded in page:
-                    task, inputs = intake.reading.of(loads(cells))
-                    planner = planner_of_row(flow, task, inputs, True, seed=seed, inside=True)
+                    planner = planner_of_row(flow, intake.reading, loads(cells), True, seed=seed, inside=True)
                     calls = planner.feed(recorded)
                     while calls:
                         calls = planner.feed([guess(call) for call in calls])

@@ -11,29 +11,29 @@ import orjson
 
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.files import MAX_ROW_BYTES, find_column, prompt_column, read_rows
+from lazybridge_worker.files import MAX_ROW_BYTES, held_rows, read_rows
+from lazybridge_worker.flow.columns import NO_HEADER, PROMPT, find_column, listed, matching, prompt_column
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import EVERY_INPUT
-from lazybridge_worker.flow.templates import as_key, check_braces
 from lazybridge_worker.runtime.rows import Reading, spec_of
 from lazybridge_worker.store.spool import Spool
 from lazybridge_worker.store.sql import Row
 
 REMEMBERED_READINGS = 5
 
-Source = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
+Source = str | os.PathLike[str] | Iterable[Any]  # a path; or strings, dicts or a data frame
 
 
 class Intake:
-    """Rows from strings, dicts or a file's path ("-" for standard input)."""
+    """Rows from strings, dicts, a data frame or a file's path ("-" for standard input)."""
 
     def __init__(self, flow: Flow, source: Source, column: str | None = None, limit: int | None = None) -> None:
         if limit is not None and (type(limit) is not int or limit < 1):
             raise UsageError(f"The limit is {limit!r}. Give a whole number above 0.")
         self.path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-        self.column, self.columns, self._flow = column, dict[str, Any](), flow
+        self.column, self.columns, self._flow = PROMPT if column == NO_HEADER else column, dict[str, Any](), flow
         named = flow.node.required_inputs
-        rows = _listed(source) if self.path is None else read_rows(self.path, [column] if column else named)
+        rows = held_rows(source) if self.path is None else read_rows(self.path, [column] if column else named)
         self.spool = Spool(self._read(islice(rows, limit)))
         if not self.spool.total:
             raise UsageError("The batch has no rows. Give it at least one.")
@@ -50,6 +50,7 @@ class Intake:
             if number == 1:
                 self.reading = reading_of(self._flow, list(row), self.column)
             if not row.keys() <= self.columns.keys():
+                self._flow.checks.inputs([name for name in row if name not in self.columns], self.reading.inputs)
                 self.columns |= dict.fromkeys(row)
             cells = _as_json(row)
             if len(cells) > MAX_ROW_BYTES:
@@ -66,21 +67,6 @@ def _as_json(row: Mapping[str, Any]) -> str:
         return json.dumps(row, default=str)
 
 
-def _listed(rows: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(rows, Mapping | bytes) or hasattr(rows, "columns") or not isinstance(rows, Iterable):
-        hint = " For a data frame, pass frame.to_dict('records')." if hasattr(rows, "columns") else ""
-        raise UsageError(
-            f"A batch takes a list of strings or dicts, or a file's path, not a {type(rows).__name__}.{hint}"
-        )
-    for number, row in enumerate(rows, 1):
-        if isinstance(row, str):
-            yield {"prompt": row}
-        elif isinstance(row, Mapping):
-            yield {str(name): None if value != value else value for name, value in row.items()}  # NaN is an empty cell
-        else:
-            raise UsageError(f"Row {number} is a {type(row).__name__}. Each row must be a string or a dict.")
-
-
 def earlier_readings(batch: Row, now: Sequence[Any]) -> list[list[Any]]:
     spec = spec_of(batch.spec)
     readings = [spec["reading"], *spec.get("earlier_readings", ())] if batch.load else []
@@ -89,18 +75,26 @@ def earlier_readings(batch: Row, now: Sequence[Any]) -> list[list[Any]]:
 
 def reading_of(flow: Flow, columns: Sequence[str], asked: str | None) -> Reading:
     """Templates take columns by name. Anything else takes the prompt's column."""
-    check_braces(flow.nodes, columns)
     named = flow.node.required_inputs
+    optional = {name: find_column(columns, name) for name in flow.node.optional_inputs if matching(columns, name)}
+    flow.checks.inputs(columns, optional)
+    flow.checks.rows_are_read(columns)
     every = {column.strip(): column for column in columns} if EVERY_INPUT in flow.node.inputs else {}
     if not named:
-        return Reading(prompt_column(columns, asked), every)
-    if len(named) == 1 and (asked or list(columns) == ["prompt"]):
+        only_optional = optional and not (asked or matching(columns, PROMPT))
+        return Reading([*optional.values()][-1] if only_optional else prompt_column(columns, asked), every | optional)
+    if len(named) == 1 and (asked or list(columns) == [PROMPT]):
         inputs = {named[0]: prompt_column(columns, asked)}
     else:
-        inputs = {name: _column_for(name, columns) for name in named}
-    return Reading(find_column(columns, asked) if asked else inputs[named[-1]], every | inputs)
+        inputs = {name: find_column(columns, name) for name in named}
+    return Reading(find_column(columns, asked) if asked else inputs[named[-1]], every | optional | inputs)
 
 
-def _column_for(key: str, columns: Sequence[str]) -> str:
-    alike = [column for column in columns if as_key(column) == as_key(key)]
-    return alike[0] if len(alike) == 1 else find_column(columns, key)
+def tasks_in(flow: Flow, rows: Any, column: str | None) -> Iterator[tuple[str, dict[str, str]]]:
+    """The task and the inputs that a batch would make of each row."""
+    for number, row in enumerate(held_rows(rows), 1):
+        if number == 1:
+            reading = reading_of(flow, list(row), column)
+        if missing := reading.missing(flow, row):
+            raise UsageError(f"Row {number} has no {listed(missing)}. Give every row the same keys.")
+        yield reading.of(row)

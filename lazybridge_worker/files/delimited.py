@@ -1,14 +1,14 @@
 """CSV and TSV, with whichever usual separator the file has."""
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from statistics import mode
 from typing import NamedTuple, TextIO
 
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.files.columns import listed
 from lazybridge_worker.files.rows import MAX_ROW_BYTES, Row, check_size
-from lazybridge_worker.files.tables import Cells, Header, Line, find_header, head_of, named_rows
+from lazybridge_worker.files.tables import Cells, Header, Line, check_header, find_header, head_of, named_rows
 from lazybridge_worker.files.text import lines
 
 _SEPARATORS = ",\t;|"
@@ -25,8 +25,19 @@ class Layout(NamedTuple):
 def _grid(text: TextIO, separator: str, strict: bool, spaced: bool = False) -> Iterator[tuple[int, Cells]]:
     """Each record, with the number of the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    reader = csv.reader(lines(text), delimiter=separator, strict=strict, skipinitialspace=spaced)
-    number = 1
+    number, end = 1, rf"(?=[{separator}\r\n]|\Z)"
+    has_padding = re.compile(rf'" ++{end}').search
+    cell = re.compile(rf'({" *+" if spaced else ""}"(?:[^"]++|"")*+"?)(?: ++{end})?|([^{separator}]+)')
+
+    def unpadded() -> Iterator[str]:
+        """Without spaces after a closing quote, which the csv module refuses."""
+        for place, line in enumerate(lines(text), 1):
+            if has_padding(line):
+                opening = '"' if place > number else ""  # only an open quote carries a record onto another line
+                line = cell.sub(r"\1\2", opening + line)[len(opening) :]
+            yield line
+
+    reader = csv.reader(unpadded(), delimiter=separator, strict=strict, skipinitialspace=spaced)
     try:
         for cells in reader:
             if reader.line_num > number:  # single lines are already measured
@@ -67,14 +78,9 @@ def read_delimited(text: TextIO, wanted: Sequence[str], usual_separator: str = "
     if layout is None:
         return
     separator, head, (header, matches) = layout
-    if len(header.cells) == 1:
-        if matches:  # surely the only column, so a comma below it is part of the prompt
-            separator = _NO_SEPARATOR
-        elif len(header.cells[0].split()) > 2 or header.cells[0].rstrip().endswith((".", "?", "!")):
-            raise UsageError(
-                f"line {header.number}, {listed(header.cells)}, may be a prompt, a title or a header. "
-                "Put a line saying prompt above the prompts, or name their column with --column."
-            )
+    check_header(layout.header, head)
+    if len(header.cells) == 1 and matches:  # surely the only column, so a comma below it is part of the prompt
+        separator = _NO_SEPARATOR
     # A header like "id, prompt" shows that the space belongs to the separator.
     spaced = header.is_prose and all(name.startswith(" ") and name == name.rstrip() for name in header.cells[1:])
     grid = _grid(text, separator, strict=True, spaced=spaced)

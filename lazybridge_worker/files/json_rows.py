@@ -7,9 +7,9 @@ from itertools import count
 from typing import Any, TextIO
 
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.files.columns import PROMPT
 from lazybridge_worker.files.rows import MAX_ROW_BYTES, Row, check_distinct, check_size, json_value
 from lazybridge_worker.files.text import lines
+from lazybridge_worker.flow.columns import PROMPT
 
 _CHUNK_CHARACTERS = 64 * 1024
 _SPACE = re.compile(r"\s*")

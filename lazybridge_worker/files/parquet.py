@@ -19,7 +19,7 @@ def read_parquet(file: BinaryIO) -> Iterator[Row]:
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         check_distinct(table.schema_arrow.names)
-        rows = (row for batch in table.iter_batches(_READ_ROWS) for row in _python_rows(batch))
+        rows = (row for batch in table.iter_batches(_READ_ROWS) for row in python_rows(batch))
         for number, row in enumerate(map(json_value, rows), 1):
             if cells := [str(value) for value in row.values() if value is not None]:
                 check_size("".join(cells), "row", number)
@@ -28,7 +28,7 @@ def read_parquet(file: BinaryIO) -> Iterator[Row]:
         raise UsageError(f"it is not a readable Parquet file ({str(error)!r}). Export it again.") from None
 
 
-def _python_rows(batch: Any) -> list[Row]:
+def python_rows(batch: Any) -> list[Row]:
     import pyarrow.compute
 
     for position, field in enumerate(batch.schema):

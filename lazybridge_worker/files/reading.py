@@ -20,6 +20,7 @@ from lazybridge_worker.files.rows import Row
 from lazybridge_worker.files.tables import HEAD_ROWS
 from lazybridge_worker.files.text import as_text, lines, read_text
 from lazybridge_worker.files.xlsx import read_xlsx
+from lazybridge_worker.flow.columns import NO_HEADER
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".txt", ".xlsx", ".parquet")
 _SIGNATURES = {b"PK\x03\x04": ".xlsx", b"PAR1": ".parquet"}
@@ -104,7 +105,7 @@ def _suffix_by_content(text: TextIO, wanted: Sequence[str]) -> str:
     start = _PREAMBLE.sub("", _start(text))  # JSON under a comment is to be refused, not paid for as prompts
     if _JSON_ARRAY.match(start) or _JSON_OBJECT.match(start):
         return ".jsonl"
-    if _has_header(text, wanted):
+    if NO_HEADER not in wanted and _has_header(text, wanted):
         return ".csv"
     head = islice(filter(None, map(str.strip, lines(text))), HEAD_ROWS)
     return ".jsonl" if all(_JSON_STRING.fullmatch(line) or _JSON_OBJECT.match(line) for line in head) else ".txt"

@@ -7,7 +7,7 @@ from datetime import date, time
 from typing import Any
 
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.files.columns import listed
+from lazybridge_worker.flow.columns import listed
 
 Row = dict[str, Any]
 
@@ -43,5 +43,7 @@ def json_value(value: Any) -> Any:
             return [json_value(item) for item in value]
         case dict():
             return {key: json_value(item) for key, item in value.items()}
+        case _ if hasattr(value, "tolist"):  # numpy's arrays and scalars
+            return json_value(value.tolist())
         case _:
             return str(value)

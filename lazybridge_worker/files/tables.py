@@ -1,18 +1,23 @@
 """A grid of cells as rows: finding the header under a title, and naming each cell. CSV and xlsx share this."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import mode
 from typing import Any, NamedTuple
 
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.files.columns import PROMPT, folded
 from lazybridge_worker.files.rows import Row, check_distinct
+from lazybridge_worker.flow.columns import NO_HEADER, PROMPT, folded, listed, matching
 
 Cells = list[Any]
 
 HEAD_ROWS = 50
 """How many rows, empty ones aside, are looked at to find the header and the separator."""
 _MAX_TITLE_ROWS = 10
+_USUAL_NAME = re.compile(
+    r"(?i:(?:text|question|query|input|instruction|task|message|content|body|sentence|review|comment|document)s?)"
+    r"|[a-z]+(?:_[a-z0-9]+)+"
+)
 
 
 class Line(NamedTuple):
@@ -57,9 +62,10 @@ def head_of(grid: Iterable[tuple[int, Cells]]) -> list[Line]:
 
 def find_header(head: Sequence[Line], wanted: Sequence[str]) -> Header:
     """The row with the wanted names, else a full row that is plainly set apart from a title, else the first."""
-    names = {folded(name) for name in wanted or [PROMPT]}
+    if NO_HEADER in wanted:
+        return Header(Line(0, [PROMPT], False), 1)
     candidates = [
-        Header(line, len(names.intersection(map(folded, line.cells))))
+        Header(line, _matches(line.cells, wanted))
         for position, line in enumerate(head[: _MAX_TITLE_ROWS + 1])
         if all(_could_be_title(above, line) for above in head[:position])
     ]
@@ -72,6 +78,27 @@ def find_header(head: Sequence[Line], wanted: Sequence[str]) -> Header:
             padded = len(head[0].cells) >= header.line.width and head[0].filled == 1
             return header if (header.line.follows_gap or padded) and not header.line.is_prose else best
     return best
+
+
+def _matches(cells: Sequence[str], wanted: Sequence[str]) -> int:
+    if not wanted:
+        return int(PROMPT in map(folded, cells))
+    return sum(bool(matching(cells, name)) for name in wanted)
+
+
+def check_header(header: Header, head: Sequence[Line]) -> None:
+    """A single column's first line is a header if it was asked for, or is plainly a name above rows that are not."""
+    if header.matches or header.line.filled > 1:
+        return
+    below = [line for line in head if line.number > header.line.number]
+    name = "".join(header.line.cells).strip()
+    if header.line.width > 1 and any(line.filled > 1 for line in below):  # under pandas' unnamed index
+        return
+    if not _USUAL_NAME.fullmatch(name) or any("".join(line.cells).strip().isidentifier() for line in below):
+        raise UsageError(
+            f"line {header.line.number}, {listed([name])}, may be a prompt, a title or a header. Name the prompts' "
+            f"column with --column (column= in Python), or give --column {NO_HEADER} if every line is a prompt."
+        )
 
 
 def _could_be_title(line: Line, header: Line) -> bool:
@@ -95,6 +122,8 @@ def named_rows(grid: Iterable[tuple[int, Cells]], header: Line, place: str, empt
         if len(cells) < width:
             cells += [empty] * (width - len(cells))
         elif len(cells) > width and not _is_blank(cells[width:]):
+            if not header.number:
+                raise UsageError(f"{place} {number} has several cells. Put a header above them.")
             raise UsageError(
                 f"{place} {number} has more cells than the header on {place} {header.number}. Name every column, "
                 "and quote text that holds the separator. If the file has one column, or a title, give --column."

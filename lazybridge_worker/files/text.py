@@ -6,8 +6,8 @@ from io import TextIOWrapper
 from itertools import islice
 from typing import BinaryIO, TextIO
 
-from lazybridge_worker.files.columns import PROMPT
 from lazybridge_worker.files.rows import MAX_ROW_BYTES, Row, check_size
+from lazybridge_worker.flow.columns import PROMPT
 
 # Left to choose among all encodings, the detector takes short Western files for rare ones.
 _ENCODINGS = (

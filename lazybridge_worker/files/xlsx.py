@@ -12,7 +12,7 @@ from zipfile import BadZipFile
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files.cells import cell_text, surveyed
 from lazybridge_worker.files.rows import Row, check_size, json_value
-from lazybridge_worker.files.tables import Cells, Header, find_header, head_of, named_rows
+from lazybridge_worker.files.tables import Cells, Header, check_header, find_header, head_of, named_rows
 
 MAX_CELL_CHARACTERS = 32_767
 MAX_SHEET_ROWS = 1_048_576
@@ -33,12 +33,13 @@ def read_xlsx(file: BinaryIO, wanted: Sequence[str]) -> Iterator[Row]:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         with closing(book):
             tables = [
-                (sheet, find_header(head, wanted))
+                (sheet, find_header(head, wanted), head)
                 for sheet in book.worksheets
                 if sheet.sheet_state == "visible" and (head := head_of(_grid(sheet)))
             ]
             if tables:
-                sheet, header = max(tables, key=lambda table: (table[1].matches, _has_rows(*table)))
+                sheet, header, head = max(tables, key=lambda table: (table[1].matches, _has_rows(*table[:2])))
+                check_header(header, head)
                 yield from named_rows(_grid(sheet), header.line, "row", None)
     except UsageError:
         raise

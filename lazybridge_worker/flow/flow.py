@@ -1,10 +1,11 @@
 """A whole pipeline as data: its nodes, its hash, and its stages by number."""
 
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from lazybridge_worker.codec import digest
-from lazybridge_worker.flow.node import Node, Stage
+from lazybridge_worker.flow.checks import Checks
+from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE, Scope, Setting
 from lazybridge_worker.flow.shapes import announced
@@ -25,6 +26,10 @@ class Flow:
         self.is_observed = any(isinstance(node, Observe) for node in self.nodes)
         self.checked = False  # its engines have what they need
 
+    @cached_property
+    def checks(self) -> Checks:
+        return Checks(self.node)
+
     def planner(self, task: str, **setting: Any) -> Planner:
         scope = Scope(Setting(**setting))
         prompt = Prompt(task, ROW)
@@ -34,12 +39,3 @@ class Flow:
             else self.node.plan(scope, prompt)
         )
         return Planner(planning, scope.trail)
-
-
-def walk(root: Node) -> Iterator[Node]:
-    """Every use of every node, so that the numbering follows from the flow's shape alone."""
-    waiting = [root]
-    while waiting:
-        node = waiting.pop()
-        yield node
-        waiting += node.children

@@ -6,7 +6,7 @@ that resuming needs.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +17,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 
 MAX_DEPTH = 400  # nodes; a plain chain or parallel inside another adds two
 EVERY_INPUT = "*"  # in Node.inputs: a router may look at any of them
+OPTIONAL = "?"  # in Node.inputs: starts a name that is used only if the rows have it
 
 Planning: TypeAlias = "Generator[Call | Fork, Any, Outcome]"
 
@@ -58,6 +59,9 @@ class Fork(NamedTuple):
 
 
 class Node:
+    verbatim: Sequence[str] = ()  # the user's text that it sends with no braces filled, such as a system prompt
+    preflight: Callable[[], None] | None = None  # raises UsageError if a run should not start now
+
     def __init__(self, *children: Node, shape: Any = None) -> None:
         """`shape` is JSON for whatever, besides its children, decides what the node does."""
         self.children = children
@@ -73,7 +77,16 @@ class Node:
 
     @property
     def required_inputs(self) -> list[str]:
-        return [name for name in self.inputs if name != EVERY_INPUT]
+        return [name for name in self.inputs if not name.startswith((EVERY_INPUT, OPTIONAL))]
+
+    @property
+    def optional_inputs(self) -> list[str]:
+        names = (name.removeprefix(OPTIONAL) for name in self.inputs if name.startswith(OPTIONAL))
+        return [name for name in names if name not in self.inputs]
+
+    @property
+    def named_inputs(self) -> list[str]:
+        return self.required_inputs + self.optional_inputs
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         raise NotImplementedError
@@ -84,6 +97,15 @@ class Node:
         for child in self.children:
             labels += child.labels()
         return labels
+
+
+def walk(root: Node) -> Iterator[Node]:
+    """Every use of every node, so that the numbering follows from the flow's shape alone."""
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        waiting += node.children
 
 
 class Stage(Node):

@@ -1,19 +1,17 @@
 """Prompts built from a run's inputs and earlier steps. Inserted text is never scanned again."""
 
 import json
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from lazybridge_worker.errors import PlanCompileError, UsageError
+from lazybridge_worker.flow.fields import Field, Unfilled
+from lazybridge_worker.flow.fields import as_text as as_text
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.shapes import folded
 from lazybridge_worker.flow.values import ROW, Outcome, Prompt
-
-PLACEHOLDER = re.compile(r"\{([^\W\d][\w-]*)(?:\.(\w+))?\}")
 
 
 class Ref(NamedTuple):
@@ -21,22 +19,16 @@ class Ref(NamedTuple):
     names: tuple[str, ...] = ()
 
 
-Part = str | Ref | Node  # a node is run on the prompt, and its text is the part
+class Pick(NamedTuple):
+    """An input or a step, reached into or formatted."""
+
+    ref: Ref
+    field: Field
+    otherwise: str = ""  # the text where there is no such input, or for `{step.name}`, no such field
+
+
+Part = str | Ref | Pick | Node  # a node is run on the prompt, and its text is the part
 Template = Sequence[Part]
-
-
-def parse(template: str, steps: Collection[str]) -> list[Part]:
-    """`{key}` and `{key.output}` are an earlier step or an input; `{key.name}` is the key. Other braces are text."""
-    parts: list[Part] = []
-    position = 0
-    for match in PLACEHOLDER.finditer(template):
-        key, attribute = match.groups()
-        if attribute not in (None, "output", "name"):
-            raise PlanCompileError(f"A prompt has {match[0]}. Write {{{key}.output}} or {{{key}.name}}.")
-        parts.append(template[position : match.start()])
-        parts.append(key if attribute == "name" else Ref("step" if key in steps else "input", (key,)))
-        position = match.end()
-    return [part for part in (*parts, template[position:]) if part]
 
 
 def joined(*texts: str) -> str:
@@ -46,11 +38,10 @@ def joined(*texts: str) -> str:
 class Frame(Node):
     """The border of a plan or pipeline: where `start`, the inputs and the names of steps are counted from."""
 
-    def __init__(self, body: Node, inputs: Sequence[str] = (), braced: Collection[str] = ()) -> None:
-        """`braced` is whatever its prompts have in braces that is not a key."""
+    def __init__(self, body: Node, inputs: Sequence[str] = (), picks: Sequence[Pick] = ()) -> None:
+        """`picks` are tried first, so that an input which cannot fill a late step pays for no early one."""
         super().__init__(body, shape=list(inputs))
-        self.body, self.inputs = body, tuple(inputs)
-        self.braced = {text.lower() for text in braced}
+        self.body, self.inputs, self.picks = body, tuple(inputs), picks
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         inputs = scope.setting.inputs if given.origin == ROW else {}
@@ -59,35 +50,26 @@ class Frame(Node):
         if missing := [name for name in self.required_inputs if name not in inputs]:
             message = f"The pipeline needs {', '.join(missing)}. Hand it a JSON object with those keys."
             return Outcome.failed("MissingInput", message, scope.label)
-        return (yield from self.body.plan(scope.having(frame=scope.label, start=given, inputs=inputs), given))
+        scope = scope.having(frame=scope.label, start=given, inputs=inputs)
+        for pick in self.picks:
+            if (tried := _pick(pick, scope, given)).error:
+                return tried
+        return (yield from self.body.plan(scope, given))
 
     def _inputs_in(self, text: str) -> dict[str, str]:
-        if len(self.required_inputs) == 1:
-            return {self.required_inputs[0]: text}
-        with suppress(ValueError, AttributeError):
-            return {name: as_text(value) for name, value in json.loads(text).items()}
-        return {}
-
-
-def as_key(column: str) -> str:
-    """How a template spells a column: `Due date` is `due_date`."""
-    return re.sub(r"\W+", "_", column.strip()).strip("_").lower()
-
-
-def check_braces(frames: Iterable[Node], columns: Iterable[str]) -> None:
-    """Refuse `{due date}` where that is a column, since it would be sent as it stands."""
-    braced = {text for frame in frames if isinstance(frame, Frame) for text in frame.braced}
-    for column in columns if braced else ():
-        if column.strip().lower() in braced:
-            usable = PLACEHOLDER.fullmatch(key := f"{{{as_key(column)}}}")
-            advice = f"Write {key}." if usable else "Start its name with a letter."
-            raise UsageError(f"A prompt has {{{column}}}, which names an input but is not a key. {advice}")
+        required, optional, fields = self.required_inputs, self.optional_inputs, {}
+        if len(required) > 1 or optional:
+            with suppress(ValueError, AttributeError, RecursionError):
+                fields = {name: as_text(value) for name, value in json.loads(text).items()}
+        if len(required) == 1 and not (required[0] in fields and any(name in fields for name in optional)):
+            return {required[0]: text}
+        return fields
 
 
 def whole_task(node: Node, scope: Scope, given: Prompt) -> Prompt:
     """All that the node is asked. A row's several inputs become the JSON object that a Frame also accepts."""
     inputs = scope.setting.inputs
-    if given.origin == ROW and len(inputs) > 1 and len(node.required_inputs) > 1:
+    if given.origin == ROW and len(inputs) > 1 and len(inputs.keys() & node.named_inputs) > 1:
         return Prompt(as_text(dict(inputs)))
     return Prompt(given.text, given.origin)
 
@@ -104,13 +86,6 @@ class StepOr(Node):
         return step if step and not step.error else (yield from self.other.plan(scope, given))
 
 
-def as_text(value: Any) -> str:
-    """A named input's value, as a template shows it."""
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value)
-
-
 class Bind(Node):
     """Gives its body a prompt built from templates. `sources` reach every stage of the body, `context` the first."""
 
@@ -122,6 +97,7 @@ class Bind(Node):
         super().__init__(
             body, *(part for parts in self.templates for part in parts if isinstance(part, Node)), shape=shape
         )
+        self.verbatim = [part for part in (*self.templates[0], *context) if isinstance(part, str)]
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         rendered: list[list[Outcome]] = []
@@ -131,6 +107,8 @@ class Bind(Node):
                 if isinstance(part, Node):
                     seen = Prompt(given.text, given.origin, given.kind)
                     value = yield from part.plan(scope.aside(role).again(role, place), seen)
+                elif isinstance(part, Pick):
+                    value = _pick(part, scope, given)
                 else:
                     value = _look_up(part, scope, given)
                 if value.error:
@@ -148,7 +126,26 @@ class Bind(Node):
 
 
 def _shape(part: Part) -> Any:
+    if isinstance(part, Pick):
+        is_name = part.ref.source == "step" and part.otherwise  # signed as the name that it nearly always gives
+        return part.otherwise if is_name else [*part.ref, part.field.written]
     return list(part) if isinstance(part, Ref) else part if isinstance(part, str) else None
+
+
+def _pick(pick: Pick, scope: Scope, given: Prompt) -> Outcome:
+    ref, field, otherwise = pick
+    if ref.source == "input" and field.key not in scope.setting.inputs:
+        return Outcome(otherwise)
+    whole, has_default = _look_up(ref, scope, given), ref.source == "step" and otherwise
+    if whole.error or whole.guessed:
+        return Outcome(otherwise) if has_default else whole
+    try:
+        return Outcome(field.of(whole.text))
+    except Unfilled as reason:
+        if has_default:
+            return Outcome(otherwise)
+        message = f"{field.written} cannot be filled: {reason}. Change the {ref.source} or the prompt."
+        return Outcome.failed("UnfilledTemplate", message, scope.label, filter(None, [whole.key]))
 
 
 def _look_up(part: str | Ref, scope: Scope, given: Prompt) -> Outcome:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lazybridge_worker.flow.events import Watcher
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
-from lazybridge_worker.flow.shapes import Named, announced
+from lazybridge_worker.flow.shapes import Fan, Named, announced
 from lazybridge_worker.flow.templates import joined, whole_task
 from lazybridge_worker.flow.values import Outcome, Prompt
 
@@ -126,13 +126,32 @@ class Fallback(Node):
 class Then(Node):
     """Shows a good result to a helper, such as one that saves it, and keeps the result."""
 
-    def __init__(self, body: Node, role: str, helper: Node) -> None:
+    def __init__(self, body: Node, role: str, helper: Node, in_band: bool = False) -> None:
+        """In a band, the showing is left to the Band."""
         super().__init__(body, helper, shape=role)
-        self.body, self.role, self.helper = body, role, helper
+        self.body, self.role, self.helper, self.in_band = body, role, helper, in_band
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         outcome = yield from self.body.plan(scope, given)
-        if outcome.error:
-            return outcome
+        return outcome if outcome.error or self.in_band else (yield from self.show(scope, outcome))
+
+    def show(self, scope: Scope, outcome: Outcome) -> Planning:
         done = yield from self.helper.plan(scope.aside(self.role), Prompt(outcome.text, outcome.key, outcome.kind))
         return replace(outcome, error=done.error) if done.error else outcome
+
+
+class Band(Unsigned):
+    """A plan's parallel steps. What they write is written once all have succeeded, in declared order."""
+
+    def __init__(self, *steps: Named) -> None:
+        super().__init__(Fan(*steps))
+        self.writes = {step.name: step.body for step in steps if isinstance(step.body, Then) and step.body.in_band}
+
+    def plan(self, scope: Scope, given: Prompt) -> Planning:
+        outcome = yield from self.body.plan(scope, given)
+        for name, write in () if outcome.error else self.writes.items():
+            step = scope.enter(name)
+            written = yield from write.show(step, scope.trail.steps[step.label])
+            if written.error:
+                return replace(outcome, error=written.error)
+        return outcome

@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import digest, loads
+from lazybridge_worker.flow.columns import listed, matching
+from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.planner import Planner
-from lazybridge_worker.flow.templates import as_text
 from lazybridge_worker.store.sql import Row
 
 KEY_DIGITS = len(digest())
@@ -24,13 +25,19 @@ class Reading(NamedTuple):
         inputs = {name: _cell(cells, column) for name, column in self.inputs.items()} if self.inputs else {}
         return _cell(cells, self.task), inputs
 
+    def missing(self, flow: Flow, cells: Mapping[str, Any]) -> list[str]:
+        """The columns that the flow's templates use and this row lacks."""
+        names = flow.node.named_inputs if self.inputs else ()
+        columns = (self.inputs[name] for name in names if name in self.inputs)
+        return [column for column in columns if column not in cells and not matching(cells, column)]
+
 
 def _cell(cells: Mapping[str, Any], column: str) -> str:
     value = cells.get(column)
     if type(value) is str:
         return value
     if column not in cells:  # lines of JSON need not all spell a key alike
-        value = next((value for name, value in cells.items() if name.strip().lower() == column.strip().lower()), None)
+        value = next((cells[name] for name in matching(cells, column)), None)
     return as_text(value)
 
 
@@ -58,11 +65,16 @@ def seed_in(key: str) -> str:
 
 
 def planner_for(flow: Flow, batch: Row, run: Row, **setting: Any) -> Planner:
-    task, inputs = task_of(batch, run)
-    return planner_of_row(flow, task, inputs, not batch.submitted, seed=seed_of(run), **setting)
+    reading = Reading(*spec_of(batch.spec)["reading"])
+    return planner_of_row(flow, reading, cells_of(run), not batch.submitted, seed=seed_of(run), **setting)
 
 
-def planner_of_row(flow: Flow, task: str, inputs: dict[str, str], refuse_empty: bool, **setting: Any) -> Planner:
+def planner_of_row(
+    flow: Flow, reading: Reading, cells: Mapping[str, Any], refuse_empty: bool, **setting: Any
+) -> Planner:
+    if missing := reading.missing(flow, cells):
+        return Planner.failed("MissingInput", f"This row has no {listed(missing)}, so no call was made. Add it.")
+    task, inputs = reading.of(cells)
     if refuse_empty and not (task.strip() or any(value.strip() for value in inputs.values())):
         return Planner.failed("EmptyPrompt", "This row's prompt is empty, so no call was made.")
     return flow.planner(task, inputs=inputs, **setting)

@@ -54,6 +54,7 @@ class ModelCall(Work):
         super().__init__(shape=[engine.identity(), web_search])
         self.engine, self.model, self.web_search, self.cache = engine, engine.model, web_search, cache
         self.reads_context, self.place = True, engine.place
+        self.verbatim = [engine.system]
 
     def request(self, prompt: Prompt) -> Request:
         system = self.engine.system

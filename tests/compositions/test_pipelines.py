@@ -1,6 +1,3 @@
-import json
-import random
-
 import pytest
 from pydantic import BaseModel
 
@@ -128,15 +125,3 @@ def test_a_nested_pipeline_takes_its_one_input_as_text_and_several_as_json(run):
     one, two = Pipeline(says("one", "<{x}>")), Pipeline(says("two", "{a}{b}"))
     assert run(Agent.chain(one, lambda text: {"a": text, "b": 2}, two), "x").text() == "two(one(<x>)2)"
     assert run(Agent.chain(one, two), "x").error.type == "MissingInput"
-
-
-def test_templates_expand_in_one_pass_and_leave_other_braces_alone():
-    chance = random.Random(7)
-    inert = [json.dumps({"a": {"b": 1}}), "{}", "{ a }", "{0}", "{a b}", "\\1 ", "%s", "$a", "é\n", "{a!r}", "{a:>3}"]
-    active = ["{a}", "{b}", "{a.output}", "{first}", "{first.output}", "{nobody}"]
-    for _ in range(200):
-        a, b = ("".join(chance.choices(inert + active, k=3)) for _ in range(2))
-        meanings = {"{a}": a, "{b.output}": b, "{first.output}": b, "{first.name}": "first", "{{a}}": f"{{{a}}}"}
-        pieces = chance.choices([*inert, *meanings], k=chance.randint(1, 8))
-        pipeline = Pipeline(step("first", fn=str, prompt="{b}"), step("second", fn=str, prompt="".join(pieces)))
-        assert pipeline.run(a=a, b=b).output == "".join(meanings.get(piece, piece) for piece in pieces)

@@ -172,7 +172,8 @@ def test_a_value_that_cannot_be_checkpointed_fails_the_same_way_everywhere(run):
 def test_from_agent_and_from_memory_read_what_an_agent_left(run):
     store, reader = Store(), echo("reader")
     plan = Plan(Step(reader, context=[from_agent("elsewhere")]), store=store)
-    run(plan, "x"), run(echo("elsewhere", store=store), "y"), run(plan, "x")
+    elsewhere = echo("elsewhere", store=store)
+    run(plan, "x"), run(elsewhere, "y"), run(plan, "x")
     assert systems(reader) == ["", "Context:\nelsewhere(y)"]
     plan = Plan(Step(echo("a", memory=Memory())), named("b", task=from_memory("a")))
     assert run(plan, "x").text() == "b(User: x\nAssistant: a(x))"
@@ -263,3 +264,27 @@ def test_fork_gives_each_task_a_checkpoint_of_its_own(key):
     for _ in range(2):
         assert [env.text() for env in plan.run_many(["x", "y"])] == ["a(x)", "a(y)"]
     assert len(agent.calls) == 2
+
+
+@pytest.mark.parametrize("name", ["reserch", "later", "renamed"])
+def test_from_agent_of_a_name_that_can_have_no_output_is_refused_before_any_spend(run_rows, name):
+    first = echo("research")
+    steps = Step(first, name="renamed"), named("write", context=from_agent(name)), Step(echo("later"))
+    with pytest.raises(PlanCompileError, match=f"from_agent\\('{name}'\\)"):
+        run_rows(Plan(*steps, store=Store()), ["x"])
+    assert first.calls == []
+
+
+def test_from_agent_reads_what_another_program_stored(tmp_path):
+    echo("elsewhere", store=Store(tmp_path / "kept.db"))("y")
+    plan = Plan(named("a", task=from_agent("elsewhere")), store=Store(tmp_path / "kept.db"))
+    assert plan("x").text() == "a(elsewhere(y))"
+
+
+def test_a_band_writes_all_of_its_results_or_none(run):
+    def band(last, store):
+        return Plan(named("a", parallel=True, writes="a"), Step(last, parallel=True, writes="b"), store=store)
+
+    store = Store()
+    assert (run(band(broken(), store), "x").ok, store.read_all()) == (False, {})
+    assert (run(band(echo("b"), store), "x").ok, store.read_all()) == (True, {"a": "a(x)", "b": "b(x)"})

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import random
 import subprocess
 import sys
 import tracemalloc
@@ -13,7 +14,8 @@ import pyarrow.parquet
 import pytest
 
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.files import MAX_ROW_BYTES, find_column, prompt_column, read_rows
+from lazybridge_worker.files import MAX_ROW_BYTES, read_rows
+from lazybridge_worker.flow.columns import find_column, prompt_column
 
 TABLE = [{"id": "007", "prompt": "Hello, world"}, {"id": "NA", "prompt": "Bye"}]
 
@@ -162,7 +164,7 @@ def test_a_pipe_is_read_like_standard_input():
         ("in.csv", "text\n\nHello, world\n\nBye, moon\n", "line 3 has more cells"),
         ("in.csv", "prompt,\nHello, world\n", "line 2 has more cells"),
         ("in.csv", "Write a poem\nWrite a song\n", "line 1, 'Write a poem', may be a prompt"),
-        ("in.csv", "Survey\nid;text\n1;a\n", "line 2 has more cells"),
+        ("in.csv", "Survey\nid;text\n1;a\n", "line 1, 'Survey', may be a prompt, a title"),
         pytest.param("in.txt", "é\n".encode() * 200 + b"\xff", "Save it as UTF-8", id="mixed encodings"),
         ("-", '// exported\n{"prompt": "a"}\n', "line 1 is not valid JSON"),
         ("in.jsonl", '"a"\n\n{"prompt": \n', "line 3 is not valid JSON"),
@@ -286,3 +288,47 @@ def test_a_sheet_of_notes_does_not_hide_the_one_with_rows(tmp_path):
     data.append([1, "tides"])
     book.save(tmp_path / "in.xlsx")
     assert list(read_rows(tmp_path / "in.xlsx")) == [{"id": 1, "topic": "tides"}]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["apple", "pear"],
+        ["Dune", "War and Peace"],
+        ["https://example.com/a", "https://example.com/b"],
+        ["Customer feedback", "It came late and broken."],
+        ["review", "summarise"],
+        ["get_user", "set_user"],
+        ["12", "13"],
+    ],
+)
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_first_line_that_could_be_a_row_is_asked_about(tmp_path, texts, suffix):
+    path, book = tmp_path / f"in.{suffix}", openpyxl.Workbook()
+    for text in texts:
+        book.active.append([text])
+    book.save(path) if suffix == "xlsx" else path.write_text("\n".join(texts))
+    with pytest.raises(UsageError, match="--column no-header"):
+        list(read_rows(path))
+    assert list(read_rows(path, ["no-header"])) == prompts(*texts)
+    assert list(read_rows(path, texts[:1])) == [{texts[0]: texts[1]}]
+
+
+@pytest.mark.parametrize("name", ["Question", "text", "review_text"])
+def test_a_usual_name_above_sentences_is_a_header(read, name):
+    assert read("in.csv", f"{name}\nWhy is it?\n") == [{name: "Why is it?"}]
+
+
+def test_a_templates_key_finds_its_column_under_a_title(read):
+    assert read("in.csv", "Survey\nid;Due date\n1;May\n", ["due_date"]) == [{"id": "1", "Due date": "May"}]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", "|"])
+def test_spaces_after_a_closing_quote_are_dropped_and_no_others(read, separator):
+    chance = random.Random(3)
+    pieces = ['"', '" ', " ", separator, "\n", "\r\n", "x"]
+    rows = [{name: "x" + "".join(chance.choices(pieces, k=6)) for name in ("id", "prompt")} for _ in range(300)]
+    records = [["id", "prompt"], *(row.values() for row in rows)]
+    padded = [['"' + cell.replace('"', '""') + '"' + " " * chance.randint(0, 2) for cell in each] for each in records]
+    assert read("in.csv", "\n".join(map(separator.join, padded))) == rows
+    assert read("in.csv", f'id{separator}prompt\n5" {separator}a "b" \n') == [{"id": '5" ', "prompt": 'a "b" '}]

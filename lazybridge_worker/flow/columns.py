@@ -1,14 +1,32 @@
-"""Column names, which match whatever their case and outer spaces."""
+"""Column names, which match whatever their case and outer spaces, or else as a template spells them."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 
 from lazybridge_worker.errors import UsageError
 
 PROMPT = "prompt"
+NO_HEADER = "no-header"  # asked for as the column: the file's first line is a row like the others
+
+
+def is_frame(rows: object) -> bool:
+    """Iterating over one would give its columns, or their names, and not its rows."""
+    return any(hasattr(type(rows), name) for name in ("columns", "features", "read_next_batch"))
 
 
 def folded(name: str) -> str:
     return name.strip().casefold()
+
+
+def as_key(column: str) -> str:
+    """How a template spells a column: `Due date` is `due_date`."""
+    return re.sub(r"\W+", "_", column).strip("_").lower()
+
+
+def matching(columns: Collection[str], name: str) -> list[str]:
+    alike = [column for column in columns if folded(column) == folded(name)]
+    key = as_key(name)
+    return alike or [column for column in columns if key and as_key(column) == key]
 
 
 def listed(names: Iterable[str]) -> str:
@@ -17,7 +35,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def find_column(columns: Sequence[str], name: str) -> str:
-    matches = [column for column in columns if folded(column) == folded(name)]
+    matches = matching(columns, name)
     if not matches:
         raise UsageError(f"No column is called {name!r}. The columns are {listed(columns)}.")
     if len(matches) > 1:
