@@ -97,7 +97,9 @@ def outcome_of(value: Any, declared: str = "") -> Outcome:
     spent, error = value.metadata, value.error
     inputs, outputs = spent.input_tokens + spent.nested_input_tokens, spent.output_tokens + spent.nested_output_tokens
     outcome = Outcome(
-        *encode(value.payload), error=error and Failure(error.type, redact(error.message), error.retryable)
+        *encode(value.payload),
+        error=error
+        and Failure(error.type, redact(error.message), error.retryable, outage=getattr(error, "outage", False)),
     )
     if not (inputs or outputs or spent.cost_usd):
         return outcome

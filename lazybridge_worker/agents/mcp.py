@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from lazybridge_worker.errors import PlanCompileError, StageError
+from lazybridge_worker.errors import AccountFault, PassingFault, PlanCompileError, StageError
 from lazybridge_worker.flow.tool_loop import Toolbox
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.loop import await_on_shared_loop, spawn
@@ -16,6 +16,7 @@ from lazybridge_worker.runtime.stages import Action
 
 T = TypeVar("T")
 IDLE_SECONDS = 30
+_HTTP_ERROR = "Server returned an error response"  # all that the SDK tells of a gateway's 502, or any such status
 
 
 def toolbox(server: Any) -> Toolbox:
@@ -35,13 +36,63 @@ def toolbox(server: Any) -> Toolbox:
                 return Outcome(data=tools)
 
     async def call(prompt: Prompt) -> Outcome:
-        result = await connection.use(lambda client: client.call_tool(prompt.data, json.loads(prompt.text or "{}")))
-        text = "\n".join(getattr(part, "text", None) or f"[{part.type} left out]" for part in result.content)
+        arguments = json.loads(prompt.text or "{}")
+        result = await connection.use(lambda client: client.call_tool(prompt.data, arguments))
         if result.is_error:
-            raise StageError("ToolError", text)
-        return Outcome(text or json.dumps(result.structured_content))
+            raise StageError("ToolError", _text_of(result))
+        return Outcome(_text_of(result))
 
     return Toolbox(Action(contents, ["mcp tools", identity]), Action(call, ["mcp call", identity]))
+
+
+def _text_of(result: Any) -> str:
+    """All of a tool's result that is text. Structured content is left out only if the text already spells it."""
+    texts, structured = [_text_of_part(part) for part in result.content], result.structured_content
+    values = [_json_or_text(text) for text in texts]
+    spelled = [*values, *({"result": value} for value in (*texts, *values, texts, values))]  # as the SDK wraps them
+    if not texts or (structured is not None and structured not in spelled):
+        texts.append(json.dumps(structured, ensure_ascii=False))
+    return "\n".join(texts) or '""'
+
+
+def _text_of_part(part: Any) -> str:
+    if part.type == "text":
+        return str(part.text)
+    if part.type == "resource_link":
+        return f"[link to {part.name}: {part.uri}] {part.description or ''}".rstrip()
+    if part.type == "resource" and hasattr(part.resource, "text"):
+        return f"[resource {part.resource.uri}]\n{part.resource.text}"
+    return f"[{part.type} left out]"
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _is_outage(error: Exception) -> bool:
+    """As against an error that the server's own code answered this call with."""
+    import anyio
+    import httpx2
+    from mcp import MCPError, SessionNotFoundError, types
+
+    if not isinstance(error, MCPError):
+        return isinstance(error, httpx2.HTTPError | anyio.ClosedResourceError | anyio.BrokenResourceError | OSError)
+    undelivered = types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.PARSE_ERROR
+    return (
+        isinstance(error, SessionNotFoundError)
+        or error.code in (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, *undelivered)
+        or error.message == _HTTP_ERROR
+    )
+
+
+def _fault(problem: str, error: BaseException) -> StageError:
+    cause = re.sub(r"\?\S+", "", repr(error))  # a URL's query often holds a key
+    if isinstance(error, FileNotFoundError | PermissionError):
+        return AccountFault("MCPError", f"Could not start the MCP server: {cause}. Check its command.", certain=True)
+    return PassingFault("MCPError", f"{problem} the MCP server: {cause}")
 
 
 def _identity(server: Any) -> Any:
@@ -66,8 +117,6 @@ class _Connection:
         return await await_on_shared_loop(self._use(work))
 
     async def _use(self, work: Callable[[Any], Awaitable[T]]) -> T:
-        from mcp import ConnectionClosedError
-
         if self._client is None:
             self._client = asyncio.get_running_loop().create_future()
             spawn(self._hold(self._client))
@@ -75,9 +124,11 @@ class _Connection:
         self._users, self._uses = self._users + 1, self._uses + 1
         try:
             return await work(await asyncio.shield(client))
-        except ConnectionClosedError:
+        except Exception as error:
+            if not _is_outage(error):
+                raise
             self._forget(client)
-            raise
+            raise _fault("Lost", error) from None
         finally:
             self._users -= 1
 
@@ -103,5 +154,4 @@ class _Connection:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
             if not ready.done():
-                cause = re.sub(r"\?\S+", "", repr(error))  # a URL's query often holds a key
-                ready.set_exception(StageError("MCPError", f"Could not reach the MCP server: {cause}"))
+                ready.set_exception(_fault("Could not reach", error))

@@ -1,7 +1,6 @@
 """Functions and agents as a model's tools."""
 
 import inspect
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +11,7 @@ from lazybridge_worker.agents.functions import declared_kind, hints_of, name_of,
 from lazybridge_worker.agents.lowering import Lowerable, lower
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.node import Node
-from lazybridge_worker.flow.tool_loop import Tool
+from lazybridge_worker.flow.tool_loop import Tool, legal_name
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.threads import invoke
 
@@ -43,7 +42,11 @@ def agent_tool(name: str, description: str | None, node: Node) -> Tool:
     names = inputs if len(inputs) > 1 else ["task"]
     parameters = {"type": "object", "properties": {each: {"type": "string"} for each in names}, "required": names}
     return Tool(
-        _legal(name), description or f"Give a task to {name}.", parameters, node, None if len(inputs) > 1 else "task"
+        legal_name(name),
+        description or f"Give a task to {name}.",
+        parameters,
+        node,
+        None if len(inputs) > 1 else "task",
     )
 
 
@@ -80,9 +83,6 @@ def _function_tool(function: Any) -> Tool:
         keywords = {each.name: value for each, value in values if each.kind is not each.POSITIONAL_ONLY}
         return outcome_of(await invoke(function, *positional, **keywords), declared)
 
-    return Tool(_legal(name), (docstring.description or "").strip() or name, schema, user_stage("tool", act, function))
-
-
-def _legal(name: str) -> str:
-    """As the providers demand."""
-    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64]
+    return Tool(
+        legal_name(name), (docstring.description or "").strip() or name, schema, user_stage("tool", act, function)
+    )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lazybridge_worker.flow.node import Fork, Link, Node, Planning, Stage
 from lazybridge_worker.flow.scope import Scope, label_under
-from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 
 MAX_LINKS = 16  # each message carries the rest of its chain, so a long one goes in stretches
 END = "\tend"  # a route's answer that ends its graph
@@ -117,11 +117,18 @@ class Fan(Node):
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         muted = scope.muted()
         outcomes = yield from side_by_side(scope, ((branch, muted, given) for branch in self.branches), self.limit)
-        errors = [outcome.error for outcome in outcomes if outcome.error]
-        error = errors[0]._replace(redo=tuple(key for each in errors for key in each.redo)) if errors else None
+        error = first_of([outcome.error for outcome in outcomes if outcome.error])
         if not self.fold:
             return replace(outcomes[-1], error=error)
         return Outcome(folded(zip((branch.name for branch in self.branches), outcomes, strict=True)), error=error)
+
+
+def first_of(errors: list[Failure]) -> Failure | None:
+    """The first, standing for them all."""
+    if not errors:
+        return None
+    redo = tuple(key for error in errors for key in error.redo)
+    return errors[0]._replace(redo=redo, outage=any(error.outage for error in errors))
 
 
 def folded(results: Iterable[tuple[str, Outcome]]) -> str:

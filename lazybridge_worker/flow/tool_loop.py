@@ -1,13 +1,15 @@
 """A model that may call tools: turn, tool calls side by side, turn again."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lazybridge_worker.codec import digest
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
-from lazybridge_worker.flow.shapes import side_by_side
+from lazybridge_worker.flow.shapes import first_of, side_by_side
 from lazybridge_worker.flow.values import Outcome, Prompt
 
 
@@ -17,7 +19,7 @@ class Tool(NamedTuple):
     parameters: dict[str, Any]  # a JSON schema
     node: Node  # given the arguments as JSON
     text_parameter: str | None = None  # or, if this is set, given just that argument
-    boxed: bool = False  # its node serves a whole Toolbox
+    name_in_box: str | None = None  # set if its node serves a whole Toolbox
 
 
 class Toolbox(NamedTuple):
@@ -46,7 +48,8 @@ class ToolLoop(Node):
                 if name in tools:
                     message = f"Two tools are named '{name}'. Rename one, or attach the servers to different agents."
                     return Outcome.failed("DuplicateTool", message, scope.label, [contents.key])
-                tools[name] = Tool(name, description, parameters, box.call, boxed=True)
+                tools[name] = Tool(name, description, parameters, box.call, name_in_box=name)
+        tools = _legally_named(tools)
         offered = [tool[:3] for tool in tools.values()]
         exchanges: list[Any] = []
         for number in range(1, self.max_turns + 1):
@@ -63,6 +66,8 @@ class ToolLoop(Node):
                 for place, (_, name, arguments) in enumerate(calls, 1)
             ]
             results = yield from side_by_side(scope, work, self.limit)
+            if outage := first_of([result.error for result in results if result.error and result.error.outage]):
+                return Outcome(error=outage)  # or the model's excuse would be kept as the answer
             shown = [
                 [call[0], f"Error: {result.error}" if result.error else result.text, bool(result.error)]
                 for call, result in zip(calls, results, strict=True)
@@ -74,8 +79,24 @@ class ToolLoop(Node):
         return Outcome.failed("MaxTurnsExceeded", message, scope.label, scope.trail.everything_since(mark))
 
 
+def legal_name(name: str) -> str:
+    """As the providers demand."""
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64]
+
+
+def _legally_named(tools: dict[str, Tool]) -> dict[str, Tool]:
+    """A name that is legal stays. Any other becomes the nearest one that is free."""
+    renamed: dict[str, Tool] = {}
+    for name, tool in tools.items():
+        legal = legal_name(name)
+        while not legal or (legal != name and (legal in tools or legal in renamed)):
+            legal = f"{legal[:57]}_{digest(name, legal)[:6]}"
+        renamed[legal] = tool._replace(name=legal)
+    return renamed
+
+
 class _Use(Node):
-    """One call of a tool. Whatever goes wrong is shown to the model, which may try another way."""
+    """One call of a tool. What goes wrong, short of an outage, is shown to the model, which may try another way."""
 
     def __init__(self, name: str, tool: Tool | None) -> None:
         self.name, self.tool = name, tool
@@ -86,7 +107,8 @@ class _Use(Node):
         outcome = yield from self._run(scope.having(inputs={}), given.text)
         scope.trail.steps.clear()  # or the tool's next call would take them for its own
         if outcome.error:
-            scope.trail.went_past(f"tool {self.name} failed" if self.tool else "unknown tool")
+            if not outcome.error.outage:
+                scope.trail.went_past(f"tool {self.name} failed" if self.tool else "unknown tool")
             scope.emit("tool_error", self.name, tool=self.name, error=str(outcome.error))
         else:
             scope.emit("tool_result", self.name, tool=self.name, output=outcome.text)
@@ -96,9 +118,7 @@ class _Use(Node):
         if self.tool is None:
             return Outcome.failed("UnknownTool", f"There is no tool named {self.name!r}.")
         if self.tool.text_parameter is None:
-            return (
-                yield from self.tool.node.plan(scope, Prompt(arguments, data=self.name if self.tool.boxed else None))
-            )
+            return (yield from self.tool.node.plan(scope, Prompt(arguments, data=self.tool.name_in_box)))
         try:
             task = json.loads(arguments)[self.tool.text_parameter]
         except (ValueError, LookupError, TypeError, RecursionError):

@@ -34,6 +34,7 @@ class Failure(NamedTuple):
     stage: str = ""
     redo: tuple[str, ...] = ()  # the checkpoints that a retry sets aside; "KEY/" takes those inside it too
     where: str = ""  # the line of the user's code that raised it
+    outage: bool = False  # of a server, an account or the store, so nothing that a model could work round
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
@@ -98,7 +99,7 @@ class Outcome:
         if self.kind:
             packed["kind"] = self.kind
         if self.error:
-            packed["error"] = tuple(self.error)
+            packed["error"] = tuple(self.error) if self.error.outage else self.error[:-1]
         if self.usage is not FREE:
             packed["usage"] = tuple(self.usage)
         if self.model:

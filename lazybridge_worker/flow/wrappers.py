@@ -6,7 +6,7 @@ from dataclasses import replace
 from lazybridge_worker.flow.events import Watcher
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
-from lazybridge_worker.flow.shapes import Fan, Named, announced
+from lazybridge_worker.flow.shapes import Fan, Named, announced, first_of
 from lazybridge_worker.flow.templates import joined, whole_task
 from lazybridge_worker.flow.values import Outcome, Prompt
 
@@ -115,7 +115,7 @@ class Fallback(Node):
         context = joined(given.context, f"An earlier attempt failed with {first.error}")
         second = yield from self.other.plan(scope.aside("fallback"), replace(given, context=context))
         if second.error:
-            return replace(second, error=second.error._replace(redo=first.error.redo + second.error.redo))
+            return replace(second, error=first_of([second.error, first.error]))
         scope.trail.went_past(f"fallback {self.other.name}")
         return second
 

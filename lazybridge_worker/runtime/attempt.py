@@ -5,7 +5,7 @@ import random
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
-from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError
+from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError, StoreUnavailable
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.runtime.blame import place_of
@@ -60,6 +60,8 @@ async def _perform(stage: Work, prompt: Prompt, job: Job, seconds_left: float | 
             outcome = await _within(seconds_left, stage, prompt, job)
     except (PassingFault, AccountFault, GeneratorExit):
         raise
+    except StoreUnavailable as error:
+        raise PassingFault("StoreUnavailable", str(error)) from error
     except BaseException as error:  # SystemExit and CancelledError too: from a user's function they fail one row
         task = asyncio.current_task()
         if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
@@ -87,7 +89,8 @@ async def _within(seconds: float, stage: Work, prompt: Prompt, job: Job) -> Outc
 def failure_from(error: BaseException) -> Failure:
     kind = error.kind if isinstance(error, StageError) else type(error).__name__
     retryable = isinstance(error, PassingFault) or kind == "TimeoutError"
-    return Failure(kind, redact(str(error) or kind), retryable, where=place_of(error))
+    outage = isinstance(error, PassingFault | AccountFault | StoreUnavailable)
+    return Failure(kind, redact(str(error) or kind), retryable, where=place_of(error), outage=outage)
 
 
 def backoff_seconds(fault: PassingFault, engine: Engine | None, tries: int) -> float:

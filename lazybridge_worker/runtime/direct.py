@@ -97,6 +97,8 @@ async def _patiently(flow: Flow, call: Call, job: Job) -> Outcome:
         try:
             outcome = await attempt(stage, call.prompt, job, left, gates)
             outcome.seconds += waited
+            if tries and outcome.error and outcome.error.type == "TimeoutError":  # the faults used its time up
+                outcome.error = outcome.error._replace(outage=True)
             return outcome
         except (PassingFault, AccountFault) as fault:
             # Text that was streamed cannot be taken back, so such a call is not tried again.

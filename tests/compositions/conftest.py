@@ -37,3 +37,9 @@ def run_rows(request):
     if request.param == "run_many":
         return lambda composition, rows: composition.run_many(rows, concurrency=1)
     return lambda composition, rows: list(composition.batch(rows, concurrency=1, progress=False).results())
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("lazybridge_worker.runtime.attempt.LONGEST_BACKOFF_SECONDS", 0.02)
+    monkeypatch.setattr("lazybridge_worker.runtime.faults.RETRIES", 2)

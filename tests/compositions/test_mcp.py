@@ -1,6 +1,8 @@
+import json
+import re
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -15,15 +17,28 @@ from tests.support.waiting import wait_until
 COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 
 
+@contextmanager
+def serving(down):
+    with subprocess.Popen([*COMMAND, "http", down], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield f"http://127.0.0.1:{int(server.stdout.readline())}/mcp"
+        finally:
+            server.kill()
+
+
 @pytest.fixture(scope="module")
-def url():
-    with subprocess.Popen([*COMMAND, "http"], stdout=subprocess.PIPE, text=True) as server:
-        yield f"http://127.0.0.1:{int(server.stdout.readline())}/mcp"
-        server.kill()
+def down(tmp_path_factory):
+    return tmp_path_factory.mktemp("mcp") / "down"
+
+
+@pytest.fixture(scope="module")
+def url(down):
+    with serving(down) as url:
+        yield url
 
 
 @pytest.fixture(autouse=True)
-def short_idle_time(monkeypatch):
+def short_idle_time(monkeypatch, quick_retries):
     monkeypatch.setattr(mcp, "IDLE_SECONDS", 0.4)
 
 
@@ -46,12 +61,66 @@ def test_a_team_member_uses_the_tools_of_a_server_over_http(run, url):
     )
 
 
-def test_a_command_is_started_again_if_it_dies_and_is_stopped_when_idle():
-    model = ScriptedModel([call_tool("pid"), call_tool("pid"), call_tool("crash"), call_tool("pid"), "end"])
-    assert Agent(model, mcps=[COMMAND]).submit("x").result(60).text() == "end"
-    first, same, crash, second = (exchange.results[0] for exchange in model.requests[-1].exchanges)
-    assert (first.text == same.text != second.text, crash.failed, second.failed) == (True, True, False)
+def test_a_command_that_dies_is_started_again_unseen_by_the_model_and_is_stopped_when_idle(run, tmp_path):
+    crash = call_tool("crash", unless=str(tmp_path / "died"))
+    model = ScriptedModel([call_tool("pid"), call_tool("pid"), crash, "end"])
+    assert run(Agent(model, mcps=[COMMAND]), "x").text() == "end"
+    first, same, second = (exchange.results[0] for exchange in model.requests[-1].exchanges)
+    assert (first.text == same.text != second.text, second.failed, len(model.requests)) == (True, False, 4)
     wait_until(lambda: has_ended(first.text) and has_ended(second.text))
+
+
+def test_a_server_that_dies_for_good_fails_the_run_and_the_model_is_not_told(run, down):
+    model = ScriptedModel([call_tool("crash"), "Sorry, the tool is down."])
+    with serving(down) as url:
+        env = run(Agent(model, mcps=[url]), "x")
+    assert (env.error.type, env.error.retryable, len(model.requests)) == ("MCPError", True, 1)
+
+
+def test_a_row_that_met_a_gateways_error_goes_on_from_that_call_when_it_is_run_again(url, down, key):
+    def script(request):
+        if request.exchanges:
+            return request.exchanges[0].results[0].text
+        down.touch()
+        return call_tool("add", a=2, b=3)
+
+    model = ScriptedModel(script)
+    agent = Agent(model, mcps=[url])
+    try:
+        assert agent.submit("x", key=key).result(30).error.type == "MCPError"
+    finally:
+        down.unlink()
+    assert (agent.submit("x", key=key).result(30).text(), len(model.requests)) == ("5", 2)
+
+
+def test_every_tool_is_offered_under_a_legal_name_of_its_own(url):
+    def script(request):
+        if request.exchanges:
+            return [result.text for result in request.exchanges[0].results]
+        return tuple(call_tool(tool.name) for tool in request.tools[-5:])
+
+    model = ScriptedModel(script)
+    assert json.loads(Agent(model, mcps=[url])("x").text()) == [
+        "files.read",
+        "files/read",
+        "files_read",
+        "x" * 70,
+        "x" * 71,
+    ]
+    names = [tool.name for tool in model.requests[0].tools]
+    assert names[-3] == "files_read"
+    assert all(re.fullmatch(r"[\w-]{1,64}", name) for name in names)
+
+
+def test_resources_links_and_structured_content_reach_the_model(url):
+    assert caller(call_tool("report"), tools=[], mcps=[url])("x").text().splitlines() == [
+        "Found one.",
+        "[resource file:///notes.txt]",
+        "Tides turn.",
+        "[link to more: file:///more.txt]",
+        "[image left out]",
+        '{"rows": 1}',
+    ]
 
 
 def test_a_command_does_not_outlive_the_program_that_used_it():
@@ -65,10 +134,14 @@ def test_a_command_does_not_outlive_the_program_that_used_it():
     wait_until(lambda: has_ended(ended.stdout))
 
 
-def test_a_server_that_cannot_be_reached_fails_the_run_before_any_spend(run, closed_url, tmp_path):
-    for server in (closed_url, [tmp_path / "absent"]):
-        env = run(caller(tools=[], mcps=[server]), "x")
-        assert (env.error.type, env.metadata.cost_usd) == ("MCPError", 0)
+def test_a_server_that_cannot_be_reached_fails_the_run_before_any_spend(run, closed_url):
+    env = run(caller(tools=[], mcps=[closed_url]), "x")
+    assert (env.error.type, env.error.retryable, env.metadata.cost_usd) == ("MCPError", True, 0)
+
+
+def test_a_command_that_does_not_exist_is_not_tried_again(tmp_path):
+    error = caller(tools=[], mcps=[[tmp_path / "absent"]])("x").error
+    assert (error.retryable, "Check its command" in error.message) == (False, True)
 
 
 def test_a_name_that_two_tools_have_fails_the_run(url):
