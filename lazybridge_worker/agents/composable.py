@@ -22,7 +22,7 @@ from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import Event
 from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.flow.payloads import encode
+from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.runtime.direct import call_now
@@ -280,7 +280,7 @@ def _text_of(task: Any) -> str:
             raise UsageError(f"The task is an Envelope that failed ({task.error}). Check `.ok` first.")
         return task.text()
     try:
-        return encode(task)[0]
+        return written(task)[0]
     except StageError:
         raise UsageError(
             f"A task must be text, JSON values or a pydantic model, not a {type(task).__name__}."

@@ -12,7 +12,8 @@ from lazybridge_worker.agents.foreign import foreign_fingerprint, is_foreign_age
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.fingerprint import fingerprint
-from lazybridge_worker.flow.payloads import adapter_of, encode, kind_of
+from lazybridge_worker.flow.payloads import already_valid, encode, kind_of
+from lazybridge_worker.flow.schemas import adapter_of
 from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.stages import Action
@@ -78,21 +79,23 @@ def function_stage(function: Any, takes: Any = None, label: str | None = None, a
     parser = adapter_of(takes) if takes not in (None, str) else None
 
     async def act(prompt: Prompt) -> Outcome:
-        given = parser.validate_json(prompt.text, by_alias=True, by_name=True) if parser else prompt.text
+        given: Any = prompt.text
+        if parser and (given := already_valid(prompt.text, prompt.kind, takes)) is None:
+            given = parser.validate_json(prompt.text, by_alias=True, by_name=True)
         if wants_context:
             value = await invoke(function, given, context=joined(prompt.sources, prompt.context))
         else:
             value = await invoke(function, given)
         if type(value) is str:
             return Outcome(value)
-        return Outcome(str(value)) if as_str and not _is_envelope(value) else outcome_of(value, declared)
+        return Outcome(str(value)) if as_str and not is_envelope(value) else outcome_of(value, declared)
 
     return Action(act, [identity, parser and kind_of(takes), as_str], reads_context=wants_context)
 
 
 def outcome_of(value: Any, declared: str = "") -> Outcome:
     """An Envelope, of this package or of lazybridge, brings its cost and its error with it."""
-    if not _is_envelope(value):
+    if not is_envelope(value):
         return Outcome(*encode(value, declared))
     spent, error = value.metadata, value.error
     inputs, outputs = spent.input_tokens + spent.nested_input_tokens, spent.output_tokens + spent.nested_output_tokens
@@ -108,7 +111,7 @@ def outcome_of(value: Any, declared: str = "") -> Outcome:
     return replace(outcome, usage=Usage(inputs, outputs, None if unpriced else cost, 1))
 
 
-def _is_envelope(value: Any) -> bool:
+def is_envelope(value: Any) -> bool:
     return type(value).__name__ == "Envelope" and hasattr(value, "metadata")
 
 

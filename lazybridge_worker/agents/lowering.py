@@ -2,20 +2,24 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, ValidationError
 
 from lazybridge_worker.agents.foreign import is_foreign_agent
-from lazybridge_worker.agents.functions import function_stage, name_of, user_stage
+from lazybridge_worker.agents.functions import function_stage, is_envelope, name_of, outcome_of, user_stage
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.loops import INVALID, Validate, Verify
 from lazybridge_worker.flow.node import Node
-from lazybridge_worker.flow.payloads import adapter_of, encode, kind_of
+from lazybridge_worker.flow.parsing import parse
+from lazybridge_worker.flow.payloads import encode, kind_of, written
+from lazybridge_worker.flow.schemas import adapter_of
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.flow.verdicts import json_in
+from lazybridge_worker.flow.verdicts import APPROVED, REJECTED, value_approves
 from lazybridge_worker.flow.wrappers import Deadline
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.runtime.stages import Action, ModelCall
@@ -143,11 +147,25 @@ def verified(node: Node, judge: Any, max_verify: int) -> Node:
 
     async def act(prompt: Prompt) -> Outcome:
         verdict = await invoke(judge, prompt.text)
-        if verdict is None or isinstance(verdict, bool) or type(verdict).__module__ == "numpy":
-            return Outcome("approved" if verdict else "rejected")
-        return Outcome(encode(verdict)[0])
+        if not is_envelope(verdict):
+            return Outcome(_in_words(verdict))
+        outcome = outcome_of(verdict)  # the function asked an agent, and any Envelope is a true value
+        return replace(outcome, text=_in_words(verdict.payload), kind="")
 
     return Verify(node, user_stage("judge", act, judge), max_verify, judge_is_agent=False)
+
+
+def _in_words(verdict: Any) -> str:
+    """What a function returned, as the plain approval or as feedback."""
+    if isinstance(verdict, str):
+        return "".join(verdict)  # the text itself, also of an enum's member
+    if value_approves(verdict):
+        return APPROVED
+    if isinstance(verdict, Exception):
+        return f"{REJECTED}: {verdict}"
+    with suppress(StageError):
+        return written(verdict)[0] if verdict else REJECTED
+    return REJECTED
 
 
 def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = None, retries: int = 2) -> Node:
@@ -166,7 +184,7 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
 
     async def act(prompt: Prompt) -> Outcome:
         try:
-            value = await invoke(_parse, output, prompt.text) if typed else prompt.text
+            value = await invoke(parse, prompt.text, prompt.kind, output) if typed else prompt.text
             replacement = await invoke(validator, value) if validator else None
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc'])) or 'the reply'}: {each['msg']}" for each in error.errors())
@@ -177,11 +195,3 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
 
     schema = json.dumps(adapter_of(output).json_schema()) if typed else ""
     return Validate(node, Action(act, ["validate", kind, fingerprint((output, validator))]), retries + 1, schema)
-
-
-def _parse(output: Any, text: str) -> Any:
-    try:
-        value = json_in(text)
-    except ValueError:
-        value = text.strip()  # a bare word may still be a Literal or an enum
-    return adapter_of(output).validate_json(json.dumps(value), by_alias=True, by_name=True)

@@ -9,7 +9,7 @@ from lazybridge_worker.flow.columns import as_key, listed
 from lazybridge_worker.flow.fields import Field
 from lazybridge_worker.flow.loops import Validate
 from lazybridge_worker.flow.node import EVERY_INPUT, OPTIONAL, Node, Stage, walk
-from lazybridge_worker.flow.payloads import adapter_of
+from lazybridge_worker.flow.schemas import adapter_of
 from lazybridge_worker.flow.templates import Part, Pick, Ref
 
 

@@ -9,8 +9,9 @@ from pydantic import ConfigDict, Field, PydanticUserError, create_model
 from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import declared_kind, hints_of, name_of, outcome_of, user_stage
 from lazybridge_worker.agents.lowering import Lowerable, lower
-from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.node import Node
+from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.tool_loop import Tool, legal_name
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.threads import invoke
@@ -81,7 +82,11 @@ def _function_tool(function: Any) -> Tool:
         )
         positional = [value for each, value in values if each.kind is each.POSITIONAL_ONLY]
         keywords = {each.name: value for each, value in values if each.kind is not each.POSITIONAL_ONLY}
-        return outcome_of(await invoke(function, *positional, **keywords), declared)
+        result = await invoke(function, *positional, **keywords)
+        try:
+            return outcome_of(result, declared)
+        except StageError:  # a model needs only the text, even of a value that would not come back the same
+            return Outcome(written(result, declared)[0])
 
     return Tool(
         legal_name(name), (docstring.description or "").strip() or name, schema, user_stage("tool", act, function)

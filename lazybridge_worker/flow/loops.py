@@ -1,14 +1,24 @@
 """Loops that ask again with feedback: a judge's rejection, and output that does not validate."""
 
+from collections.abc import Generator
 from dataclasses import replace
+from typing import Any, TypeAlias
 
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.templates import joined, whole_task
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
-from lazybridge_worker.flow.verdicts import approves
+from lazybridge_worker.flow.verdicts import SCHEMA, Verdict, is_plain_approval, model_verdict, structured_verdict
 
 INVALID = "OutputValidationError"
+ASK = "Start your reply with 'approved' if the output does the task. Otherwise start with 'rejected' and say why."
+BE_CLEAR = (
+    'Give your verdict as one JSON object and nothing else: {"approved": true or false, "reason": "..."}. '
+    "Approve only if the output does the task as it stands. If it does not, the reason says all that must change."
+)
+
+# The loop's result; or feedback for the next attempt, with the failure if there is to be none.
+Deciding: TypeAlias = Generator[Any, Any, Outcome | tuple[str, Failure]]
 
 
 class Redraft(Node):
@@ -21,11 +31,8 @@ class Redraft(Node):
         self.body, self.check, self.attempts = body, check, attempts
         self.reads_context = body.reads_context
 
-    def question(self, given: Prompt, draft: Outcome) -> Prompt:
-        return Prompt(draft.text, draft.key, draft.kind)
-
-    def decide(self, scope: Scope, draft: Outcome, answer: Outcome) -> Outcome | tuple[str, Failure]:
-        """The loop's result; or feedback for the next attempt, with the failure if there is to be none."""
+    def decide(self, scope: Scope, checking: Scope, task: Prompt, draft: Outcome) -> Deciding:
+        """The check is planned in `checking`, whose trail holds nothing else."""
         raise NotImplementedError
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
@@ -39,17 +46,14 @@ class Redraft(Node):
             if draft.error:
                 return draft
             checking = here.aside(self.role).branch()
-            answer = yield from self.check.plan(checking, self.question(task, draft))
+            decision = yield from self.decide(scope, checking, task, draft)
             checking.trail.steps.clear()
             scope.trail.merge(checking.trail)
-            decision = self.decide(scope, draft, answer)
             if isinstance(decision, Outcome):
                 return decision
             feedback, failure = decision
-            if self.body.reads_context:
+            if self.body.reads_context:  # never in the text, which a function would pass on as its result
                 prompt = replace(given, context=joined(given.context, feedback))
-            else:
-                prompt = replace(given, text=joined(given.text, feedback), origin="", kind="")
         return replace(draft, error=failure._replace(stage=scope.label, redo=tuple(scope.trail.everything_since(mark))))
 
     def labels(self) -> list[str]:
@@ -63,24 +67,43 @@ class Verify(Redraft):
         super().__init__(body, judge, attempts, judge_is_agent)
         self.judge_is_agent = judge_is_agent
 
-    def question(self, given: Prompt, draft: Outcome) -> Prompt:
-        if not self.judge_is_agent:
-            return super().question(given, draft)
-        return Prompt(
-            f"Output to judge:\n{draft.text}\n\nThe task it was written for:\n{given.text}\n\n"
-            "Start your reply with 'approved' if the output does the task. Otherwise start with 'rejected' and say why."
-        )
-
-    def decide(self, scope: Scope, draft: Outcome, answer: Outcome) -> Outcome | tuple[str, Failure]:
-        if answer.error:
-            return replace(draft, error=answer.error)
-        approved = answer.guessed or approves(answer.text)
-        scope.emit("verdict", answer.text, approved=approved, verdict=answer.text)
-        if approved:
+    def decide(self, scope: Scope, checking: Scope, task: Prompt, draft: Outcome) -> Deciding:
+        verdict = yield from self._ask(checking, task, draft)
+        if isinstance(verdict, Failure):
+            return replace(draft, error=verdict)
+        if verdict.approved is None:
+            message = (
+                "The judge gave no clear verdict, even when asked for JSON. Retry the row to ask it again, "
+                f"or tell it to answer 'approved' or 'rejected'. Its last reply: {verdict.feedback}"
+            )
+            redo = tuple(checking.trail.everything_since((0, 0.0)))  # the judge's calls, and not the draft
+            return replace(draft, error=Failure("UnclearVerdict", message, stage=checking.label, redo=redo))
+        scope.emit("verdict", verdict.feedback, approved=verdict.approved, verdict=verdict.feedback)
+        if verdict.approved:
             return draft
         scope.trail.rejections.append(label_under(scope.label, self.role))
-        message = f"The judge rejected all {self.attempts} attempts. Its last verdict: {answer.text}"
-        return f"Feedback from judge: {answer.text}", Failure("VerificationFailed", message)
+        message = f"The judge rejected all {self.attempts} attempts. Its last verdict: {verdict.feedback}"
+        return f"Feedback from judge: {verdict.feedback}", Failure("VerificationFailed", message)
+
+    def _ask(self, scope: Scope, task: Prompt, draft: Outcome) -> Generator[Any, Any, Verdict | Failure]:
+        shown = f"Output to judge:\n{draft.text}\n\nThe task it was written for:\n{task.text}"
+        answer = yield from self.check.plan(scope, Prompt(joined(shown, ASK)) if self.judge_is_agent else _as_is(draft))
+        if answer.error:
+            return answer.error
+        if any(call.guessed for call in scope.trail.calls):
+            return Verdict(True, answer.text)
+        is_function = not (self.judge_is_agent and self.check.reads_context)  # or an agent made of functions alone
+        if is_function and not answer.kind:
+            return Verdict(is_plain_approval(answer.text), answer.text)
+        verdict = model_verdict(answer.text)
+        if is_function or verdict.approved is not None:
+            return verdict._replace(approved=bool(verdict.approved))
+        scope.trail.steps.clear()
+        again = Prompt(joined(shown, f"You replied:\n{verdict.feedback}", BE_CLEAR), schema=SCHEMA)
+        answer = yield from self.check.plan(scope.again("ask", 2), again)
+        if answer.error:
+            return answer.error
+        return Verdict(True, "") if any(call.guessed for call in scope.trail.calls) else structured_verdict(answer.text)
 
 
 class Validate(Redraft):
@@ -95,9 +118,14 @@ class Validate(Redraft):
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         return super().plan(scope, replace(given, schema=self.schema or given.schema))
 
-    def decide(self, scope: Scope, draft: Outcome, answer: Outcome) -> Outcome | tuple[str, Failure]:
+    def decide(self, scope: Scope, checking: Scope, task: Prompt, draft: Outcome) -> Deciding:
+        answer = yield from self.check.plan(checking, _as_is(draft))
         if not answer.error:
             return replace(answer, model=draft.model, provider=draft.provider, data=draft.data)
         if answer.error.type != INVALID:
             return replace(draft, error=answer.error)
         return f"Your last reply was not valid: {answer.error.message}", answer.error
+
+
+def _as_is(draft: Outcome) -> Prompt:
+    return Prompt(draft.text, draft.key, draft.kind)

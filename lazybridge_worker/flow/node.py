@@ -31,7 +31,10 @@ class Link(NamedTuple):
     queue: str = DEFAULT_QUEUE
 
     def key(self, seed: str, prompt: Prompt) -> str:
-        return seed + digest(self.path, self.stage.signature, prompt.text, prompt.extras())
+        extras = prompt.extras()
+        if "\n" in prompt.kind and self.stage.runs_user_code:  # a function is given more than the text spells
+            extras["kind"] = prompt.kind
+        return seed + digest(self.path, self.stage.signature, prompt.text, extras)
 
 
 @dataclass(slots=True)

@@ -1,16 +1,22 @@
-"""Typed values as text and back. A checkpoint names a type; it never holds code, and nothing is imported for it."""
+"""Typed values as text and back. A checkpoint names a type; it never holds code, and nothing is imported for it.
+
+A kind is the type's name. Where the text alone would not give the value back, its exact form follows on a second line.
+"""
 
 import json
 import re
 import sys
 from contextlib import suppress
-from functools import cache
+from dataclasses import is_dataclass
+from functools import cache, lru_cache
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import StageError
+from lazybridge_worker.flow.exact import Unspellable, restore, same, spell, without_numpy
+from lazybridge_worker.flow.schemas import adapter_of, has_own_serializer, restorer_of
 
 PLAIN = "json"
 _PLAIN_TYPES = (dict, list, int, float, bool, type(None))
@@ -21,57 +27,144 @@ _adapters: dict[str, TypeAdapter[Any]] = {}
 def kind_of(annotation: Any) -> str:
     """A name for the type that is the same in every process. Raises PydanticUserError if it has no JSON form."""
     adapter = adapter_of(annotation)
-    name = annotation.__name__ if isinstance(annotation, type) else re.sub(r"[\w<>]+\.", "", repr(annotation))
+    is_class = isinstance(annotation, type)
+    name = annotation.__name__ if is_class else re.sub(r"[\w<>]+\.| at 0x\w+|\n", "", repr(annotation))
     kind = f"{name}#{digest(adapter.json_schema())[:8]}"
     _adapters[kind] = adapter
     return kind
 
 
-@cache
-def adapter_of(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation)
+def type_name(kind: str) -> str:
+    """The kind without any exact form, which holds only for the text that it came with."""
+    return kind.partition("\n")[0]
 
 
 def encode(value: Any, declared: str = "") -> tuple[str, str]:
-    """A value's text and kind. `declared` is the kind that a return annotation promised."""
+    """The text and kind from which `decode` gives an equal value. `declared` is the kind that was promised."""
+    text, kind = written(value, declared)
+    if not kind or value is None:
+        return text, kind
+    adapter = _adapters.get(kind)
+    needs_validators = adapter and has_own_serializer(adapter)
+    with suppress(ValueError, RecursionError):
+        if not needs_validators and same(value, _restored(text, adapter) if adapter else json.loads(text)):
+            return text, kind
+    with suppress(TypeError, ValueError, RecursionError):
+        exact = json.dumps(spell(value), separators=(",", ":"))
+        if same(value, restore(json.loads(exact))):
+            return _fullest(value, text) if declared else text, f"{kind}\n{exact}"
+    if needs_validators and same(value, decode(text, kind)):  # it holds a custom type, which they convert
+        return text, kind
+    raise _refusal(value)
+
+
+def written(value: Any, declared: str = "") -> tuple[str, str]:
+    """The text and the type's name, for a value that need not come back."""
+    value = without_numpy(value)
     if type(value) is str:
         return value, ""
     if value is None:
         return "", PLAIN
     if declared:
         with suppress(ValueError):
-            return _adapters[declared].dump_json(value, by_alias=True, warnings="error").decode(), declared
+            return _dumped(_adapters[declared], value, warnings="error"), declared
     try:
         if type(value) in _PLAIN_TYPES:
-            return json.dumps(value, ensure_ascii=False, default=_plain), PLAIN
+            with suppress(TypeError):  # a key that only pydantic can write, such as a tuple or a date
+                return json.dumps(value, ensure_ascii=False, default=_plain), PLAIN
+            return _dumped(adapter_of(Any), value), PLAIN
         annotation: Any = type(value)
-        kind = kind_of(annotation)
-        return _adapters[kind].dump_json(value, by_alias=True).decode(), kind
-    except (PydanticUserError, ValueError, TypeError) as error:
+        return _dumped(adapter_of(annotation), value), kind_of(annotation)
+    except (PydanticUserError, ValueError, TypeError, RecursionError) as error:
         if isinstance(value, str):
             return str(value), ""
-        message = f"A {type(value).__name__} cannot be checkpointed. Return text, JSON values or a pydantic model."
-        raise StageError("TypeError", message) from error
+        raise _refusal(value) from error
+
+
+def _fullest(value: Any, as_declared: str) -> str:
+    """Pydantic writes only the declared fields of a dataclass or a TypedDict, though the value may have more."""
+    with suppress(StageError):
+        return max(as_declared, written(value)[0], key=lambda text: text.count('":'))
+    return as_declared
+
+
+def _dumped(adapter: TypeAdapter[Any], value: Any, **options: Any) -> str:
+    return adapter.dump_json(value, by_alias=True, polymorphic_serialization=True, fallback=_number, **options).decode()
 
 
 def _plain(value: Any) -> Any:
-    return adapter_of(Any).dump_python(value, mode="json", by_alias=True)
+    return adapter_of(Any).dump_python(
+        value, mode="json", by_alias=True, polymorphic_serialization=True, fallback=_number
+    )
+
+
+def _number(value: Any) -> Any:
+    if (number := without_numpy(value)) is value:
+        raise Unspellable(type(value).__name__)
+    return number
+
+
+def _culprit(value: Any) -> str:
+    try:
+        spell(value)
+    except Unspellable as error:
+        return str(error)
+    except (ValueError, RecursionError):
+        pass
+    return type(value).__name__
+
+
+def _refusal(value: Any) -> StageError:
+    name, culprit = type(value).__name__, _culprit(value)
+    what = f"A {name}" if culprit == name else f"A {name} that holds a {culprit}"
+    return StageError(
+        "TypeError",
+        f"{what} cannot be checkpointed and come back the same. Turn the {culprit} into text, JSON values "
+        "or a pydantic model of those, as .tolist(), .to_dict() or list() do.",
+    )
 
 
 def decode(text: str, kind: str) -> Any:
-    """The value again. If its type is not defined in this process, or has changed since, it is plain JSON."""
+    """The value again, not validated again. If its type is not defined here, or has changed since, it is plain JSON."""
     if not kind:
         return text
     if not text:
         return None
-    if kind != PLAIN and (adapter := _adapters.get(kind) or _find(kind)):
-        with suppress(ValueError):
+    kind, _, exact = kind.partition("\n")
+    if exact:
+        with suppress(LookupError, ValueError):
+            return restore(json.loads(exact))
+    elif kind != PLAIN and (adapter := _adapters.get(kind) or _find(kind, len(sys.modules))):
+        if not has_own_serializer(adapter):
+            with suppress(ValueError):
+                return _restored(text, adapter)
+        with suppress(ValueError):  # text that only the validators can read
             return adapter.validate_json(text, by_alias=True, by_name=True)
     return json.loads(text)
 
 
-@cache
-def _find(kind: str) -> TypeAdapter[Any] | None:
+def already_valid(text: str, kind: str, annotation: Any) -> Any:
+    """The value, if it was made as one of that type and so must not be validated again. Otherwise None."""
+    if kind in ("", PLAIN):
+        return None
+    value = decode(text, kind)
+    if isinstance(annotation, type) and (issubclass(annotation, BaseModel) or is_dataclass(annotation)):
+        return value if isinstance(value, annotation) else None
+    if type_name(kind) == kind_of(annotation):
+        return value
+    items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    with suppress(ValueError):  # a list[Model], say, from a function that did not declare it
+        if any(isinstance(item, BaseModel) for item in items) and same(value, _restored(text, adapter_of(annotation))):
+            return value
+    return None
+
+
+def _restored(text: str, adapter: TypeAdapter[Any]) -> Any:
+    return restorer_of(adapter).validate_json(text, by_alias=True, by_name=True)
+
+
+@lru_cache(maxsize=256)
+def _find(kind: str, _modules_loaded: int) -> TypeAdapter[Any] | None:
     """Look among the loaded modules, for a type that a function returned without declaring it."""
     name = kind.partition("#")[0]
     for module in list(sys.modules.values()):

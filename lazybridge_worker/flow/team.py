@@ -4,12 +4,12 @@ from collections.abc import Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from lazybridge_worker.flow.finding import NoJSON, find_json
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.templates import as_text, joined
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.flow.verdicts import json_in
 
 ASKS = 3  # for each decision
 FORMAT = (
@@ -17,6 +17,7 @@ FORMAT = (
     '{"next_agent": "NAME", "prompt": "all that the member needs, since it sees nothing else", "done": false}. '
     'To finish: {"done": true, "final_answer": "the answer, or an empty string to use the last output"}.'
 )
+UNUSABLE = "Your last reply gave neither work nor an answer in that form."
 
 
 class Team(Node):
@@ -46,7 +47,7 @@ class Team(Node):
                 FORMAT,
                 given.schema and f"The final answer must be JSON, valid under this schema:\n{given.schema}",
             )
-            asked = replace(given, text=briefing, origin="", schema="")
+            asked = replace(given, text=briefing, origin="", kind="", schema="")
             decision = yield from self._decide(here.aside("coordinator"), asked, bool(rounds))
             if isinstance(decision, Outcome):
                 return decision
@@ -78,11 +79,11 @@ class Team(Node):
             reply = yield from self.coordinator.plan(scope.again("ask", ask), prompt)
             if reply.error or reply.guessed:
                 return reply
-            if decision := _read_decision(reply.text, has_output):
-                return decision
-            prompt = replace(
-                briefing, text=joined(briefing.text, "Your last reply gave neither work nor an answer in that form.")
-            )
+            try:
+                return _read_decision(reply.text, has_output)
+            except ValueError as error:
+                problem = UNUSABLE if isinstance(error, NoJSON) else f"Your last reply was not valid: {error}"
+            prompt = replace(briefing, text=joined(briefing.text, problem))
         message = f"The coordinator gave no usable decision in {ASKS} tries. Its last reply: {reply.text}"
         return Outcome.failed("InvalidDecision", message, scope.label, scope.trail.everything_since(mark))
 
@@ -90,13 +91,15 @@ class Team(Node):
         return [label for member in self.members.values() for label in member.labels()]
 
 
-def _read_decision(text: str, has_output: bool) -> dict[str, Any] | None:
-    try:
-        fields = json_in(text)
+def _read_decision(text: str, has_output: bool) -> dict[str, Any]:
+    fields = find_json(text, _is_decision)
+    if _is_decision(fields):
         done = fields.get("done") or False
         texts = {name: as_text(fields.get(name)) for name in ("next_agent", "prompt", "final_answer")}
-    except (ValueError, AttributeError):
-        return None
-    if isinstance(done, bool) and ((texts["final_answer"] or has_output) if done else texts["next_agent"]):
-        return {"done": done, **texts}
-    return None
+        if isinstance(done, bool) and ((texts["final_answer"] or has_output) if done else texts["next_agent"]):
+            return {"done": done, **texts}
+    raise NoJSON(UNUSABLE)
+
+
+def _is_decision(value: Any) -> bool:
+    return isinstance(value, dict) and ("done" in value or "next_agent" in value)

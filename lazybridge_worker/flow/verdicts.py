@@ -1,51 +1,131 @@
-"""Reading what a model decided: a judge's verdict, or JSON among other words."""
+"""Reading a judge's verdict. An approval is made only of words known to approve; any other wording is unclear."""
 
 import json
 import re
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from enum import Enum
+from typing import Any, NamedTuple
 
-LEAD = re.compile(r"(?:[\W_]|\d+[.)])*(?:(?:final )?(?:verdict|decision|result|status|answer)[\s*_]*:[\W_]*)?")
-FIRM = re.compile(r"(?:approved|accepted|allowed|passed)\b")
-LOOSE = re.compile(  # the second group also begins sentences that approve nothing, so it must stand alone
-    r"(?:approve|okay|ok|yes)\b|(?:accept|allow|pass|valid|good(?: job| work| to go)?)[\s\"'`]*(?=$|[^\w\s])"
-)
-TAKEN_BACK = re.compile(
-    r"[\s\"'`]*\?|\W*(?:(?:no|not|false|none)(?!\s*\w)|(?:but|however|if|only|once|after|unless|pending|except|provided)\b)"
-)
-COMPLAINT = re.compile(
-    r"\b(?:but|however|although|though|except|unless|not|missing|wrong|incorrect|rewrite|revise|needs?|reject\w*"
-    r"|with (?:\w+ )?(?:changes|edits|revisions|reservations))\b|n't"
+from pydantic import BaseModel
+
+from lazybridge_worker.flow.finding import find_json
+from lazybridge_worker.flow.reasoning import without_reasoning
+
+APPROVED, REJECTED = "approved", "rejected"
+SCHEMA = json.dumps(
+    {
+        "type": "object",
+        "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+        "required": ["approved", "reason"],
+    }
 )
 
+_MARKUP = re.compile(r"[*_#>`\"'✅]")
+_LABEL = r"(?:(?:final |overall )?(?:verdict|decision|result|status|answer|assessment|judge?ment|overall)[:\s]++)?"
+_YES = r"approved?|accept(?:ed)?|allow(?:ed)?|pass(?:ed)?|ok(?:ay)?|yes|true|valid|good|correct|lgtm"
+_PRAISE = (  # no sentence made of these takes an approval back
+    r"no (?:issues|errors|problems)(?: found)?|the|this|it|output|answer|response|summary|task|question|and|is|does"
+    r"|meets|answers|addresses|completes|fulfill?s|satisfies|all|requirements|looks|fine|accurate(?:ly)?"
+    r"|correct(?:ly)?|clear(?:ly)?|concise(?:ly)?|complete(?:ly)?|fully|good|well|approved"
+)
+_GAP = r"[\s.,:;!\-\u2013\u2014]"
+_APPROVAL = re.compile(
+    rf"{_GAP}*+(?:1\. )?{_LABEL}(?:(?:{_YES})|(?:approved|accepted)(?:{_GAP}++(?:{_PRAISE})\b)++){_GAP}*+"
+)
+_REJECTION = re.compile(
+    rf"{_GAP}*+{_LABEL}(?:(?:rejected|not approved)\b(?!\s*+[?/]| or\b)|(?:no|false){_GAP}*+\Z"
+    r"|(?:reject|fail(?:ed)?|redo|(?:try )?again)(?= *+(?:[.:!\n\-\u2013\u2014]|\Z)))"
+    rf"(?!{_GAP}*+(?:no|none|nothing|false|n/a|0) *+(?:[.,\n\-]|\Z))"
+)
+_SECOND_THOUGHT = re.compile(r"(?<!not )(?<!be )\bapproved\b")
 
-def json_in(text: str) -> Any:
-    """The JSON that the text is or, failing that, holds between its outermost brackets. Raises ValueError."""
+_VERDICT_FIELDS = ("approved", "approve", "verdict", "decision")
+_LOOSE_FIELDS = ("accepted", "passed", "pass", "ok", "valid", "is_valid", "is_approved", "allowed", "status", "result")
+
+
+class Verdict(NamedTuple):
+    approved: bool | None  # None if it is unclear
+    feedback: str
+
+
+def model_verdict(reply: str) -> Verdict:
+    """What a judge's reply says beyond doubt."""
+    text = without_reasoning(reply)
+    whole = text.strip().strip("`").removeprefix("json").strip()
+    if whole.startswith("{") and whole.endswith("}"):
+        with suppress(ValueError):
+            fields = find_json(whole, lambda value: isinstance(value, dict))
+            if isinstance(fields, dict) and json.loads(whole) == fields:
+                return Verdict(_in_fields(fields), text)
+        return Verdict(None, text)
+    return Verdict(_in_words(text), text)
+
+
+def structured_verdict(reply: str) -> Verdict:
+    """The reply of a judge that was asked for SCHEMA. If that is unclear too, the feedback says why."""
+    plain = model_verdict(reply)
     try:
-        return json.loads(text)
-    except ValueError:
-        for opening, closing in sorted((("{", "}"), ("[", "]")), key=lambda pair: text.find(pair[0]) % (len(text) + 1)):
-            try:
-                return json.loads(text[text.index(opening) : text.rindex(closing) + 1])
-            except ValueError:
-                continue
-        raise
+        fields = find_json(reply, _is_structured)
+    except ValueError as error:
+        return plain if plain.approved is not None else Verdict(None, f"{plain.feedback} ({error})")
+    if not _is_structured(fields):
+        return plain
+    outside = plain.feedback.partition("{")[0] + plain.feedback.rpartition("}")[2]
+    if fields["approved"] and re.search(r"\b(?:reject\w*|fail\w*|not|no|but|if|would)\b|n't", outside, re.IGNORECASE):
+        return Verdict(None, plain.feedback)
+    return Verdict(_in_fields(fields), str(fields.get("reason") or plain.feedback))
 
 
-def approves(verdict: str) -> bool:
-    """Whether a verdict is a clear approval. Any doubt rejects, since a wrong approval is a wrong result."""
-    if verdict.lstrip().startswith(("{", "```")) and "{" in verdict:
-        try:
-            fields = {name.lower(): value for name, value in json_in(verdict).items()}
-        except (ValueError, AttributeError):
-            return False
-        names = ("approved", "approve", "accepted", "passed", "pass", "ok", "valid", "verdict", "decision", "status")
-        answer = next((fields[name] for name in names if name in fields), None)
-        return answer is True or (isinstance(answer, str) and "{" not in answer and approves(answer))
-    line = next((line for line in verdict.lower().splitlines() if re.search(r"\w", line)), "")
-    line = LEAD.sub("", line, count=1).replace("*", "").replace("_", " ")
-    word = FIRM.match(line) or LOOSE.match(line)
-    if not word or TAKEN_BACK.match(line, word.end()):
+def is_plain_approval(text: str) -> bool:
+    """The only text with which a function approves."""
+    return text.strip().rstrip(".!").lower() == APPROVED
+
+
+def value_approves(value: Any) -> bool:
+    """A true value does, unless it spells out a refusal, as `(False, "why")` and `{"approved": False}` do."""
+    if isinstance(value, Exception | bytes):
         return False
-    rest = line[word.end() :]
-    settled = word.re is FIRM and not re.match(r"\s+\w", rest)  # as in "Approved: terse but right"
-    return settled or not COMPLAINT.search(rest)
+    if isinstance(value, Enum):
+        return bool(value.value) and _in_words(value.name) is True
+    if isinstance(value, tuple | list) and value and (value[0] is False or value[0] is None):
+        return False
+    if isinstance(value, BaseModel) or is_dataclass(value) or hasattr(value, "_asdict"):
+        names = (name for name in (*_VERDICT_FIELDS, *_LOOSE_FIELDS, REJECTED) if hasattr(value, name))
+        return bool(value) and all(_answers({name: getattr(value, name) for name in names}))
+    return bool(value) and (not isinstance(value, Mapping) or all(_answers(value)))
+
+
+def _is_structured(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("approved"), bool)
+
+
+def _in_words(text: str) -> bool | None:
+    words = _MARKUP.sub("", text.lower()).strip()
+    if _APPROVAL.fullmatch(words):
+        return True
+    rejects = _REJECTION.match(words) or _REJECTION.match(words.rpartition("\n")[2])
+    return False if rejects and not _SECOND_THOUGHT.search(words) else None
+
+
+def _in_fields(fields: dict[str, Any]) -> bool | None:
+    fields = {name.lower(): value for name, value in fields.items()}
+    answers = set(_answers(fields))
+    if answers != {True}:
+        return False if False in answers and True not in answers else None
+    if any(name in fields for name in _VERDICT_FIELDS):
+        return True
+    # `"status": "ok"` may be about the judging, so it counts only where no other field could be the verdict.
+    others = (value for name, value in fields.items() if name not in (*_LOOSE_FIELDS, "reason", "feedback"))
+    said = any(value is True or value == APPROVED for value in fields.values())
+    return True if said and not any(isinstance(value, bool | str | dict) for value in others) else None
+
+
+def _answers(fields: Mapping[Any, Any]) -> list[bool | None]:
+    """What each field that is named like a verdict says."""
+    answers: list[bool | None] = [False] if fields.get(REJECTED) else []
+    for name, value in fields.items():
+        if str(name).lower() in (*_VERDICT_FIELDS, *_LOOSE_FIELDS):
+            answers.append(value if isinstance(value, bool) else _in_words(str(getattr(value, "name", value))))
+    return answers

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from lazybridge_worker.flow.events import Watcher
 from lazybridge_worker.flow.node import Node, Planning
+from lazybridge_worker.flow.payloads import type_name
 from lazybridge_worker.flow.scope import Scope
 from lazybridge_worker.flow.shapes import Fan, Named, announced, first_of
 from lazybridge_worker.flow.templates import joined, whole_task
@@ -100,7 +101,7 @@ def _like(original: Outcome, changed: Outcome) -> Outcome:
         json.loads(changed.text)
     except ValueError:
         return changed
-    return replace(changed, kind=original.kind, key="")
+    return replace(changed, kind=type_name(original.kind), key="")
 
 
 class Fallback(Node):

@@ -10,7 +10,7 @@ from typing import Any
 from lazybridge_worker.agents.agent import Agent
 from lazybridge_worker.errors import StageError
 from lazybridge_worker.flow.fingerprint import fingerprint
-from lazybridge_worker.flow.payloads import encode
+from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Engine, Reply, Request, ToolCall
 
@@ -61,7 +61,7 @@ class ScriptedModel(Engine):
             calls = [said] if isinstance(said, ToolCall) else said
             calls = [call._replace(id=f"call_{len(request.exchanges)}_{place}") for place, call in enumerate(calls)]
             return Reply("", usage, calls, [list(call) for call in calls])
-        text = encode(said)[0]
+        text = written(said)[0]
         if on_text:
             for word in re.findall(r"\s+|\S+\s*", text):
                 on_text(word)

@@ -70,3 +70,11 @@ def test_a_team_needs_members_with_different_names():
     for members, says in [((), "one or more"), ((echo("a"), echo("a")), "named 'a'")]:
         with pytest.raises(PlanCompileError, match=says):
             team_of(DONE, *members)
+
+
+def test_the_coordinator_is_understood_among_other_words_and_told_what_is_broken(run):
+    replies = ['{"done": true, "final_answer": "a",}', 'Per [1] and {this}: {"done": true, "final_answer": "b"}']
+    coordinator = ScriptedModel(replies)
+    team = AgentTeam(coordinator=coordinator, agents=[TeamAgent("a", "helps", echo("a"))])
+    assert run(team, "x").text() == "b"
+    assert "The JSON is broken" in coordinator.requests[1].prompt

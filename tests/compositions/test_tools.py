@@ -70,7 +70,7 @@ HELPERS = {
     "team": (lambda: team_of([assign("a"), DONE], echo("a"), name="helper"), "a(t)", 3),
     "pipe": (lambda: compose(echo("a"), echo("b")).as_tool("helper"), "b(a(t))", 2),
     "tool user": (lambda: caller(delegate("a"), tools=[echo("a")]).as_tool("helper"), "a(t)", 3),
-    "judged": (lambda: MockAgent(["no", "yes"]).as_tool("helper", verify=lambda text: text), "yes", 2),
+    "judged": (lambda: MockAgent(["no", "yes"]).as_tool("helper", verify=lambda text: text == "yes"), "yes", 2),
 }
 
 

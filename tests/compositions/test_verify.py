@@ -1,43 +1,82 @@
+import re
+
 import pytest
+from pydantic import BaseModel
 
-from lazybridge_worker import Agent, Memory, Pipeline, Plan, Step, step
-from lazybridge_worker.flow.verdicts import approves
+from lazybridge_worker import Agent, GuardAction, Memory, Pipeline, Plan, Step, step
 from lazybridge_worker.testing import MockAgent
-from tests.compositions.cast import broken, cost_of, echo, prompts, systems
-
-APPROVALS = [
-    *("approved", "APPROVE", "Accepted.", "allowed", "pass", "Passed!", "OK", "okay", "Yes.", "good", "Valid"),
-    *("**Approved**", "\n\n1. approved", "## Approved\nBut mind the typo next time.", "Approved: no issues found"),
-    *("Verdict: approved", '"approved"', '{"approved": true}', '```json\n{"verdict": "approved"}\n```'),
-    *("Yes it answers the question", "OK looks fine", "Approved: terse but right"),
-]
-REJECTIONS = [
-    *(
-        "not approved",
-        "LGTM",
-        "true",
-        "1",
-        "None",
-        "",
-        "rejected",
-        "Unapproved",
-        "Yesterday's news",
-        "Okra is off topic",
-    ),
-    *("Good try, but wrong", "Valid points are missing", "OK but rewrite it", "Approved? No.", "Approved: no"),
-    *('{"approved": false}', '{"approved": "false"}', "{broken", "Allow more room", "Approved with minor changes"),
-    *("Rejected.\napproved", "Yes, but it is wrong", "Approved if you cut it", "Yes it needs work"),
-]
+from tests.compositions.cast import DONE, assign, broken, caller, cost_of, delegate, echo, prompts, systems, team_of
 
 
-def test_only_a_clear_approval_approves():
-    assert [verdict for verdict in APPROVALS if not approves(verdict)] == []
-    assert [verdict for verdict in REJECTIONS if approves(verdict)] == []
+class Review(BaseModel):
+    approved: bool
 
 
-@pytest.mark.parametrize(("verdict", "ok"), [(True, True), ("ok", True), (False, False), (None, False), (1, False)])
-def test_a_function_approves_with_true_or_with_words(verdict, ok):
-    assert echo("a", verify=lambda text: verdict)("x").ok is ok
+@pytest.mark.parametrize(
+    "verdict", [True, 1, "approved", " Approved.\n", re.match("a", "a"), ["found"], (True, ""), Review(approved=True)]
+)
+def test_a_function_approves_with_a_true_value_or_the_plain_verdict(verdict):
+    assert echo("a", verify=lambda text: verdict)("x").ok
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        *(False, None, 0, [], "", "ok", "Allowed values: spam, ham.", "Approved senders only.", "Yes or no, please."),
+        *((False, "thin"), {"approved": False}, Review(approved=False), ValueError("thin"), GuardAction.block("thin")),
+    ],
+)
+def test_anything_else_from_a_function_is_a_rejection(verdict):
+    assert echo("a", verify=lambda text: verdict)("x").error.type == "VerificationFailed"
+
+
+@pytest.mark.parametrize(("verdict", "error"), [(True, None), ("approved", None), ("ok", "VerificationFailed")])
+def test_an_agent_with_no_model_judges_as_a_function_does(verdict, error):
+    env = echo("a", verify=Agent(lambda question: verdict))("x")
+    assert (env.error and env.error.type) == error
+
+
+def test_a_function_that_returns_an_envelope_is_read_by_its_answer():
+    assert echo("a", verify=lambda text: MockAgent("approved")(text))("x").ok
+    assert echo("a", verify=lambda text: MockAgent("thin")(text))("x").error.type == "VerificationFailed"
+    assert echo("a", verify=lambda text: broken()(text))("x").error.type == "BadRequestError"
+
+
+JUDGED = {
+    "agent": lambda writer, judge: Agent(writer, verify=judge),
+    "chain": lambda writer, judge: Agent.chain(str.strip, writer, verify=judge),
+    "plan step": lambda writer, judge: Plan(Step(Agent(writer, verify=judge))),
+    "tool": lambda writer, judge: caller(delegate("t"), tools=[writer.as_tool("t", verify=judge)]),
+    "team": lambda writer, judge: team_of([assign("w"), DONE], Agent(writer, name="w", verify=judge)),
+}
+
+
+@pytest.mark.parametrize("place", JUDGED)
+def test_an_unclear_verdict_goes_back_to_the_judge_and_not_to_the_writer(run, place):
+    writer, judge = MockAgent(["draft"]), MockAgent(["Nice work, mostly.", 'So: {"approved": true, "reason": ""}'])
+    assert run(JUDGED[place](writer, judge), "x").text() == "draft"
+    assert all(part in judge.calls[1].prompt for part in ("draft", "Nice work, mostly.", '"reason"'))
+
+
+def test_the_reason_of_a_structured_rejection_is_the_feedback(run):
+    judge = MockAgent(["Pass/Fail: Fail", '{"approved": false, "reason": "Wrong year."}', "<think>hm</think>approved"])
+    writer = MockAgent(["one", "two"], verify=judge)
+    assert (run(writer, "x").text(), systems(writer)[1]) == ("two", "Context:\nFeedback from judge: Wrong year.")
+
+
+def test_a_verdict_that_stays_unclear_fails_the_row_and_a_retry_pays_only_the_judge(key):
+    judge = MockAgent(["Hmm.", '{"approved": tru', "approved"])
+    writer = MockAgent(["draft"], verify=judge)
+    (env,) = writer.batch(["x"], name=key, progress=False).results()
+    assert (env.error.type, env.text()) == ("UnclearVerdict", "draft")
+    assert "The JSON is broken" in env.error.message
+    (env,) = writer.batch(["x"], name=key, progress=False).results()
+    assert (env.ok, len(writer.calls), len(judge.calls)) == (True, 1, 3)
+
+
+@pytest.mark.parametrize(("judge", "calls"), [(echo("j"), 2), (Agent.parallel(echo("j"), echo("k")), 3), (bool, 1)])
+def test_a_dry_run_assumes_that_the_judge_approves_at_once(judge, calls, key):
+    assert echo("a", verify=judge).dry_run(["x"], name=key).calls == calls
 
 
 def test_a_retry_gets_the_same_task_and_only_the_latest_verdict(run):
@@ -73,9 +112,23 @@ def test_a_rejected_chain_runs_again_with_feedback_for_its_first_model(run, buil
     assert (systems(first), systems(last)) == (["", "Context:\nFeedback from judge: redo"], ["", ""])
 
 
-def test_a_chain_of_functions_finds_the_feedback_in_its_text(run):
-    env = run(Agent.chain(str.upper, verify=lambda text: "REDO" in text or "redo"), "x")
-    assert env.text() == "X\n\nFEEDBACK FROM JUDGE: REDO"
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: str.strip,
+        lambda: Agent.chain(str.strip, str.lower),
+        lambda: Agent.chain(str.strip, echo("a")),
+        lambda: Agent.parallel(str.strip, echo("a")),
+        lambda: Plan(Step(str.strip), Step(echo("a"))),
+        lambda: Pipeline(step("s", fn=str.strip, prompt="<{task}>")),
+        lambda: Agent(str.strip, verify=MockAgent("approved"), fallback=echo("a")),
+        lambda: Agent(str.strip, memory=Memory()),
+    ],
+)
+def test_feedback_is_never_part_of_a_result(run, build):
+    env = run(Agent(build(), verify=MockAgent(["rejected: SECRET", "approved"])), "x")
+    assert env.ok
+    assert "secret" not in str(env.to_dict()).lower()
 
 
 def test_a_failed_attempt_is_neither_judged_nor_repeated(run):
