@@ -19,6 +19,7 @@ class Question:
     turn: int = 0  # rounds of tool results since the prompt
     results: list[str] = field(default_factory=list)  # those of the last round
     tools: dict[str, Json] = field(default_factory=dict)  # each one's schema, by name
+    schema: Json | None = None  # that which the answer is asked to fit
 
 
 class Answer(NamedTuple):
@@ -59,6 +60,13 @@ def read_question(body: Json) -> Question:
         tool = offered.get("function", offered)
         if (schema := tool.get("parameters", tool.get("input_schema"))) is not None:  # hosted tools have none
             question.tools[tool["name"]] = schema
+    match body:
+        case (
+            {"response_format": {"json_schema": wanted}}
+            | {"text": {"format": wanted}}
+            | {"output_config": {"format": wanted}}
+        ):
+            question.schema = wanted.get("schema")
     return question
 
 
@@ -86,7 +94,7 @@ def _message(model: str, answer: Answer) -> Json:
 
 
 def _message_events(message: Json) -> Iterator[Json]:
-    so_far: Json = {"content": [], "stop_reason": None, "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1}}
+    so_far: Json = {"content": [], "stop_reason": None, "usage": message["usage"] | {"output_tokens": 1}}
     yield {"type": "message_start", "message": message | so_far}
     for index, block in enumerate(message["content"]):
         if block["type"] == "text":
@@ -178,8 +186,10 @@ class Api(NamedTuple):
     events: Callable[[Json], Iterator[Json]]
     last_line: bytes = b""
 
-    def write(self, model: str, answer: Answer, streamed: bool) -> bytes:
+    def write(self, model: str, answer: Answer, streamed: bool, cost: float | None = None) -> bytes:
         reply = self.whole(model, answer)
+        if cost is not None:
+            reply["usage"]["cost"] = cost
         return b"".join(map(server_sent, self.events(reply))) + self.last_line if streamed else codec.dumps(reply)
 
 

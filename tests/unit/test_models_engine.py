@@ -14,7 +14,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError
+from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal, StageError
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Exchange, Request, ToolResult, ToolSpec
 from lazybridge_worker.models.clients import close_clients
@@ -175,6 +175,28 @@ def test_a_refusal_is_sorted_and_sent_once(run, provider, model, on_text, accoun
         run(LLMEngine(model).complete(Request(prompt), on_text))
     assert (type(caught.value), caught.value.kind) == (fault, kind)
     assert (provider.stats()["refused"].total(), provider.stats()["calls"]) == (1, 0)
+
+
+def test_the_stand_in_refuses_the_prompts_that_it_is_told_to(run, provider, model):
+    engine = LLMEngine(model)
+    provider.refuse(403, "<html>Blocked</html>", containing="bad")
+    provider.refuse(429, {"error": {"message": "Wait"}}, containing="busy", headers={"retry-after": "3"})
+    assert run(engine.complete(Request("good"))).text == "(good)"
+    with pytest.raises(Refusal, match="403: <html>Blocked"):
+        run(engine.complete(Request("a bad one")))
+    with pytest.raises(RateLimited, check=lambda fault: fault.retry_after_seconds == 3):
+        run(engine.complete(Request("busy")))
+    provider.recover()
+    assert run(engine.complete(Request("bad"))).text == "(bad)"
+    assert provider.stats()["refused"] == {403: 1, 429: 1}
+
+
+def test_the_stand_in_bills_a_request_that_it_leaves_hanging(run, provider):
+    run(LLMEngine("gpt-5").complete(Request("warm")))
+    provider.hang()
+    with pytest.raises(PassingFault, match="did not finish"):
+        run(LLMEngine("gpt-5", request_timeout=0.3).complete(Request("x")))
+    assert provider.stats()["calls"] == 2
 
 
 def test_an_unknown_model_is_an_account_fault(run, model):

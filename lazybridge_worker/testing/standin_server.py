@@ -1,0 +1,220 @@
+"""The stand-in provider's own process: what it answers, refuses and bills."""
+
+import asyncio
+import random
+import re
+import time
+from collections import Counter, deque
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, get_args
+
+from lazybridge_worker import codec
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.testing.standin_dialects import APIS, Answer, Json, Question, read_question
+
+Account = Literal["good", "empty", "revoked", "down"]
+Schemas = Literal["ignored", "obeyed", "refused"]
+
+DEEPEST = 4  # where an example of a recursive schema ends
+CONTENT_LENGTH = re.compile(rb"(?im)^content-length:\s*(\d+)")
+SLOW_MARK = re.compile(r"\[\[slow:(\d*\.?\d+)]]")
+TOOLS_MARK = re.compile(r"\[\[tools:(\d+)]]")
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    latency: float = 0  # seconds a reply takes
+    rps: float = 0  # requests a second before a 429; 0 is no limit
+    error_rate: float = 0  # the share of requests answered 500, unbilled
+    cut_rate: float = 0  # the share of billed replies that never arrive whole
+    account: Account = "good"
+    cost: float | None = None  # US dollars, which each reply then states
+    schemas: Schemas = "ignored"  # what becomes of a request for structured output
+
+    def __post_init__(self) -> None:
+        for name, choices in (("account", get_args(Account)), ("schemas", get_args(Schemas))):
+            if getattr(self, name) not in choices:
+                raise UsageError(f"{name} is {getattr(self, name)!r}. Use one of: {', '.join(choices)}.")
+
+
+class Rule(NamedTuple):
+    """Refuses the requests whose prompt holds some text."""
+
+    containing: str
+    status: int
+    body: str
+    headers: dict[str, str]
+
+
+class Response(NamedTuple):
+    data: bytes
+    hang_up: bool = False
+
+
+def _http(status: int, body: bytes, headers: bytes = b"content-type: application/json\r\n") -> bytes:
+    return b"HTTP/1.1 %d Stand-in\r\n%bcontent-length: %d\r\n\r\n%b" % (status, headers, len(body), body)
+
+
+def _answer(question: Question, behaviour: Behaviour) -> Answer:
+    prompt, truncated = question.prompt, "[[cut]]" in question.prompt
+    if question.tools and (mark := TOOLS_MARK.search(prompt)):
+        if question.turn < int(mark[1]):
+            calls = [
+                (f"call_{question.turn}_{position}", name, _arguments(schema, prompt.replace(mark[0], "")))
+                for position, (name, schema) in enumerate(question.tools.items())
+            ]
+            return Answer("", calls, truncated)
+        prompt = ",".join(question.results)
+    prompt = prompt.replace("[[nul]]", "\0\ud83d")
+    if question.schema and behaviour.schemas == "obeyed":
+        return Answer(codec.dumps(_example(question.schema, question.schema, prompt)).decode(), [], truncated)
+    return Answer(f"{question.system}({prompt})", [], truncated)
+
+
+def _example(rule: Json, schema: Json, text: str, depth: int = 0) -> Any:
+    """A value that fits: the text for a string, the first of any choices, and one item for a list."""
+    match rule:
+        case {"$ref": reference}:
+            return _example(schema["$defs"][reference.rpartition("/")[2]], schema, text, depth + 1)
+        case {"anyOf": choices}:
+            return _example(choices[0 if depth < DEEPEST else -1], schema, text, depth)
+        case {"enum": [first, *_]}:
+            return first
+        case {"properties": fields}:
+            return {name: _example(field, schema, text, depth) for name, field in fields.items()}
+        case {"items": item}:
+            return [_example(item, schema, text, depth)] if depth < DEEPEST else []
+    return {"string": text, "boolean": True, "null": None}.get(rule["type"], rule.get("minimum", 1))
+
+
+def _arguments(schema: Json, text: str) -> Json:
+    return {name: text for name, rule in schema.get("properties", {}).items() if rule.get("type") == "string"}
+
+
+class Server:
+    def __init__(self, behaviour: Behaviour) -> None:
+        self.initial = behaviour
+        self.in_flight = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.behaviour = self.initial
+        self.calls = self.peak_in_flight = 0
+        self.first_call_at: float | None = None
+        self.last_call_at: float | None = None
+        self.questions: set[int] = set()
+        self.refused: Counter[str] = Counter()
+        self.bodies: deque[bytes] = deque(maxlen=1000)
+        self.chance = random.Random(1)
+        self.booked_until = 0.0
+        self.rules: list[Rule] = []
+        self.hanging: list[str] = []
+
+    def stats(self) -> Json:
+        counts = ("calls", "refused", "in_flight", "peak_in_flight", "first_call_at", "last_call_at")
+        return {name: getattr(self, name) for name in counts} | {"repeated": self.calls - len(self.questions)}
+
+    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                head = await reader.readuntil(b"\r\n\r\n")
+                length = CONTENT_LENGTH.search(head)
+                body = await reader.readexactly(int(length[1]) if length else 0)
+                action = head.split(maxsplit=2)[1].decode().partition("?")[0].rpartition("/")[2]
+                try:
+                    response = await self.call(action, body) if action in APIS else self.control(action, body)
+                except (ValueError, LookupError, TypeError, AttributeError) as error:
+                    response = self.refuse(400, "invalid_request_error", f"The request is malformed: {error!r}")
+                if writer.is_closing():
+                    return
+                writer.write(response.data)
+                if response.hang_up:
+                    return
+
+    def control(self, action: str, body: bytes) -> Response:
+        if action == "requests":
+            return Response(_http(200, codec.dumps([codec.loads(body) for body in self.bodies])))
+        if action == "reset":
+            self.reset()
+        elif action == "configure":
+            self.behaviour = replace(self.behaviour, **codec.loads(body))
+        elif action == "refuse":
+            self.rules.append(Rule(*codec.loads(body)))
+        elif action == "hang":
+            self.hanging.append(codec.loads(body))
+        elif action == "recover":
+            self.rules, self.hanging = [], []
+        elif action != "stats":
+            return self.refuse(404, "not_found_error", "The stand-in has no such path.")
+        return Response(_http(200, codec.dumps(self.stats())))
+
+    async def call(self, api: str, raw: bytes) -> Response:
+        body = codec.loads(raw)
+        self.bodies.append(raw)
+        question = read_question(body)
+        if refusal := self.refusal(api, body["model"], question):
+            return refusal
+        await self.bill_and_wait(question)
+        streamed = bool(body.get("stream"))
+        reply = APIS[api].write(body["model"], _answer(question, self.behaviour), streamed, self.behaviour.cost)
+        data = _http(200, reply, b"content-type: text/event-stream\r\n") if streamed else _http(200, reply)
+        if self.chance.random() < self.behaviour.cut_rate:
+            return Response(self.chance.choice([b"", data[: -len(reply) // 2]]), hang_up=True)
+        return Response(data)
+
+    async def bill_and_wait(self, question: Question) -> None:
+        self.calls += 1
+        self.questions.add(hash((question.system, question.prompt, question.turn)))
+        self.last_call_at = time.time()
+        self.first_call_at = self.first_call_at or self.last_call_at
+        self.in_flight += 1
+        self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
+        mark = SLOW_MARK.search(question.prompt)
+        if seconds := float(mark[1]) if mark else self.behaviour.latency:
+            await asyncio.sleep(seconds)
+        while any(text in question.prompt for text in self.hanging):
+            await asyncio.sleep(0.05)
+        self.in_flight -= 1
+
+    def refusal(self, api: str, model: str, question: Question) -> Response | None:
+        prompt = question.prompt
+        if rule := next((rule for rule in self.rules if rule.containing in prompt), None):
+            self.refused[str(rule.status)] += 1
+            headers = "".join(f"{name}: {value}\r\n" for name, value in rule.headers.items())
+            return Response(_http(rule.status, rule.body.encode(), headers.encode()))
+        match self.behaviour.account:
+            case "down":
+                return self.refuse(503, "api_error", "The stand-in is down.")
+            case "revoked":
+                return self.refuse(401, "authentication_error", "This API key was revoked.")
+            case "empty" if api == "messages":
+                return self.refuse(400, "invalid_request_error", "Your credit balance is too low to use this API.")
+            case "empty":
+                return self.refuse(429, "insufficient_quota", "This account has used up its quota.")
+        if "unknown" in model:
+            return self.refuse(404, "not_found_error", f"The model {model} does not exist.")
+        if "[[400]]" in prompt:
+            return self.refuse(400, "invalid_request_error", "The prompt is too long.")
+        if question.schema and self.behaviour.schemas == "refused":
+            return self.refuse(400, "invalid_request_error", "This kind of reply is not offered here.")
+        if self.over_rate():
+            return self.refuse(429, "rate_limit_error", "Too many requests.", b"retry-after: 1\r\n")
+        if self.chance.random() < self.behaviour.error_rate:
+            return self.refuse(500, "api_error", "The stand-in failed on purpose.")
+        return None
+
+    def over_rate(self) -> bool:
+        """Each request books 1/rps of a second, up to a second ahead: that is the burst allowed."""
+        if not self.behaviour.rps:
+            return False
+        now, share = time.monotonic(), 1 / self.behaviour.rps
+        if self.booked_until - now > max(0, 1 - share):
+            return True
+        self.booked_until = max(self.booked_until, now) + share
+        return False
+
+    def refuse(self, status: int, kind: str, message: str, headers: bytes = b"") -> Response:
+        self.refused[str(status)] += 1
+        body = codec.dumps({"type": "error", "error": {"type": kind, "code": kind, "message": message}})
+        return Response(_http(status, body, b"content-type: application/json\r\n" + headers))
