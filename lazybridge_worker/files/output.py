@@ -13,6 +13,7 @@ from uuid import uuid4
 
 from lazybridge_worker.errors import LazyBridgeError, UsageError
 from lazybridge_worker.files.extras import require_extra
+from lazybridge_worker.files.keeping import DONE, STATUS, keep_if_fuller
 from lazybridge_worker.files.parquet import write_parquet
 from lazybridge_worker.files.plain_writers import write_delimited, write_json, write_jsonl
 from lazybridge_worker.files.rows import Row
@@ -67,16 +68,27 @@ def _is_input(path: Path, input_path: str | os.PathLike[str]) -> bool:
 
 
 def write_records(path: str | os.PathLike[str], columns: Sequence[str], records: Iterable[Row]) -> None:
-    """Stream `records` to a file in the format of its extension, or as JSONL to standard output for "-"."""
+    """Stream `records` to a file in the format of its extension, or as JSONL to standard output for "-".
+
+    A file that has more rows done is kept beside the new one.
+    """
     if path == "-":
         sys.stdout.flush()
         write_jsonl(sys.stdout.buffer, columns, records)
         sys.stdout.buffer.flush()
         return
     check_output(path, None)
+    real, extension, done = Path(os.path.realpath(path)), Path(path).suffix.lower(), 0
+
+    def counted() -> Iterator[Row]:
+        nonlocal done
+        for record in records:
+            done += record.get(STATUS) == DONE
+            yield record
+
     try:
-        with _replacing(Path(os.path.realpath(path))) as file:
-            _WRITERS[Path(path).suffix.lower()](file, columns, records)
+        with _replacing(real, lambda draft: keep_if_fuller(real, extension, draft, done)) as file:
+            _WRITERS[extension](file, columns, counted())
     except OSError as error:
         raise LazyBridgeError(
             f"Cannot write {os.fspath(path)!r}: {error.strerror or error}. Put that right, then export again."
@@ -84,7 +96,7 @@ def write_records(path: str | os.PathLike[str], columns: Sequence[str], records:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def _replacing(path: Path, when_written: Callable[[Path], None]) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{uuid4().hex}.partial")
     try:
         with draft.open("xb") as file:
@@ -93,6 +105,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        when_written(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
