@@ -12,7 +12,7 @@ from typing import Any
 
 from lazybridge_worker.cli import set_up_process
 from lazybridge_worker.cli.target import Target
-from lazybridge_worker.cli.terminal import start_logging
+from lazybridge_worker.cli.terminal import forgiving, start_logging
 from lazybridge_worker.errors import LazyBridgeError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.models.engine import LLMEngine
@@ -76,6 +76,8 @@ def monitor(parent: Parent) -> int:
 
 def main(descriptor: str, role: str, *targets: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # and a hang-up, after which a stage must still be able to print
+    sys.stdout, sys.stderr = forgiving(1), forgiving(2)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     set_up_process()
     os.environ.pop(PROGRAM_SETTING, None)  # a program that a stage starts is another program

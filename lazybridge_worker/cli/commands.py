@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option, Typer
 
+from lazybridge_worker.cli.signals import interrupt_on_signals
 from lazybridge_worker.cli.target import Target
-from lazybridge_worker.cli.terminal import interrupt_on_signals, print_json, say, start_logging
+from lazybridge_worker.cli.terminal import print_json, say, start_logging
 from lazybridge_worker.errors import UsageError
 
 FLOWER_PORT = 5555

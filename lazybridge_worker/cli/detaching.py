@@ -3,7 +3,10 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+from lazybridge_worker.cli.terminal import forgiving
 
 
 class Background:
@@ -24,13 +27,16 @@ class Background:
 
     def log_to(self, path: Path) -> None:
         """For the processes that it starts from now on. Its own messages reach the terminal until `release`."""
-        sys.stderr = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+        sys.stderr = forgiving(os.dup(2))
         with open(os.devnull) as nothing, open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)) as log:
             for stream, file in enumerate((nothing, log, log)):
                 os.dup2(file.fileno(), stream)
 
     def release(self) -> None:
+        terminal = sys.stderr.fileno()
         sys.stderr.close()
+        os.close(terminal)
         sys.stderr = sys.__stderr__
-        os.write(self._release, b"\n")
+        with suppress(BrokenPipeError):  # the parent went with its terminal
+            os.write(self._release, b"\n")
         os.close(self._release)

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from lazybridge_worker.cli import views
 from lazybridge_worker.cli.detaching import Background
+from lazybridge_worker.cli.signals import Stopping
 from lazybridge_worker.cli.supervisor import Supervisor
 from lazybridge_worker.cli.target import Target
-from lazybridge_worker.cli.terminal import Exit, interrupt_on_signals, print_json, reserve_stdout, say, start_logging
+from lazybridge_worker.cli.terminal import Exit, print_json, reserve_stdout, say, start_logging
 from lazybridge_worker.client.progress import showing_progress
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
@@ -69,7 +70,7 @@ class Sitting:
         self._background = Background() if detach else None
         self._flower_port, self._as_json = flower_port, as_json
         self._stdout, self._flower = reserve_stdout(), Supervisor("Flower")
-        interrupt_on_signals()
+        self._stopping = Stopping()
 
     def run(self, target: Target, rows: Rows, output: str | None, workers: int, limits: Mapping[str, Any]) -> Exit:
         with self._prepare(target, output, rows.path, workers):
@@ -91,13 +92,13 @@ class Sitting:
         from lazybridge_worker.client.batch import open_batch, resume_batch
 
         started = open_batch(name).as_started()
-        stored = started.command
-        if not (target := target or stored.get("target")):
+        stored, project = started.command, open_batch(name).project()
+        if not (target := target or project.target()):
             raise UsageError(
                 f"'{name}' was started from Python. Say where its pipeline is, with --target file.py:name."
             )
         workers = stored.get("workers", 1) if workers is None else workers
-        with self._prepare(Target.parse(target), output or stored.get("output"), started.input_path, workers):
+        with self._prepare(Target.parse(target), output or project.output(), project.input(), workers):
             checked = replace(started.limits, **limits)
             checked.check(self._flow)
             return self._attend(name, checked, lambda command: resume_batch(self._flow, name, limits, False, command))
@@ -106,9 +107,10 @@ class Sitting:
         """Leaving what it returns ends every process that this one started."""
         if output == "-" and (self._background or self._as_json):
             raise UsageError("Results cannot go to standard output with --detach or --json. Give -o a file.")
-        self._target, self._output, self._worker_count = target, output, workers
+        self._target, self._output, self._input, self._worker_count = target, output, input_path, workers
         with ExitStack() as processes:
             self._workers = processes.enter_context(Supervisor("worker", [str(target)]))
+            self._stopping.give_up_calls = self._workers.kill
             processes.enter_context(self._flower)
             if not self._background:  # whose children must inherit its log, not the terminal
                 self._spawn()
@@ -132,11 +134,12 @@ class Sitting:
         try:
             batch = self._start(name, limits, start, before)
             self._wait(batch)
+            self._stopping.is_working = False
         except KeyboardInterrupt:
             interrupted = True
             self._workers.ask_to_stop()
             if self._worker_count:
-                say("Stopping. Saving the calls in flight; press Ctrl-C again to stop at once.")
+                say("Stopping. Saving the calls in flight; press Ctrl-C again to give them up.")
         finally:
             self._workers.drain()
         if batch is None:
@@ -159,11 +162,13 @@ class Sitting:
         self, name: str, limits: Limits, start: Callable[[Mapping[str, Any]], Batch], before: Status | None
     ) -> Batch:
         from lazybridge_worker.client import deployment as deployments
+        from lazybridge_worker.client.project import whereabouts
 
         deployment = deployments.current()
         deployment.courier  # noqa: B018 (it starts the broker, or finds it out of reach)
         output = self._output and self._output != "-" and os.path.abspath(self._output)
         command = {"target": str(self._target), "output": output or None, "workers": self._worker_count}
+        command |= whereabouts(deployment.database.path, self._input)
         slots = max(deployments.SLOTS, limits.concurrency)
         orders = {"hashes": [self._flow.hash], "slots": slots, "queues": [], "only": [name], "log_level": "WARNING"}
         log = deployment.database.folder / f"batch-{digest(name)[:8]}.log"

@@ -67,8 +67,7 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for child in self.children:
-            child.process.kill()
+        self.kill()
         self._reap()
 
     def spawn(self, count: int) -> None:
@@ -94,6 +93,10 @@ class Supervisor:
     def ask_to_stop(self) -> None:
         for child in self.children:
             child.process.terminate()
+
+    def kill(self) -> None:
+        for child in self.children:
+            child.process.kill()
 
     def drain(self) -> None:
         """Returns when each has saved its calls in flight and ended."""

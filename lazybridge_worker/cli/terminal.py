@@ -1,9 +1,9 @@
-"""The standard streams, signals and exit statuses."""
+"""The standard streams and exit statuses."""
 
+import io
 import json
 import logging
 import os
-import signal
 import sys
 from enum import IntEnum
 from typing import Any, TextIO
@@ -32,18 +32,26 @@ def print_json(value: Any) -> None:
     print(json.dumps(value), flush=True)
 
 
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def forgiving(descriptor: int) -> TextIO:
+    """A stream for messages. It drops them once the terminal or the pipe's reader is gone, so that work goes on."""
+    raw = _Forgiving(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(raw), sys.stderr.encoding, "backslashreplace", line_buffering=True)
+
+
 def reserve_stdout() -> TextIO:
     """The real standard output, for results. From now on, whatever else is printed goes to standard error."""
     reserved = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    sys.stdout = sys.stderr
+    sys.stdout = sys.stderr = forgiving(2)
     return reserved
-
-
-def interrupt_on_signals() -> None:
-    """Ctrl-C and SIGTERM both raise KeyboardInterrupt, even where a shell started this with the first ignored."""
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.default_int_handler)
 
 
 def start_logging(level: str) -> None:

@@ -5,9 +5,10 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from lazybridge_worker.cli.signals import interrupt_on_signals
 from lazybridge_worker.cli.supervisor import Supervisor
 from lazybridge_worker.cli.target import Target
-from lazybridge_worker.cli.terminal import Exit, interrupt_on_signals, start_logging
+from lazybridge_worker.cli.terminal import Exit, start_logging
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime.stages import check_engines

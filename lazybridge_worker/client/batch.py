@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.client.handle import Handle
 from lazybridge_worker.client.intake import Intake
+from lazybridge_worker.client.interrupts import pausing_if_interrupted
 from lazybridge_worker.client.launch import Launch, Limits, check_name
+from lazybridge_worker.client.project import Project
 from lazybridge_worker.client.records import Pages, Trace, columns_of, read_records, read_trace
 from lazybridge_worker.client.status import Status, read_status
 from lazybridge_worker.codec import digest
@@ -41,28 +43,33 @@ class Batch(Handle):
         spec = spec_of(batch.spec)
         return Started(Limits.of(batch), spec.get("input"), spec.get("command") or {})
 
+    def project(self) -> Project:
+        """Where its pipeline, input and output are, now that the folder may have been copied or moved."""
+        started = self.as_started()
+        return Project(self._database.path, started.command, started.input_path)
+
     def wait(self, timeout: float | None = None) -> Status:
         """Until it is finished, paused or cancelled, and the calls in flight are saved."""
-        with self._showing_progress():
+        with pausing_if_interrupted(self.name, self._pause_if_ours), self._showing_progress():
             self._until(self._at_rest, timeout)
         return self.status()
 
     async def finished(self, timeout: float | None = None) -> Status:
         """The async form of `wait`."""
-        with self._showing_progress():
+        with pausing_if_interrupted(self.name, self._pause_if_ours), self._showing_progress():
             await self._auntil(self._at_rest, timeout)
         return self.status()
 
     def results(self) -> Iterator[Envelope]:
         """One for each row, in input order, each as soon as it is ready. Raises BatchPaused if the batch pauses."""
         pages = Pages(self._database, self._stored())
-        with self._showing_progress():
+        with pausing_if_interrupted(self.name, self._pause_if_ours), self._showing_progress():
             while pages.position < pages.batch.total:
                 yield from self._until(lambda: self._next(pages), None, PAGE_POLL_SECONDS)
 
     async def aresults(self) -> AsyncIterator[Envelope]:
         pages = Pages(self._database, self._stored())
-        with self._showing_progress():
+        with pausing_if_interrupted(self.name, self._pause_if_ours), self._showing_progress():
             while pages.position < pages.batch.total:
                 for envelope in await self._auntil(lambda: self._next(pages), None, PAGE_POLL_SECONDS):
                     yield envelope
@@ -75,6 +82,7 @@ class Batch(Handle):
         """Write the results so far. The extension picks the format."""
         batch = self._stored()
         check_output(path, spec_of(batch.spec).get("input"))
+        check_output(path, self.project().input())
         if batch.loaded < batch.total:
             raise UsageError(f"Only {batch.loaded:,} of the {batch.total:,} rows of '{self.name}' are stored so far.")
         renamed, added = columns_of(batch)
@@ -94,6 +102,14 @@ class Batch(Handle):
     def _stored(self) -> Row:
         with self._database.reading() as tx:
             return self._batch(tx)
+
+    def _pause_if_ours(self) -> bool:
+        """A fleet's batch is not this process's to stop."""
+        worker, batch = self._deployment.worker, self._stored()
+        if not worker or batch.state != BatchState.ACTIVE or batch.name not in (worker.runner.heartbeat.only or ()):
+            return False
+        self.pause()
+        return True
 
     def _next(self, pages: Pages) -> list[Envelope] | None:
         page = pages.read(only_finished=pages.batch.state != BatchState.CANCELLED)

@@ -57,7 +57,9 @@ class Deployment:
 
                 if self.is_embedded:
                     self._embedded = self._embedded or EmbeddedBroker(self.database.folder)
-                broker = Broker(self._embedded.url if self._embedded else self._broker_url or "", self.database.id)
+                broker = Broker(
+                    self._embedded.url if self._embedded else self._broker_url or "", self.database.instance
+                )
                 block_on(broker.check(self._clock))
                 self._courier = Courier(broker)
             return self._courier
@@ -112,7 +114,7 @@ class Deployment:
         with self.database.reading() as tx:
             if self.has_workers(tx, batch):
                 return
-        if block_on(self.courier.broker.stores_serving(batch.flow)) - {self.database.id}:
+        if block_on(self.courier.broker.stores_serving(batch.flow)) - {self.database.instance}:
             raise UsageError(
                 "The workers for this pipeline use a different store from this process, so they cannot see its work. "
                 "Give both the same LAZYBRIDGE_STORE_URL."

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +127,11 @@ class Database:
         finally:
             if connection:
                 connection.close()
+
+    @cached_property
+    def instance(self) -> str:
+        """Unlike `id`, it differs in a copy of a SQLite file, whose work must not mix with the original's."""
+        return f"{self.id}-{self.path.stat().st_ino:x}" if self.path else self.id
 
     def close(self) -> None:
         self.engine.dispose()
