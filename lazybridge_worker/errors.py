@@ -98,3 +98,7 @@ class AccountFault(Refusal):
 
 class StoreUnavailable(LazyBridgeError):
     """The store cannot be reached or written just now. Nothing of the transaction was kept, or all of it was."""
+
+
+class StoreRefused(LazyBridgeError):
+    """The store will never take this write: its data is bad or too large, or breaks a constraint."""

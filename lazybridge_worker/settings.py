@@ -11,7 +11,8 @@ from dotenv import dotenv_values
 from lazybridge_worker.errors import UsageError
 
 SECRET_NAME = re.compile(r"(?i)(api_?key|(^|_)(secret(_\w*key)?|password)|(auth|access|hf|github)_token)$")
-URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/\s]+@")
+NAMED_PASSWORD = re.compile(r"""(?i)(password ?= ?)('(?:[^'\\]|\\.)*'|\S+)""")  # in a URL's query or a libpq string
+AFTER_SCHEME = re.compile(r"(?i)(?:(?<=http)|(?<=https))(://[^/:@\s]*:\d+/\S*)|://\S+")
 SHORTEST_SECRET = 8
 
 _secrets: set[str] = set()
@@ -53,11 +54,21 @@ def redactor() -> Callable[[str], str]:
     def hide(text: str) -> str:
         for secret in secrets:
             text = text.replace(secret, "***")
-        return URL_PASSWORD.sub(r"\1:***@", text) if "://" in text else text
+        if "=" in text:
+            text = NAMED_PASSWORD.sub(r"\1***", text)
+        return AFTER_SCHEME.sub(_without_password, text) if "://" in text else text
 
     return hide
 
 
+def _without_password(url: re.Match[str]) -> str:
+    """A password may hold any character, so all from the user's name to the last `@` goes."""
+    login, _, place = url[0].removeprefix("://").rpartition("@")
+    user, colon, _ = login.partition(":")
+    is_web_port = url[1]
+    return f"://{user}:***@{place}" if colon and "/" not in user and not is_web_port else url[0]
+
+
 def redact(text: str) -> str:
-    """The text without API keys or the passwords of URLs."""
+    """The text without API keys or passwords."""
     return redactor()(text)

@@ -117,7 +117,7 @@ class _Connection:
         return await await_on_shared_loop(self._use(work))
 
     async def _use(self, work: Callable[[Any], Awaitable[T]]) -> T:
-        if self._client is None:
+        if self._client is None or self._client.get_loop() is not asyncio.get_running_loop():  # as after a fork
             self._client = asyncio.get_running_loop().create_future()
             spawn(self._hold(self._client))
         client = self._client

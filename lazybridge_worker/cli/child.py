@@ -25,11 +25,13 @@ class Parent:
     def __init__(self, descriptor: int) -> None:
         self._line = socket.socket(fileno=descriptor)
         self._line.set_inheritable(False)
+        self._is_closing = False
+        self._watcher = threading.Thread(target=self._stop_when_gone, name="lazybridge-parent", daemon=True)
 
     def orders(self) -> Any:
         with self._line.makefile() as lines:
             orders = json.loads(lines.readline() or sys.exit())
-        threading.Thread(target=self._stop_when_gone, name="lazybridge-parent", daemon=True).start()
+        self._watcher.start()
         return orders
 
     def answer(self, refusal: str = "") -> None:
@@ -39,7 +41,15 @@ class Parent:
     def _stop_when_gone(self) -> None:
         with suppress(OSError):
             self._line.recv(1)
-        os.kill(os.getpid(), signal.SIGTERM)
+        if not self._is_closing:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def close(self) -> None:
+        self._is_closing = True
+        with self._line, suppress(OSError):
+            self._line.shutdown(socket.SHUT_RD)
+            if self._watcher.is_alive():
+                self._watcher.join()
 
 
 def work(parent: Parent, targets: list[Target]) -> int:
@@ -87,6 +97,8 @@ def main(descriptor: str, role: str, *targets: str) -> int:
     except LazyBridgeError as error:
         parent.answer(str(error))
         return 1
+    finally:
+        parent.close()
 
 
 if __name__ == "__main__":

@@ -8,13 +8,16 @@ from __future__ import annotations
 import asyncio
 import atexit
 import math
+import multiprocessing.util
 import os
 import threading
 from collections.abc import Collection
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
+from lazybridge_worker import forking
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.queue.embedded import EmbeddedBroker
@@ -37,6 +40,10 @@ ROLL_CALL_SECONDS = 1.0
 class Deployment:
     def __init__(self, store_url: str, broker_url: str | None) -> None:
         self.database, self._broker_url = Database(store_url), broker_url
+        self._start_afresh()
+        _all.add(self)
+
+    def _start_afresh(self) -> None:
         self.worker: Worker | None = None
         self._embedded: EmbeddedBroker | None = None
         self._courier: Courier | None = None
@@ -50,7 +57,9 @@ class Deployment:
     @property
     def courier(self) -> Courier:
         """The first use starts the embedded broker, or raises UsageError if the given one is out of reach."""
-        with self._lock:
+        if self._courier:
+            return self._courier
+        with forking.starting.entered(), self._lock:
             if self._courier is None:
                 from lazybridge_worker.queue.broker import Broker
                 from lazybridge_worker.queue.canvas import Courier
@@ -62,6 +71,8 @@ class Deployment:
                 )
                 block_on(broker.check(self._clock))
                 self._courier = Courier(broker)
+                if multiprocessing.parent_process():  # its children end without calling `atexit`
+                    multiprocessing.util.Finalize(None, shutdown, exitpriority=0)
             return self._courier
 
     async def _clock(self) -> float:
@@ -72,7 +83,7 @@ class Deployment:
         self, *flows: Flow, slots: int = SLOTS, queues: Collection[str] = (), only: Collection[str] | None = None
     ) -> Worker:
         """Serve these flows from this process, adding to what it serves already. `only` names its batches."""
-        with self._lock:
+        with forking.starting.entered(), self._lock:
             if self.worker is None:
                 from lazybridge_worker.queue.worker import Worker
 
@@ -107,7 +118,8 @@ class Deployment:
 
     def keep_broker_alive(self) -> None:
         if self._embedded:
-            self._embedded.revive()
+            with forking.starting.entered():
+                self._embedded.revive()
 
     def check_for_strangers(self, batch: Row) -> None:
         """Raises UsageError if the only workers for this flow use another store, since they will never see its runs."""
@@ -131,8 +143,14 @@ class Deployment:
             self._embedded.close()
         self.database.close()
 
+    def _leave_to_parent(self) -> None:
+        """A forked child keeps its handles, and starts a broker's client and a worker of its own when it needs them."""
+        forking.never_finalize(self.worker, self._courier, self._embedded)
+        self._start_afresh()
+
 
 _open: dict[tuple[str, str | None], Deployment] = {}
+_all: WeakSet[Deployment] = WeakSet()
 _opening = threading.Lock()
 
 
@@ -140,7 +158,7 @@ def current() -> Deployment:
     """The deployment that the settings name; by default, one under .lazybridge/ in the working directory."""
     store_url, broker_url = setting("LAZYBRIDGE_STORE_URL"), setting("LAZYBRIDGE_BROKER_URL")
     key = store_url or os.path.join(os.getcwd(), DEFAULT_FOLDER, "store.db"), broker_url
-    with _opening:
+    with forking.starting.entered(), _opening:
         if key not in _open:
             _open[key] = Deployment(*key)
             if not store_url:
@@ -155,4 +173,11 @@ def shutdown() -> None:
         _open.popitem()[1].close()
 
 
-os.register_at_fork(after_in_child=_open.clear)
+def _after_fork() -> None:
+    global _opening
+    _opening = threading.Lock()
+    for deployment in _all:
+        deployment._leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import resource
 from base64 import b64encode
 from collections.abc import AsyncGenerator
@@ -11,6 +12,7 @@ from urllib.parse import parse_qsl, unquote
 
 import orjson
 
+from lazybridge_worker.forking import never_finalize
 from lazybridge_worker.models import faults
 from lazybridge_worker.models.dialect import Dialect, Json
 from lazybridge_worker.models.providers import BY_NAME, Address, public_url, serves
@@ -27,6 +29,7 @@ class Client:
         import httpx2
 
         allow_many_connections()
+        platform.platform()  # or the SDK would first ask in a thread, holding a lock that a forked child inherits
         sdk, url = import_module(dialect.sdk), address.url
         self._sdk = (sdk.AsyncAnthropic if dialect.sdk == "anthropic" else sdk.AsyncOpenAI)(
             api_key=address.key,
@@ -107,7 +110,6 @@ def allow_many_connections() -> None:
 
 
 _clients: dict[tuple[str, Address], Client] = {}
-_inherited: list[Client] = []
 
 
 def client_for(dialect: Dialect, address: Address) -> Client:
@@ -122,7 +124,7 @@ async def close_clients() -> None:
 
 
 def _forget_clients() -> None:
-    _inherited.extend(_clients.values())  # collecting them would close connections that the parent is using
+    never_finalize(*_clients.values())
     _clients.clear()
 
 

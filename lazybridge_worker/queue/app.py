@@ -17,6 +17,7 @@ def create_app(broker_url: str) -> Any:
         worker_send_task_events=True,
         worker_hijack_root_logger=False,
         worker_cancel_long_running_tasks_on_connection_loss=True,
+        broker_channel_error_retry=True,  # a Redis that is full or read-only must not end the worker
         broker_transport_options={"ack_emulation": False, "socket_timeout": 10, "socket_connect_timeout": 3},
     )
     if broker_url.startswith("rediss://"):  # left to itself, kombu would not check the certificate

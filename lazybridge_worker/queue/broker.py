@@ -3,25 +3,27 @@
 import asyncio
 import logging
 import secrets
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
+from urllib.parse import quote, urlencode
 
-from redis import RedisError
+from redis import OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from lazybridge_worker.codec import dumps, loads
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.queue.outbox import Outbox
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
-from lazybridge_worker.settings import redact
+from lazybridge_worker.settings import keep_secret, redact
+from lazybridge_worker.urls import ServerUrl, split_url
 
 BROKER_FAULTS = (RedisError, OSError)
 RETRY_SECONDS = 0.25
 PATIENCE_SECONDS = 10
-MOST_A_PUSH = 500
+ROOM_SECONDS = 0.02  # between looks at a queue that has no room
 
 log = logging.getLogger(__name__)
 Listener = Callable[[Any], object]
@@ -32,11 +34,19 @@ def advert_key(flow_hash: str) -> str:
     return f"lazybridge.stores.{flow_hash}"
 
 
+def _escaped(url: ServerUrl) -> str:
+    """The one form that redis-py and kombu both read rightly."""
+    login = f"{quote(url.user, safe='')}:{quote(url.password, safe='')}@" if url.user or url.password else ""
+    return f"{url.scheme}://{login}{url.hosts}{url.path}?{urlencode(url.options)}".removesuffix("?")
+
+
 class Broker:
     """It lives on the shared loop, except `listening`. Its keys start with the store's id, so stores never mix."""
 
     def __init__(self, url: str, store_id: str) -> None:
-        self.url, self.store_id, self.prefix = url, store_id, f"lazybridge.{store_id}"
+        self.store_id, self.prefix, parts = store_id, f"lazybridge.{store_id}", split_url(url)
+        self.url, self._shown = _escaped(parts) if parts else "", repr(parts)
+        keep_secret(parts.password if parts else "")
         try:
             # A repeated pop would lose messages, and a repeated push would double them.
             options: dict[str, Any] = {
@@ -45,34 +55,43 @@ class Broker:
                 "retry": Retry(NoBackoff(), 0),
                 "protocol": 2,
             }
-            self.redis: Any = Redis.from_url(url, **options)
-        except ValueError:
+            self.redis: Any = Redis.from_url(self.url, **options)
+        except ValueError:  # the URL is not shown, since it may hold a password anywhere
             raise UsageError(
-                redact(f"LAZYBRIDGE_BROKER_URL is {url!r}. Use redis://HOST:PORT/DB or rediss://.")
+                "LAZYBRIDGE_BROKER_URL is not one server's URL. Use redis://:PASSWORD@HOST:PORT/DB, or rediss://."
             ) from None
-        self._pushes: defaultdict[str, list[bytes]] = defaultdict(list)
+        self._outbox = Outbox()
         self._broadcasts: list[Callable[[], tuple[str, bytes]]] = []
         self._notices: list[tuple[int, Any]] = []
         self._listeners: dict[int, list[Listener]] = {}
         self._sender = secrets.token_hex(4)
         self._flusher: asyncio.Task[None] | None = None
         self._subscriber: asyncio.Task[None] | None = None
-        self._reachable = True
+        self._reachable, self._was_full = True, False
 
     async def check(self, clock: Callable[[], Awaitable[float]]) -> None:
         try:
             await asyncio.wait_for(self.emptied_at(clock), PATIENCE_SECONDS)
         except (*BROKER_FAULTS, TypeError) as error:
-            cause = str(error).rstrip(".") or "it does not answer"
-            message = f"Cannot use the broker at {self.url}: {cause}. Start it, or correct LAZYBRIDGE_BROKER_URL."
+            await self.close()
+            is_option = isinstance(error, TypeError)  # its name may be the rest of a password
+            cause = "its URL has an unknown option" if is_option else str(error).rstrip(".") or "it does not answer"
+            message = f"Cannot use the broker at {self._shown}: {cause}. Start it, or correct LAZYBRIDGE_BROKER_URL."
             raise UsageError(redact(message)) from None
 
     async def emptied_at(self, clock: Callable[[], Awaitable[float]]) -> float:
         """When, by the store's clock, the broker was last found to have forgotten everything."""
+        await self._measure()
         key = f"{self.prefix}.epoch"
         while (epoch := await self.redis.get(key)) is None:
             await self.redis.set(key, await clock(), nx=True)
         return float(epoch)
+
+    async def _measure(self) -> None:
+        memory = {}
+        with suppress(ResponseError):  # not every server allows the question
+            memory = await self.redis.info("memory")
+        self._outbox.fit_to(memory)
 
     @asynccontextmanager
     async def riding_out_faults(self) -> AsyncIterator[None]:
@@ -86,6 +105,9 @@ class Broker:
                     "%s Work will be sent again from the store.", redact(f"The broker is out of reach: {error}")
                 )
             self._reachable = False
+            if isinstance(error, ReadOnlyError):  # after a failover, only a new connection leads to the new primary
+                with suppress(*BROKER_FAULTS):
+                    await self.redis.connection_pool.disconnect()
 
     async def stores_serving(self, flow_hash: str) -> set[str]:
         async with self.riding_out_faults():
@@ -93,7 +115,7 @@ class Broker:
         return set()
 
     def push(self, queue: str, message: bytes) -> None:
-        self._pushes[queue].append(message)
+        self._outbox.add(queue, message)
         self._flush_soon()
 
     def broadcast(self, compose: Callable[[], tuple[str, bytes]]) -> None:
@@ -169,16 +191,32 @@ class Broker:
 
     async def _flush(self) -> None:
         try:
-            while self._pushes or self._broadcasts:
-                pushes, broadcasts = self._pushes, self._broadcasts
-                self._pushes, self._broadcasts = defaultdict(list), []
+            while self._outbox or self._broadcasts:
+                pushes, broadcasts, self._broadcasts = list(self._outbox.take()), self._broadcasts, []
                 pipeline = self.redis.pipeline(transaction=False)
-                for queue, messages in pushes.items():
-                    for start in range(0, len(messages), MOST_A_PUSH):
-                        pipeline.lpush(queue, *messages[start : start + MOST_A_PUSH])
+                for queue, push in pushes:
+                    pipeline.lpush(queue, *(message for _, message in push))
                 for compose in broadcasts:
                     pipeline.publish(*compose())
+                is_short = bool(self._outbox)
                 async with self.riding_out_faults():
-                    await pipeline.execute()
+                    replies = await pipeline.execute(raise_on_error=False)
+                    for (queue, push), reply in reversed(list(zip(pushes, replies, strict=False))):
+                        if isinstance(reply, OutOfMemoryError):
+                            self._outbox.put_back(queue, push)
+                            is_short = True
+                        elif isinstance(reply, Exception):
+                            raise reply
+                if is_short:
+                    await self._wait_for_room()
         finally:
             self._flusher = None
+
+    async def _wait_for_room(self) -> None:
+        await asyncio.sleep(ROOM_SECONDS)
+        async with self.riding_out_faults():
+            for queue in self._outbox.held_queues:
+                self._outbox.note_length(queue, await self.redis.llen(queue))
+            if self._outbox.is_out_of_room and not self._was_full:
+                self._was_full = True
+                log.warning("Redis is short of memory, so fewer messages are queued at once. Raise its maxmemory.")

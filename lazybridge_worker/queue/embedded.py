@@ -8,7 +8,6 @@ It is all done with file locks, because the kernel releases those however a proc
     broker.url      the address, with its password; emptied when the keeper ends
 """
 
-import os
 import secrets
 import socket
 import subprocess
@@ -17,12 +16,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock
+from io import FileIO
 from pathlib import Path
-from typing import BinaryIO
 
 from lazybridge_worker.errors import LazyBridgeError
+from lazybridge_worker.forking import never_finalize, open_lock_file
 
 KEEPER = Path(__file__).resolve().with_name("keeper.py")
+
+_keepers: list[subprocess.Popen[bytes]] = []  # those that this process started, until it has seen them end
+never_finalize(_keepers)  # a keeper is meant to outlive it
 
 
 class EmbeddedBroker:
@@ -35,7 +38,7 @@ class EmbeddedBroker:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder.chmod(0o700)
         self._threads = threading.Lock()
-        self._reaper: threading.Thread | None = None
+        self._started: subprocess.Popen[bytes] | None = None
         # Opened now, so that leaving works even if the folder is deleted meanwhile.
         self._files = [self._open(name) for name in ("users", "users", "keeper", "door")]
         self._membership, self._users, self._keeper, self._door = self._files
@@ -64,8 +67,8 @@ class EmbeddedBroker:
                 # Either nobody holds the lock, or the keeper has already taken it for itself.
                 if _is_free(self._users, LOCK_EX) or not _is_free(self._users, LOCK_SH):
                     with _holding(self._keeper), _holding(self._users):
-                        if self._reaper:
-                            self._reaper.join()
+                        if self._started:
+                            self._started.wait()
             self._close_files()
 
     def _join(self) -> None:
@@ -98,20 +101,20 @@ class EmbeddedBroker:
                 pass_fds=[life.fileno()],
                 start_new_session=True,  # Ctrl-C is for the users, who still need the broker while they stop
             )
-        self._reaper = threading.Thread(target=keeper.wait, name="broker-reaper", daemon=True)
-        self._reaper.start()
+        self._started = keeper
+        _keepers[:] = [keeper, *(earlier for earlier in _keepers if earlier.poll() is None)]
         assert keeper.stdout
         with keeper.stdout:
             ready = keeper.stdout.readline()
         if not ready:
-            self._reaper.join()
+            keeper.wait()
             raise LazyBridgeError(
                 f"The embedded broker did not start; {self._folder / 'broker.log'} says why. "
                 "To use a Redis of your own, set LAZYBRIDGE_BROKER_URL."
             )
 
-    def _open(self, name: str) -> BinaryIO:
-        return os.fdopen(os.open(self._folder / f"broker.{name}", os.O_RDWR | os.O_CREAT, 0o600), "r+b")
+    def _open(self, name: str) -> FileIO:
+        return open_lock_file(self._folder / f"broker.{name}")
 
     def _close_files(self) -> None:
         for file in self._files:
@@ -119,7 +122,7 @@ class EmbeddedBroker:
 
 
 @contextmanager
-def _holding(file: BinaryIO, how: int = LOCK_EX) -> Iterator[None]:
+def _holding(file: FileIO, how: int = LOCK_EX) -> Iterator[None]:
     flock(file, how)
     try:
         yield
@@ -127,7 +130,7 @@ def _holding(file: BinaryIO, how: int = LOCK_EX) -> Iterator[None]:
         flock(file, LOCK_UN)
 
 
-def _is_free(file: BinaryIO, how: int) -> bool:
+def _is_free(file: FileIO, how: int) -> bool:
     try:
         with _holding(file, how | LOCK_NB):
             return True

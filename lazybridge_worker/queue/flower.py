@@ -3,8 +3,10 @@
 import asyncio
 import ipaddress
 import signal
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from flower.app import Flower
@@ -20,11 +22,34 @@ from lazybridge_worker.queue.broker import BROKER_FAULTS
 
 MOST_TASKS = 10_000
 RUNTIME_BUCKETS = [0.01, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0, 600.0]  # seconds
+POLL_SECONDS = 0.2
 PROBE = "lazybridge-probe"
 
 
 class _Events(Events):  # type: ignore[misc]
     is_listening = False
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._stopping = threading.Event()
+
+    def run(self) -> None:
+        """Flower's own never ends, and would still be running while the interpreter does."""
+        while not self._stopping.is_set():
+            with suppress(Exception), self.capp.connection() as connection:
+                receiver = self.capp.events.Receiver(connection, handlers={"*": self.on_event})
+                receiver.connect_max_retries = 0
+                receiver.on_iteration = partial(self._stop_if_asked, receiver)
+                for _ in receiver.consume(wakeup=True, safety_interval=POLL_SECONDS):
+                    pass
+            self._stopping.wait(POLL_SECONDS)
+
+    def _stop_if_asked(self, receiver: Any) -> None:
+        receiver.should_stop = self._stopping.is_set()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.join()
 
     def on_event(self, event: dict[str, Any]) -> None:
         self.is_listening = True
@@ -66,15 +91,18 @@ class Monitor:
                 f"Flower cannot listen on {options.address}:{options.port}: {error.strerror}. Choose another port."
             ) from None
         events.start()
-        while not events.is_listening:
-            with suppress(OperationalError, *BROKER_FAULTS), app.events.default_dispatcher() as dispatcher:
-                dispatcher.send(PROBE)
-            await asyncio.sleep(0.05)
-        on_ready()
-        flower.update_workers()
-        while True:
-            chore()
-            await asyncio.sleep(1)
+        try:
+            while not events.is_listening:
+                with suppress(OperationalError, *BROKER_FAULTS), app.events.default_dispatcher() as dispatcher:
+                    dispatcher.send(PROBE)
+                await asyncio.sleep(0.05)
+            on_ready()
+            flower.update_workers()
+            while True:
+                chore()
+                await asyncio.sleep(1)
+        finally:
+            events.stop()
 
 
 def _is_loopback(address: str) -> bool:

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,11 +23,14 @@ from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from greenlet import getcurrent, greenlet
 
+from lazybridge_worker import forking
 from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.canvas import TASK, Courier
 
 T = TypeVar("T")
 EVENT_SECONDS = 0.05  # events wait this long for company
+RECONNECT_SECONDS = 0.5
+STOP_SECONDS = 15  # longer than its connections' timeouts
 
 
 def wait_for(work: Awaitable[T]) -> T:
@@ -125,10 +128,11 @@ class Control:
 
     def __init__(self, courier: Courier, hostname: str, concurrency: int, on_shutdown: Callable[[], None]) -> None:
         self._app, self._stopping = courier.app, threading.Event()
-        stopping = self._stopping
+        stopping, starting = self._stopping, ExitStack()
 
         class ControlOnly(Consumer):  # type: ignore[misc]
             def loop(self, _: Any, connection: Any, *others: Any) -> None:
+                starting.close()
                 while not stopping.is_set():
                     with suppress(TimeoutError):
                         connection.drain_events(timeout=0.1)
@@ -138,15 +142,29 @@ class Control:
                 while not stopping.is_set():
                     with suppress(Exception):
                         return connection.ensure_connection(max_retries=0)
-                    stopping.wait(0.5)
+                    starting.close()
+                    stopping.wait(RECONNECT_SECONDS)
                 raise WorkerShutdown(0)
+
+            def on_connection_error_after_connected(self, error: Exception) -> None:
+                starting.close()
+                super().on_connection_error_after_connected(error)
+                stopping.wait(RECONNECT_SECONDS)
 
         def serve() -> None:
             self._app.conf.worker_timer_precision = 0.1  # stopping waits for the timer's thread to wake
             quiet = {"without_gossip": True, "without_mingle": True, "use_eventloop": False}
-            WorkController(
-                self._app, hostname, pool_cls=AsyncioPool, consumer_cls=ControlOnly, concurrency=concurrency, **quiet
-            ).start()
+            with starting:
+                starting.enter_context(forking.starting.entered())  # until Celery has made its imports
+                worker = WorkController(
+                    self._app,
+                    hostname,
+                    pool_cls=AsyncioPool,
+                    consumer_cls=ControlOnly,
+                    concurrency=concurrency,
+                    **quiet,
+                )
+                worker.start()
             if not stopping.is_set():  # as by `celery control shutdown`
                 on_shutdown()
 
@@ -164,4 +182,4 @@ class Control:
 
     def join(self) -> None:
         if self._thread.is_alive():
-            self._thread.join(timeout=2)
+            self._thread.join(STOP_SECONDS)

@@ -103,7 +103,7 @@ class Worker:
         turn = 0
         while not self.asked_to_stop.is_set():
             free = self.slots - len(self._running) + self.runner.gates.waiting  # waiting for a permit takes no slot
-            if free <= 0:
+            if free <= 0 or self.runner.heartbeat.is_late:
                 self._slot_freed.clear()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._slot_freed.wait(), RETRY_SECONDS)

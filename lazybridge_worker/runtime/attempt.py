@@ -17,6 +17,7 @@ from lazybridge_worker.settings import redact
 
 LONGEST_BACKOFF_SECONDS = 30
 LONGEST_RETRY_AFTER_SECONDS = 600
+LONGEST_ERROR = 4000  # characters. It is stored for each row that fails.
 
 Wait = Callable[[asyncio.Future[None]], Awaitable[None]]
 
@@ -69,6 +70,8 @@ async def _perform(stage: Work, prompt: Prompt, job: Job, seconds_left: float | 
         outcome = Outcome(error=failure_from(error))
         if isinstance(error, StageError) and error.usage:
             outcome.usage = error.usage
+    if outcome.error:
+        outcome.error = outcome.error._replace(message=_shortened(outcome.error.message))
     current_job.reset(token)
     outcome.seconds, outcome.key = round(monotonic() - began, 4), job.key
     return outcome
@@ -90,7 +93,16 @@ def failure_from(error: BaseException) -> Failure:
     kind = error.kind if isinstance(error, StageError) else type(error).__name__
     retryable = isinstance(error, PassingFault) or kind == "TimeoutError"
     outage = isinstance(error, PassingFault | AccountFault | StoreUnavailable)
-    return Failure(kind, redact(str(error) or kind), retryable, where=place_of(error), outage=outage)
+    return Failure(kind, _shortened(redact(str(error) or kind)), retryable, where=place_of(error), outage=outage)
+
+
+def _shortened(message: str) -> str:
+    """Its start and its end, where the cause usually is."""
+    if len(message) <= LONGEST_ERROR:
+        return message
+    gap = f" [... cut from {len(message):,} characters ...] "
+    kept = (LONGEST_ERROR - len(gap)) // 2
+    return f"{message[:kept]}{gap}{message[-kept:]}"
 
 
 def backoff_seconds(fault: PassingFault, engine: Engine | None, tries: int) -> float:

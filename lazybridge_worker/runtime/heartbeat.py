@@ -1,5 +1,6 @@
 """A worker's lease. It is renewed from a thread of its own, so a stage may block the loop or run for hours."""
 
+import logging
 import os
 import re
 import secrets
@@ -8,12 +9,15 @@ import threading
 from contextlib import suppress
 from time import monotonic
 
-from lazybridge_worker.errors import StoreUnavailable
+from lazybridge_worker.errors import StoreRefused, StoreUnavailable
 from lazybridge_worker.store import workers
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import Transaction
 
 BEATS_A_LEASE = 10
+NEVER = float("-inf")
+
+log = logging.getLogger(__name__)
 
 
 class Heartbeat:
@@ -24,7 +28,7 @@ class Heartbeat:
         self.only: frozenset[str] | None = frozenset()  # the batches that it tends; None for all
         self._database, self._lease = database, workers.lease_seconds()
         self._lock = workers.hold_lock(database, self.worker)
-        self._last_beat, self._in_touch_since = float("-inf"), monotonic()
+        self._last_beat = self._in_touch_since = monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, name="lazybridge-heartbeat", daemon=True)
         self._thread.start()
@@ -32,10 +36,11 @@ class Heartbeat:
     @property
     def trusts_leases(self) -> bool:
         """Others' silence means nothing until the store has been in reach for a whole lease."""
-        return not self._is_late and monotonic() - self._in_touch_since > self._lease
+        return not self.is_late and monotonic() - self._in_touch_since > self._lease
 
     @property
-    def _is_late(self) -> bool:
+    def is_late(self) -> bool:
+        """Then it is cut off from the store, and should leave messages to workers that can claim them."""
         return monotonic() - self._last_beat > self._lease / 2
 
     def announce(self, tx: Transaction) -> None:
@@ -44,25 +49,27 @@ class Heartbeat:
     def _beat(self) -> None:
         with self._database.writing() as tx:
             self.announce(tx)
-        if self._is_late:
+        if self.is_late:
             self._in_touch_since = monotonic()
         self._last_beat = monotonic()
 
     def beat_if_late(self, tx: Transaction) -> None:
         """One that wakes from a stall must not claim under a lease that has run out."""
-        if self._is_late:
+        if self.is_late:
             self.announce(tx)
 
     def _keep_beating(self) -> None:
         while not self._stopping.wait(self._lease / BEATS_A_LEASE):
             try:
                 self._beat()
-            except StoreUnavailable:
-                self._last_beat = float("-inf")
+            except Exception as error:  # whatever it is, the next beat may work
+                if self._last_beat > NEVER:
+                    log.warning("This worker takes no more work until it can renew its lease. %s", error)
+                self._last_beat = NEVER
 
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
         os.close(self._lock)
-        with suppress(StoreUnavailable), self._database.writing() as tx:
+        with suppress(StoreUnavailable, StoreRefused), self._database.writing() as tx:
             workers.forget(self._database, tx, [self.worker])

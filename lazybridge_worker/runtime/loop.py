@@ -3,30 +3,37 @@
 import asyncio
 import atexit
 import os
+import socket
 import sys
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 import uvloop
 
+from lazybridge_worker import forking
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.runtime.threads import threads
 
 T = TypeVar("T")
+STOP_SECONDS = 5
 
 _loop: asyncio.AbstractEventLoop | None = None
+_thread: threading.Thread
+_this_fork = threading.local()
 _starting = threading.Lock()
 _tasks: set[asyncio.Task[Any]] = set()
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
-    global _loop
+    global _loop, _thread
     with _starting:
         if _loop is None:
             _loop = uvloop.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="lazybridge-loop", daemon=True).start()
+            _thread = threading.Thread(target=_loop.run_forever, name="lazybridge-loop", daemon=True)
+            _thread.start()
         return _loop
 
 
@@ -71,16 +78,64 @@ async def await_on_shared_loop(work: Coroutine[Any, Any, T]) -> T:
     return await (work if on_shared_loop() else asyncio.wrap_future(start(work)))
 
 
-def _forget_loop() -> None:
-    global _loop, _starting
-    _loop, _starting = None, threading.Lock()
-
-
 @atexit.register
-def _close_clients() -> None:
-    if _loop and (clients := sys.modules.get("lazybridge_worker.models.clients")):
+def stop() -> None:
+    """End the loop's thread and the idle ones. One that still ran while the interpreter was ending could crash it."""
+    global _loop
+    if loop := _loop:
         with suppress(TimeoutError):
-            start(clients.close_clients()).result(timeout=2)
+            start(_wind_down()).result(STOP_SECONDS)
+        loop.call_soon_threadsafe(loop.stop)
+        _thread.join(STOP_SECONDS)
+        _loop = None
+        if not loop.is_running():  # or a user's function is blocking it
+            loop.close()
+    threads.stop_idle()
 
 
-os.register_at_fork(after_in_child=_forget_loop)
+async def _wind_down() -> None:
+    await asyncio.gather(*map(cancel, asyncio.all_tasks() - {asyncio.current_task()}))
+    if clients := sys.modules.get("lazybridge_worker.models.clients"):
+        await clients.close_clients()
+
+
+def _stand_still() -> None:
+    """Between two callbacks the loop's thread holds no lock and is in no import."""
+    if on_shared_loop():
+        return
+    forking.starting.shut()
+    if _loop:
+        arrived, _this_fork.is_over = threading.Event(), threading.Event()
+        _loop.call_soon_threadsafe(_stand_until, arrived, _this_fork.is_over)
+        arrived.wait(forking.PATIENCE_SECONDS)
+
+
+def _stand_until(arrived: threading.Event, fork_is_over: threading.Event) -> None:
+    arrived.set()
+    fork_is_over.wait()
+
+
+def _go_on() -> None:
+    if is_over := vars(_this_fork).pop("is_over", None):
+        is_over.set()
+    forking.starting.reopen()
+
+
+def _leave_loop_to_parent() -> None:
+    global _loop, _starting
+    if _loop:
+        forking.never_finalize(_loop, *_tasks)
+        atexit.register(_renew_resolver_threads)
+    _loop, _starting = None, threading.Lock()
+    _tasks.clear()
+    vars(_this_fork).clear()
+
+
+def _renew_resolver_threads() -> None:
+    """libuv joins them at exit, and crashes on those of a parent. The first look-up in a child makes new ones."""
+    with closing(uvloop.new_event_loop()) as loop:
+        loop.run_until_complete(loop.getnameinfo(("127.0.0.1", 0), socket.NI_NUMERICHOST | socket.NI_NUMERICSERV))
+
+
+# These hooks come before those of `forking`, which was imported first: the loop may need a transaction to get here.
+os.register_at_fork(before=_stand_still, after_in_parent=_go_on, after_in_child=_leave_loop_to_parent)

@@ -19,7 +19,8 @@ class Threads:
 
     def __init__(self) -> None:
         self.abandoned = 0  # still running, with nobody waiting
-        self._work: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = SimpleQueue()
+        self._work: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
+        self._ending: SimpleQueue[threading.Thread] = SimpleQueue()
         self._idle: SimpleQueue[None] = SimpleQueue()  # a token for each thread that is free
 
     async def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -35,6 +36,11 @@ class Threads:
             raise error
         return value
 
+    def stop_idle(self) -> None:
+        while self._take_idle():
+            self._work.put(None)
+            self._ending.get().join()
+
     def _take_idle(self) -> bool:
         try:
             self._idle.get_nowait()
@@ -45,7 +51,10 @@ class Threads:
     def _serve(self) -> None:
         while True:
             try:
-                self._do(*self._work.get(timeout=IDLE_SECONDS))
+                if not (work := self._work.get(timeout=IDLE_SECONDS)):
+                    return self._ending.put(threading.current_thread())
+                self._do(*work)
+                del work  # or its arguments would be kept while the thread is idle
             except Empty:
                 if self._take_idle():
                     return

@@ -39,7 +39,8 @@ class Writer:
         self._pump: asyncio.Task[None] | None = None
         self._work: SimpleQueue[tuple[Callable[[Transaction], Any], Future[Any]] | None] = SimpleQueue()
         self.committed_at = 0.0  # by the store's clock
-        Thread(target=self._serve, name="lazybridge-writer", daemon=True).start()
+        self._thread = Thread(target=self._serve, name="lazybridge-writer", daemon=True)
+        self._thread.start()
 
     def write(self, entry: Entry) -> asyncio.Future[Any]:
         answer = asyncio.get_running_loop().create_future()
@@ -72,6 +73,7 @@ class Writer:
         if self._pump:
             await self._pump
         self._work.put(None)
+        self._thread.join()
 
     def _serve(self) -> None:
         while item := self._work.get():

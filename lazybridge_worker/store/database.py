@@ -1,140 +1,172 @@
-"""Opening a store, and its transactions."""
+"""Opening a store, and its transactions. What differs between the two kinds is in sqlite.py and postgres.py."""
 
-import fcntl
 import os
+import re
 import tempfile
+import threading
+import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from sqlalchemy import URL, Connection, String, column, create_engine, event, inspect, make_url, select, table
-from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+from sqlalchemy import Connection, NullPool, String, column, create_engine, inspect, make_url, select, table
+from sqlalchemy.exc import DBAPIError
 
-from lazybridge_worker.errors import StoreUnavailable, UsageError
+from lazybridge_worker import forking
+from lazybridge_worker.errors import StoreRefused, StoreUnavailable, UsageError
 from lazybridge_worker.settings import redact
 from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.sqlite import SqliteFile
 from lazybridge_worker.store.tables import identities
+from lazybridge_worker.urls import split_url
 
 REVISION = "0001"
 VERSION_TABLE = "lazybridge_version"
-SQLITE_SETTINGS = ("synchronous = FULL", "cache_size = -3000", "wal_autocheckpoint = 4000")
-POSTGRES_SETTINGS = {
-    "synchronous_commit": "on",
-    "idle_in_transaction_session_timeout": "5s",  # a frozen process must lose its locks before its lease ends
-    "enable_seqscan": "off",  # these tables grow faster than their statistics, and every hot statement has an index
-    "enable_bitmapscan": "off",
-    "jit": "off",
-}
-POSTGRES_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5, "keepalives_interval": 2}
+MOST_CONNECTIONS, MOST_IDLE = 25, 5
+KEYWORDS = re.compile(r"""["'\s]*\w+\s*=""")  # as in libpq's `host=db password=...`
+NOT_A_PATH = re.compile(r"(?i)://|^postgres(ql)?:|^[^/]*:.*@|password\s*=")
+
+_databases: weakref.WeakSet["Database"] = weakref.WeakSet()
+_open_at_fork: set[Path] = set()
+
+
+class Backend(Protocol):
+    dialect: str  # SQLAlchemy's URL for it
+    shown: str  # its address, with no password
+
+    def prepare(self) -> None: ...
+
+    def connect(self) -> Any: ...
+
+    def turn_to_write(self) -> AbstractContextManager[None]: ...
+
+    def begin(self, connection: Any, writes: bool) -> None: ...
+
+    def begin_migration(self, connection: Any, is_new: bool) -> None: ...
+
+    def will_pass(self, error: Exception) -> bool: ...
 
 
 class Database:
     def __init__(self, address: str) -> None:
-        """`address` is a sqlite:// or postgresql:// URL, or a SQLite file's path. The schema is brought up to date."""
-        url = _parse(address)
-        self.path = Path(url.database or "").absolute() if url.get_backend_name() == "sqlite" else None
+        """`address` is a URL, a libpq string or a SQLite file's path. The schema is brought up to date."""
+        self._backend = backend = _backend_at(address)
+        self.path = backend.path if isinstance(backend, SqliteFile) else None
+        style = "named" if self.path else "pyformat"
+        self.engine = create_engine(backend.dialect, creator=backend.connect, poolclass=NullPool, paramstyle=style)
+        self._driver_error = self.engine.dialect.loaded_dbapi.Error
+        self._idle: list[Any] = []
+        self._busy: list[Any] = []
+        self._vacancies = threading.Semaphore(MOST_CONNECTIONS)
+        self._refuse_if_open_at_fork()
         try:
-            if self.path:
-                self.folder = self.path.with_name(f"{self.path.name}-state")
-                _make_private(self.path.parent, self.folder)
-                if not self.path.exists():  # closing a file that is open elsewhere would drop SQLite's locks on it
-                    self.path.touch(0o600)
-                url, options = url.set(database=str(self.path)), {"timeout": 5, "isolation_level": None}
-                self.engine = create_engine(url, paramstyle="named", connect_args=options, max_overflow=-1)
+            with forking.transactions.entered():
+                backend.prepare()
+                self.id = self._open()
+        except (OSError, DBAPIError, self._driver_error) as error:
+            raise UsageError(
+                f"Cannot open the store at {backend.shown}: {_cause(error)}. Check LAZYBRIDGE_STORE_URL."
+            ) from None
+        self.folder = backend.folder if isinstance(backend, SqliteFile) else _temporary_folder(self.id)
+        # Unlike `id`, this differs in a copy of a SQLite file, whose work must not mix with the original's.
+        self.instance = f"{self.id}-{self.path.stat().st_ino:x}" if self.path else self.id
+        weakref.finalize(self, _close_all, self._idle)
+        _databases.add(self)
+        if self.path:  # SQLite in a child would believe that it held the parent's locks, and lose what it wrote
+            forking.close_before_each_fork(self)
+
+    def _open(self) -> str:
+        with self.engine.connect() as connection:
+            if (found := _revision(connection)) != REVISION:  # the usual case waits for no busy worker
+                from lazybridge_worker.store.migrations import upgrade  # Alembic is slow to import
+
+                connection.rollback()
+                with self._backend.turn_to_write(), connection.begin():
+                    self._backend.begin_migration(connection.connection.driver_connection, is_new=not found)
+                    if _revision(connection) != REVISION:
+                        upgrade(connection, VERSION_TABLE)
+            return str(connection.scalar(select(identities.c.id)))
+
+    def writing(self) -> AbstractContextManager[Transaction]:
+        """Raises StoreUnavailable for what may work later, and StoreRefused for what never will."""
+        return self._transaction(writes=True)
+
+    def reading(self) -> AbstractContextManager[Transaction]:
+        return self._transaction(writes=False)
+
+    @contextmanager
+    def _transaction(self, writes: bool) -> Iterator[Transaction]:
+        turn = self._backend.turn_to_write() if writes else nullcontext()
+        try:
+            with forking.transactions.entered(), turn, self._vacancies, self._connection() as connection:
+                self._backend.begin(connection, writes)
+                with closing(connection.cursor()) as cursor:  # SQLite stays open for as long as a cursor does
+                    yield Transaction(cursor, self.engine.dialect)
+                connection.commit()
+        except (self._driver_error, OSError) as error:
+            if not isinstance(error, OSError) and not self._backend.will_pass(error):
+                raise StoreRefused(f"The store refused it: {_cause(error)}") from None
+            self.close()  # its other connections are likely dead too
+            raise StoreUnavailable(f"The store is unavailable: {_cause(error)}") from None
+
+    @contextmanager
+    def _connection(self) -> Iterator[Any]:
+        """One that saw an exception is closed, which rolls it back without waiting for the server."""
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            self._refuse_if_open_at_fork()
+            connection = self._backend.connect()
+        self._busy.append(connection)
+        is_kept = False
+        try:
+            yield connection
+            is_kept = len(self._idle) < MOST_IDLE
+        finally:
+            self._busy.remove(connection)
+            if is_kept:
+                self._idle.append(connection)
             else:
-                self.engine = create_engine(url, connect_args=POSTGRES_TIMEOUTS | dict(url.query), max_overflow=20)
-            event.listen(self.engine, "connect", self._configure)
-            self.id = self._open()
-            if not self.path:
-                self.folder = Path(tempfile.gettempdir(), f"lazybridge-{os.getuid()}-{self.id}")
-                _make_private(self.folder)
+                connection.close()
+
+    def close(self) -> None:
+        """A later transaction connects again."""
+        with forking.transactions.entered():
+            _close_all(self._idle)
+
+    def _refuse_if_open_at_fork(self) -> None:
+        if self.path in _open_at_fork:
+            raise UsageError(
+                f"This process was forked in the middle of a transaction on {self.path}, so what it wrote there "
+                "could be lost. Start it with multiprocessing's 'spawn'."
+            )
+
+    def _leave_connections_to_parent(self) -> None:
+        if self.path and self._busy:
+            _open_at_fork.add(self.path)
+        forking.never_finalize(*self._idle, *self._busy)
+        self._idle.clear()
+        self._vacancies = threading.Semaphore(MOST_CONNECTIONS)
+
+
+def _backend_at(address: str) -> Backend:
+    is_keywords, url = KEYWORDS.match(address), split_url(address)
+    if is_keywords or (url and url.scheme.partition("+")[0] in ("postgres", "postgresql")):
+        try:
+            from lazybridge_worker.store.postgres import PostgresServer
         except ImportError:
             raise UsageError(
                 "A PostgreSQL store needs the 'postgres' extra of lazybridge-worker. Install it."
             ) from None
-        except (OSError, DBAPIError) as error:
-            cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise UsageError(
-                redact(f"Cannot open the store at {address}: {cause}. Check LAZYBRIDGE_STORE_URL.")
-            ) from None
-
-    def _configure(self, connection: Any, _: object) -> None:
-        if self.path:
-            if connection.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
-                with self._turn():  # two that change it at once are refused, whatever their timeout
-                    connection.execute("PRAGMA journal_mode = WAL")
-            for setting in SQLITE_SETTINGS:
-                connection.execute(f"PRAGMA {setting}")
-        else:
-            connection.execute("; ".join(f"SET {name} = '{value}'" for name, value in POSTGRES_SETTINGS.items()))
-            connection.commit()
-
-    def _open(self) -> str:
-        with self.engine.connect() as connection:
-            if _revision(connection) != REVISION:  # the usual case takes no lock, so it waits for no busy worker
-                connection.rollback()
-                with self._turn(), connection.begin():
-                    self._migrate(connection)
-            return str(connection.scalar(select(identities.c.id)))
-
-    def _migrate(self, connection: Connection) -> None:
-        from lazybridge_worker.store.migrations import upgrade  # Alembic is slow to import
-
-        if self.path:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-        else:
-            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '1min'")
-            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock(hashtext('{VERSION_TABLE}'))")
-        if _revision(connection) != REVISION:
-            upgrade(connection, VERSION_TABLE)
-
-    def _turn(self) -> AbstractContextManager[None]:
-        """SQLite's writers poll for its lock and can starve. On a file lock they queue, and wake at once."""
-        return _locked(self.folder / "writer.lock") if self.path else nullcontext()
-
-    @contextmanager
-    def writing(self) -> Iterator[Transaction]:
-        with self._transaction("BEGIN IMMEDIATE", self._turn()) as transaction:
-            yield transaction
-
-    def reading(self) -> AbstractContextManager[Transaction]:
-        return self._transaction("BEGIN", nullcontext())
-
-    @contextmanager
-    def _transaction(self, begin: str, turn: AbstractContextManager[None]) -> Iterator[Transaction]:
-        driver, connection = self.engine.dialect.loaded_dbapi, None
-        try:
-            connection = self.engine.raw_connection()
-            with turn:
-                cursor = connection.cursor()
-                if self.path:
-                    cursor.execute(begin)
-                yield Transaction(cursor, self.engine.dialect)
-                connection.commit()
-        except (
-            driver.OperationalError,
-            driver.InterfaceError,
-            driver.InternalError,
-            SQLAlchemyError,
-            OSError,
-        ) as error:
-            if connection:
-                connection.invalidate()
-            self.engine.dispose()  # its other connections are likely dead too
-            raise StoreUnavailable(redact(f"The store is unavailable: {error}").partition("\n")[0]) from None
-        finally:
-            if connection:
-                connection.close()
-
-    @cached_property
-    def instance(self) -> str:
-        """Unlike `id`, it differs in a copy of a SQLite file, whose work must not mix with the original's."""
-        return f"{self.id}-{self.path.stat().st_ino:x}" if self.path else self.id
-
-    def close(self) -> None:
-        self.engine.dispose()
+        return PostgresServer(url or address)
+    if re.match(r"sqlite(\+\w+)?:///", address):
+        path = make_url(address).database
+    else:
+        path = None if NOT_A_PATH.search(address) else address
+    if not path or path == ":memory:":  # the address is not shown, since it may hold a password anywhere
+        raise UsageError("That is not a store's address. Use sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME.")
+    return SqliteFile(Path(path).absolute())
 
 
 def _revision(connection: Connection) -> str:
@@ -148,29 +180,29 @@ def _revision(connection: Connection) -> str:
     return found
 
 
-def _parse(address: str) -> URL:
+def _cause(error: BaseException) -> str:
+    """The first line alone: the others quote rows."""
+    return redact(str(getattr(error, "orig", error))).partition("\n")[0].rstrip(".")
+
+
+def _temporary_folder(store_id: str) -> Path:
     try:
-        url = make_url(address) if "://" in address else URL.create("sqlite", database=address)
-    except (ArgumentError, ValueError):
-        url = URL.create("unknown")
-    if url.get_backend_name() in ("postgres", "postgresql"):
-        return url.set(drivername="postgresql+psycopg")
-    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
-        return url
-    raise UsageError(redact(f"{address!r} is not a store. Use sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME."))
+        folder = Path(tempfile.gettempdir(), f"lazybridge-{os.getuid()}-{store_id}")
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot make a temporary folder: {error.strerror}. Free some space, or set TMPDIR.") from None
+    return folder
 
 
-def _make_private(*folders: Path) -> None:
-    for folder in folders:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+def _close_all(connections: list[Any]) -> None:
+    with suppress(IndexError):
+        while True:
+            connections.pop().close()
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile would keep it past the close
-        os.close(descriptor)
+def _after_fork() -> None:
+    for database in _databases:
+        database._leave_connections_to_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,8 +2,18 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 
+from lazybridge_worker import forking
+from lazybridge_worker.errors import UsageError
+
+CREATE = """
+    PRAGMA page_size = 65536; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    CREATE TABLE contents (position INTEGER PRIMARY KEY, content);
+    CREATE TABLE cells (position INTEGER PRIMARY KEY, cells);
+    CREATE TABLE repeats (position INTEGER PRIMARY KEY, repeat)
+"""
 NUMBER_REPEATS = """
     INSERT INTO repeats
     SELECT position, row_number() OVER (PARTITION BY content ORDER BY position) - 1 FROM contents
@@ -21,32 +31,52 @@ class Spool:
     """Takes (content, cells) pairs: a hash of what the flow reads from a row, and the whole row as JSON."""
 
     def __init__(self, rows: Iterable[tuple[str, str]]) -> None:
-        self._file = sqlite3.connect("", check_same_thread=False)  # private, on disk, gone with the process
-        self._file.executescript(
-            "PRAGMA page_size = 65536; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
-            "CREATE TABLE contents (position INTEGER PRIMARY KEY, content);"
-            "CREATE TABLE cells (position INTEGER PRIMARY KEY, cells);"
-            "CREATE TABLE repeats (position INTEGER PRIMARY KEY, repeat)"
-        )
-        self.total, whole, self._numbered = 0, sha256(), False
-        for chunk in _chunked(rows):
-            contents, cells = zip(*chunk, strict=True)
-            self._file.executemany("INSERT INTO contents VALUES (?, ?)", enumerate(contents, self.total))
-            self._file.executemany("INSERT INTO cells VALUES (?, ?)", enumerate(cells, self.total))
-            whole.update("".join((*contents, *cells)).encode())
-            self.total += len(chunk)
-        self.digest = whole.hexdigest()
+        with _on_disk():
+            self._file = sqlite3.connect("", check_same_thread=False)  # private, on disk, gone with the process
+            self._file.executescript(CREATE)
+        self.total, whole = 0, sha256()
+        try:
+            for chunk in _chunked(rows):
+                contents, cells = zip(*chunk, strict=True)
+                with _on_disk():
+                    self._file.executemany("INSERT INTO contents VALUES (?, ?)", enumerate(contents, self.total))
+                    self._file.executemany("INSERT INTO cells VALUES (?, ?)", enumerate(cells, self.total))
+                whole.update("".join((*contents, *cells)).encode())
+                self.total += len(chunk)
+        except BaseException:
+            self.close()
+            raise
+        self.digest, self._numbered = whole.hexdigest(), False
 
     def chunks(self, sample: str, start: int = 0) -> Iterator[list[tuple[str, str]]]:
         """(identity, cells) pairs. An identity is the sample, the content, and which repeat of it the row is."""
-        if not self._numbered:
-            self._file.execute(NUMBER_REPEATS)
-            self._numbered = True
-        rows = self._file.execute(READ, [start])
-        return _chunked((identity(sample, content, repeat), cells) for content, repeat, cells in rows)
+        with _on_disk():
+            if not self._numbered:
+                self._file.execute(NUMBER_REPEATS)
+                self._numbered = True
+            rows = self._file.execute(READ, [start])
+        chunks = _chunked((identity(sample, content, repeat), cells) for content, repeat, cells in rows)
+        while chunk := _next_chunk(chunks):
+            yield chunk
 
     def close(self) -> None:
         self._file.close()
+
+
+@contextmanager
+def _on_disk() -> Iterator[None]:
+    try:
+        with forking.transactions.entered():  # SQLite has locks of its own, which a child must not find taken
+            yield
+    except sqlite3.OperationalError as error:
+        raise UsageError(
+            f"Cannot keep the rows in a temporary file while they are checked: {error}. Free some space, or set TMPDIR."
+        ) from None
+
+
+def _next_chunk(chunks: Iterator[list[tuple[str, str]]]) -> list[tuple[str, str]]:
+    with _on_disk():
+        return next(chunks, [])
 
 
 def identity(sample: str, content: str, repeat: int = 0) -> str:

@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from time import time
 from typing import Any
 
@@ -48,11 +48,13 @@ def as_json(value: Any) -> str:
 class Transaction:
     def __init__(self, cursor: Any, dialect: Dialect) -> None:
         self._cursor, self._dialect, self._on_sqlite = cursor, dialect, dialect.name == "sqlite"
+        self._now = 0.0
 
-    @cached_property
+    @property  # not cached_property, whose one lock would make every transaction wait for a stalled one
     def now(self) -> float:
         """By the database's clock, so that machines need not agree on the time."""
-        return time() if self._on_sqlite else float(self.value(CLOCK))
+        self._now = self._now or (time() if self._on_sqlite else float(self.value(CLOCK)))
+        return self._now
 
     def run(self, statement: ClauseElement, /, **values: Any) -> int:
         """Returns how many rows changed. The statement must be a constant, since it is compiled once and kept."""

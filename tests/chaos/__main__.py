@@ -64,6 +64,9 @@ def main():
         parser.error(f"no fault's name holds {options.only!r}")
     if not PostgresServer.program:
         parser.error("PostgreSQL is not installed")
+    for scenario in chosen:
+        if not scenario.can_run:
+            parser.error(f"{scenario.fault!r} needs a program that is not installed")
     with PostgresServer() as postgres:
         if chosen:
             show("Fault", "Recovery", "Repeated", "Allowed", "Result")

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, chdir, contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
@@ -19,6 +20,14 @@ from tests.support.waiting import wait_until
 TRAPPED_CHAIN = "tests.chaos.traps:chain"
 CALLS_A_ROW = 3
 SLOTS = 10
+
+
+class Scenario(NamedTuple):
+    fault: str
+    play: Callable
+    on_postgres: bool = True
+    is_quick: bool = True  # enough for the test suite
+    can_run: bool = True  # its programs are installed
 
 
 class Findings(NamedTuple):
@@ -60,10 +69,17 @@ class Rig:
     def get_midway(self, workers=2, rows=200, concurrency=60):
         """Start the chain, with more messages than the workers have slots, and return at a random moment."""
         self.workers = self.fleet.workers(workers, TRAPPED_CHAIN, "--concurrency", SLOTS)
+        self.get_going(rows, concurrency)
+
+    def get_going(self, rows=200, concurrency=60):
         self.standin.configure(latency=0.4)
         self.start_batch(pipelines.chain, pipelines.numbered(rows), concurrency)
         calls = self.chance.randint(rows // 4, rows // 2)
         wait_until(lambda: self.billed >= calls, PATIENCE_SECONDS)
+
+    def add_worker(self, slots=SLOTS, **settings):
+        self.workers.append(self.fleet.worker(TRAPPED_CHAIN, "--concurrency", slots, **settings))
+        return self.workers[-1]
 
     def freeze(self, worker):
         """Its calls in flight may now be repeated. Returns how many they are."""

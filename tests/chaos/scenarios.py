@@ -5,28 +5,22 @@ import resource
 import signal
 import sqlite3
 import time
-from collections.abc import Callable
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
 from lazybridge_worker.runtime.reconciler import SWEEP_SECONDS
-from tests.chaos.rig import CALLS_A_ROW, SLOTS, Rig
+from tests.chaos.broker_scenarios import BROKER_SCENARIOS
+from tests.chaos.rig import CALLS_A_ROW, SLOTS, Rig, Scenario
+from tests.chaos.store_scenarios import STORE_SCENARIOS
 from tests.support import fleet_pipelines as pipelines
 from tests.support.fleet import PATIENCE_SECONDS, queues
 from tests.support.waiting import wait_until
 
 PROMISED_RECOVERY_SECONDS = 15
 MALFORMED = (b"\xff\x00", b"not JSON", b"[]", b"{}", b'{"headers": {}, "properties": {}, "body": 1}')
-
-
-class Scenario(NamedTuple):
-    fault: str
-    play: Callable
-    on_postgres: bool = True
 
 
 def kill_one_of_three(rig):
@@ -212,4 +206,6 @@ SCENARIOS = (
     Scenario("a function hangs, exits or is cancelled", hang_or_raise),
     Scenario("provider 500s and cut replies", fail_at_the_provider),
     Scenario("malformed messages", send_malformed_messages),
+    *STORE_SCENARIOS,
+    *BROKER_SCENARIOS,
 )

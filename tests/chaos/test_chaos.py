@@ -1,4 +1,4 @@
-"""The short form of `make chaos`: the same scenarios with a shorter lease, and no limit on the time to recover."""
+"""The short form of `make chaos`: its quick scenarios with a shorter lease, and no limit on the time to recover."""
 
 import pytest
 
@@ -16,8 +16,10 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.fault)
+@pytest.mark.parametrize("scenario", [each for each in SCENARIOS if each.is_quick], ids=lambda scenario: scenario.fault)
 def test_each_row_ends_right_and_once_after(scenario, tmp_path, request):
+    if not scenario.can_run:
+        pytest.skip("a program that it needs is not installed")
     postgres = request.getfixturevalue("postgres_server") if scenario.on_postgres else None
     with open_rig(tmp_path, postgres, SEED, LEASE_SECONDS) as rig:
         scenario.play(rig)

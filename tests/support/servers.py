@@ -1,4 +1,4 @@
-"""Real Redis and PostgreSQL servers on loopback, each with its own port and files, for tests to use and to kill."""
+"""Real Redis, PostgreSQL and PgBouncer on loopback, each with its own port and files, for tests to use and to kill."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import psutil
 import psycopg
@@ -32,6 +32,8 @@ def _has_ended(process):
 
 class _Server:
     """A subclass gives `program`, `_prepare`, `_command` and `_answers`."""
+
+    stop_signal = signal.SIGINT  # disconnect everyone and end
 
     def __init__(self):
         self.port = free_port()
@@ -62,9 +64,14 @@ class _Server:
         wait_until(lambda: self.process.poll() is not None or self._answers())
         assert self.process.poll() is None, log.read_text()
 
+    def _give_up_root(self):
+        if os.geteuid() == 0:  # PostgreSQL and PgBouncer refuse to run as root
+            self._account = {"user": "nobody", "extra_groups": []}
+            shutil.chown(self.folder, "nobody")
+
     def stop(self):
         if self.process:
-            self.process.send_signal(signal.SIGINT)  # both servers take this as "disconnect everyone and end"
+            self.process.send_signal(self.stop_signal)
             self.process.wait()
 
     def kill(self):
@@ -127,19 +134,17 @@ class PostgresServer(_Server):
 
     program = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
 
-    def new_database(self):
+    def new_database(self, encoding="UTF8"):
         name = f"test_{uuid.uuid4().hex}"
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} ENCODING {encoding} TEMPLATE template0")
         return self._url(name)
 
     def _url(self, database):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
 
     def _prepare(self):
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            self._account = {"user": "nobody", "extra_groups": []}
-            shutil.chown(self.folder, "nobody")
+        self._give_up_root()
         options = ["--pgdata=data", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
         command = [self.program, *options]
         subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self._account)
@@ -150,4 +155,35 @@ class PostgresServer(_Server):
 
     def _answers(self):
         with suppress(psycopg.OperationalError), psycopg.connect(self._url("postgres")):
+            return True
+
+
+class PgBouncer(_Server):
+    """In transaction mode, with a few connections to one database for all of its clients."""
+
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    stop_signal = signal.SIGTERM
+    pool_size = 4
+
+    def __init__(self, database_url):
+        super().__init__()
+        self._database = urlsplit(database_url)
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/pooled"
+
+    def _prepare(self):
+        self._give_up_root()
+        lines = [
+            "[databases]",
+            f"pooled = host=127.0.0.1 port={self._database.port} dbname={self._database.path[1:]} user=postgres",
+            "[pgbouncer]",
+            f"listen_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\nauth_type = any",
+            f"pool_mode = transaction\ndefault_pool_size = {self.pool_size}",
+        ]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines))
+
+    def _command(self):
+        return [self.program, "pgbouncer.ini"]
+
+    def _answers(self):
+        with suppress(psycopg.OperationalError), psycopg.connect(self.url):
             return True

@@ -1,0 +1,131 @@
+"""Which of the store's faults pass and which do not, and the addresses that reach it."""
+
+import resource
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import psycopg
+import pytest
+from sqlalchemy import bindparam, func, literal_column, select
+
+from lazybridge_worker.client import deployment
+from lazybridge_worker.errors import StoreRefused, StoreUnavailable, UsageError
+from lazybridge_worker.store import postgres
+from lazybridge_worker.store.database import Database
+from lazybridge_worker.store.entries import Entries, change
+from lazybridge_worker.store.tables import entries
+from tests.support.proxy import Proxy
+from tests.support.servers import RedisServer
+
+SLEEP = select(func.pg_sleep(bindparam("seconds")))
+OUT_OF_ROOM = """
+import resource, sys
+from lazybridge_worker.cli import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, {ceiling}))
+main()
+"""
+
+
+@pytest.fixture
+def url(postgres_server, monkeypatch):
+    monkeypatch.setattr(postgres, "QUIET_SECONDS", 0.5)
+    monkeypatch.setattr(postgres, "STALLED_SECONDS", 1)
+    return postgres_server.new_database()
+
+
+def test_a_write_that_can_never_work_is_no_outage(store_url):
+    with closing(Database(store_url)) as database:
+        for rows in [{"key": "a", "value": "1"}] * 2, [{"key": "a", "value": None}]:
+            with pytest.raises(StoreRefused, match="constraint"), database.writing() as tx:
+                tx.insert(entries, rows)
+        with pytest.raises(StoreRefused, match="missing"), database.reading() as tx:
+            tx.rows(select(literal_column("missing")))
+        Entries(database).change("b", lambda _: (2, None))
+        assert Entries(database).everything() == {"b": 2}
+
+
+def test_what_is_too_large_for_postgres_is_no_outage(url, monkeypatch):
+    with closing(Database(url)) as database:
+        with pytest.raises(StoreRefused, match="index row"):
+            Entries(database).change(" ".join(map(str, range(100_000))), lambda _: (1, None))
+        monkeypatch.setattr(postgres, "MOST_CHARACTERS", 1000)
+        with pytest.raises(StoreRefused, match="too large"):
+            Entries(database).change("a", lambda _: ("x" * 1000, None))
+
+
+def test_a_long_statement_is_not_cut_and_nor_is_the_wait_for_its_locks(url):
+    with closing(Database(url)) as database, ThreadPoolExecutor() as pool:
+        with database.writing() as tx:
+            change(tx, "a", lambda _: (1, None))
+            waiting = pool.submit(Entries(database).change, "a", lambda old: (old + 1, old))
+            tx.rows(SLEEP, seconds=2.5)
+        assert waiting.result() == 1
+
+
+def test_a_connection_that_stalls_halfway_through_a_statement_is_dropped_and_loses_its_locks(url):
+    with Proxy(url) as proxy, closing(Database(proxy.url)) as stalling, closing(Database(url)) as other:
+        Entries(other).change("a", lambda _: ("old", None))
+        proxy.stall_at(b"halfway")
+        with pytest.raises(StoreUnavailable, match="stalled"):
+            Entries(stalling).change("a", lambda _: ("halfway", None))
+        assert Entries(other).change("a", lambda old: ("new", old)) == "old"
+        assert Entries(stalling).get("a") == "new"
+
+
+def test_a_stranger_that_holds_a_lock_is_waited_for(url):
+    with closing(Database(url)) as database, ThreadPoolExecutor() as pool:
+        with psycopg.connect(url) as stranger:
+            stranger.execute(f"LOCK TABLE {entries.name}")
+            waiting = pool.submit(Entries(database).get, "a")
+            time.sleep(2)
+            assert not waiting.done()
+        assert waiting.result() is None
+
+
+def test_each_form_of_address_reaches_postgres(url, closed_url):
+    port, name, closed = urlsplit(url).port, urlsplit(url).path[1:], urlsplit(closed_url).port
+    addresses = [
+        url,
+        f"postgres://postgres:p@s/s#w?rd@127.0.0.1:{port}/{name}",
+        f"postgresql://postgres@127.0.0.1:{closed},127.0.0.1:{port}/{name}?target_session_attrs=read-write",
+        f"postgresql+psycopg://postgres@/{name}?host=127.0.0.1:{closed}&host=127.0.0.1:{port}",
+        f"postgresql:///{name}?host=127.0.0.1,127.0.0.1&port={closed},{port}&user=postgres&options=-cjit=off",
+        f"host=127.0.0.1 port={port} dbname={name} user=postgres password='a b'",
+    ]
+    identities = set()
+    for address in addresses:
+        with closing(Database(address)) as database:
+            identities.add(database.id)
+    assert len(identities) == 1
+
+
+@pytest.mark.skipif(not RedisServer.program, reason="redis-server is not installed")
+def test_each_form_of_password_reaches_redis(monkeypatch):
+    with RedisServer("p@s/s#w?rd") as server:
+        place = f"127.0.0.1:{server.port}/0"
+        for url in server.url, f"redis://:{server.password}@{place}", f"redis://{place}?password={server.password}":
+            monkeypatch.setenv("LAZYBRIDGE_BROKER_URL", url)
+            with deployment.current().courier.app.connection() as celerys_own:
+                assert celerys_own.default_channel.client.ping()
+        deployment.shutdown()
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_a_database_that_cannot_hold_all_text_is_refused(postgres_server, encoding):
+    with pytest.raises(UsageError, match=f"has the encoding {encoding}, .* `createdb --encoding=UTF8"):
+        Database(postgres_server.new_database(encoding))
+
+
+def test_a_full_temporary_folder_is_reported_in_one_line(tmp_path):
+    """A limit on the size of files stands in for it."""
+    (tmp_path / "pipeline.py").write_text("from lazybridge_worker import Agent\nshout = Agent(str.upper, name='shout')")
+    (tmp_path / "rows.csv").write_text("prompt\n" + f"{'word ' * 2000}\n" * 1000)
+    program = OUT_OF_ROOM.format(ceiling=resource.getrlimit(resource.RLIMIT_FSIZE)[1])
+    command = [sys.executable, "-c", program, "run", "pipeline.py:shout", "rows.csv", "-o", "out.jsonl"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.count("\n") == 1 and "Free some space, or set TMPDIR." in done.stderr, done.stderr
