@@ -14,12 +14,12 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import chdir, closing, suppress
+from contextlib import chdir, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import lazybridge_worker
-from lazybridge_worker import BatchPaused, list_batches, open_batch
+from lazybridge_worker import list_batches, open_batch
 from tests.released.cases import BUDGET, CASES, cases, lay_out_project
 from tests.released.provider import KEY, TOO_LONG, Provider
 from tests.released.reading import FOLDER, STORES, exported, results, standing
@@ -149,8 +149,7 @@ def finish():
         elif case.ending == "limited":
             case.batch().wait()
         else:
-            with suppress(BatchPaused):
-                case.agent.resume(name_of(case), max_cost=None).wait()
+            case.agent.resume(name_of(case), max_cost=None).wait()
 
 
 def dump(url):
