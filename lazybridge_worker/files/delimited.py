@@ -73,19 +73,24 @@ def _fit(layout: Layout) -> tuple[int, bool, int, int]:
     return layout.header.matches, columns > 1 and columns == usual_columns, columns, usual_columns
 
 
+def _is_one_column(rows: list[Line]) -> bool:
+    """Some have one cell, and the others are cut only where a sentence has its commas."""
+    return any(len(row.cells) == 1 for row in rows) and all(len(row.cells) == 1 or row.is_prose for row in rows)
+
+
 def read_delimited(text: TextIO, wanted: Sequence[str], usual_separator: str = ",") -> Iterator[Row]:
     layout = find_layout(text, wanted, usual_separator)
     if layout is None:
         return
     separator, head, (header, matches) = layout
     check_header(layout.header, head)
-    if len(header.cells) == 1 and matches:  # surely the only column, so a comma below it is part of the prompt
+    if len(header.cells) == 1 and (matches or _is_one_column(head[1:])):  # so a comma below is part of the prompt
         separator = _NO_SEPARATOR
     # A header like "id, prompt" shows that the space belongs to the separator.
     spaced = header.is_prose and all(name.startswith(" ") and name == name.rstrip() for name in header.cells[1:])
     grid = _grid(text, separator, strict=True, spaced=spaced)
     if spaced:
         header = header._replace(cells=[name.lstrip() for name in header.cells])
-    if head[0].cells[0].startswith(_FENCE):  # pasted from a chat: the closing fence is no row to pay for
-        grid = (record for record in grid if record[1] != [_FENCE])
+    if head[0].cells[0].startswith(_FENCE):  # pasted from a chat: a fence is no row to pay for
+        grid = (record for record in grid if record[0] != head[0].number and record[1] != [_FENCE])
     yield from named_rows(grid, header, "line", "")

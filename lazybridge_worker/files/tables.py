@@ -14,6 +14,7 @@ Cells = list[Any]
 HEAD_ROWS = 50
 """How many rows, empty ones aside, are looked at to find the header and the separator."""
 _MAX_TITLE_ROWS = 10
+_WORD = re.compile(r"[A-Za-z]\w*")
 _USUAL_NAME = re.compile(
     r"(?i:(?:text|question|query|input|instruction|task|message|content|body|sentence|review|comment|document)s?)"
     r"|[a-z]+(?:_[a-z0-9]+)+"
@@ -94,7 +95,7 @@ def check_header(header: Header, head: Sequence[Line]) -> None:
     name = "".join(header.line.cells).strip()
     if header.line.width > 1 and any(line.filled > 1 for line in below):  # under pandas' unnamed index
         return
-    if not _USUAL_NAME.fullmatch(name) or any("".join(line.cells).strip().isidentifier() for line in below):
+    if not _USUAL_NAME.fullmatch(name) or any(_WORD.fullmatch("".join(line.cells).strip()) for line in below):
         raise UsageError(
             f"line {header.line.number}, {listed([name])}, may be a prompt, a title or a header. Name the prompts' "
             f"column with --column (column= in Python), or give --column {NO_HEADER} if every line is a prompt."

@@ -19,10 +19,10 @@ class _Mention(NamedTuple):
 
     def refusal(self, what: str, name: str) -> str:
         where = "A system prompt" if self.in_system else "A prompt"
-        fix = f"write {{{name}}}" if re.fullmatch(KEY, name) else "start its name with a letter, and write it in braces"
+        fix = f"Write {{{name}}}" if re.fullmatch(KEY, name) else "Start its name with a letter, and write it in braces"
         return (
             f"{where} has {self.written}, which names {what} but would be sent as it stands. "
-            f"To fill it, {fix} in the prompt= of a Pipeline's step. If it is meant as text, write it without braces."
+            f"{fix} in the prompt= of a Pipeline's step, or leave the braces out if it is meant as text."
         )
 
 

@@ -52,6 +52,6 @@ def prompt_column(columns: Sequence[str], asked: str | None) -> str:
     if PROMPT not in map(folded, columns):
         raise UsageError(
             f"Which column holds the prompt? The columns are {listed(columns)}. "
-            "Choose one with --column (column= in Python)."
+            f"Choose one with --column (column= in Python), or give --column {NO_HEADER} if each line is a prompt."
         )
     return find_column(columns, PROMPT)

@@ -4,11 +4,12 @@ from collections.abc import Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.finding import NoJSON, find_json
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
 from lazybridge_worker.flow.shapes import Named
-from lazybridge_worker.flow.templates import as_text, joined
+from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Outcome, Prompt
 
 ASKS = 3  # for each decision

@@ -6,8 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from lazybridge_worker.flow.fields import Field, Unfilled
-from lazybridge_worker.flow.fields import as_text as as_text
+from lazybridge_worker.flow.fields import Field, Unfilled, as_text
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.shapes import folded

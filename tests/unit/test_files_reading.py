@@ -316,7 +316,12 @@ def test_a_first_line_that_could_be_a_row_is_asked_about(tmp_path, texts, suffix
 
 @pytest.mark.parametrize("name", ["Question", "text", "review_text"])
 def test_a_usual_name_above_sentences_is_a_header(read, name):
-    assert read("in.csv", f"{name}\nWhy is it?\n") == [{name: "Why is it?"}]
+    texts = ["Why is it?", "你好世界", "Hello, world"]
+    assert read("in.csv", "\n".join([name, *texts])) == [{name: text} for text in texts]
+
+
+def test_fences_round_a_file_with_no_header_are_not_rows(read):
+    assert read("in.csv", "```csv\napple\npear\n```\n", ["no-header"]) == prompts("apple", "pear")
 
 
 def test_a_templates_key_finds_its_column_under_a_title(read):
