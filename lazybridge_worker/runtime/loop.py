@@ -6,9 +6,10 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import uvloop
@@ -19,6 +20,7 @@ from lazybridge_worker.runtime.threads import threads
 
 T = TypeVar("T")
 STOP_SECONDS = 5
+EXECUTOR_THREADS = 32
 
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread
@@ -27,11 +29,26 @@ _starting = threading.Lock()
 _tasks: set[asyncio.Task[Any]] = set()
 
 
+class _LastingExecutor(Executor):
+    """For `asyncio.to_thread`. Python's own refuses work once the program is ending, and so fails calls in flight."""
+
+    def __init__(self) -> None:
+        self._vacancies = asyncio.Semaphore(EXECUTOR_THREADS)
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        async def call() -> Any:
+            async with self._vacancies:
+                return await threads.call(partial(function, *args, **kwargs))
+
+        return start(call())
+
+
 def shared_loop() -> asyncio.AbstractEventLoop:
     global _loop, _thread
     with _starting:
         if _loop is None:
             _loop = uvloop.new_event_loop()
+            _loop.set_default_executor(_LastingExecutor())
             _thread = threading.Thread(target=_loop.run_forever, name="lazybridge-loop", daemon=True)
             _thread.start()
         return _loop

@@ -1,4 +1,4 @@
-"""No thread is still running when the interpreter ends, where it could crash the process."""
+"""No thread is still running when the interpreter ends, where it could crash it, and no call is lost."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fleet import PATIENCE_SECONDS, ROOT, Fleet
-from tests.support.fleet_pipelines import MODULE, joined
+from tests.support.fleet_pipelines import MODULE, chain, joined
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
@@ -43,6 +43,19 @@ def reports(process):
 def test_a_program_that_ran_its_own_worker_leaves_no_thread(fleet):
     program = f"from {MODULE} import joined; assert joined('now').ok and joined.submit('later').result(60).ok"
     assert reports(fleet.start(sys.executable, "-c", program, **watched())) == ["At exit: [], faulthandler False"]
+
+
+def test_a_call_that_is_starting_when_its_program_ends_is_saved(fleet):
+    program = f"""
+import sys, time
+from {MODULE} import chain
+chain.submit("task", key="key")
+while "openai" not in sys.modules:
+    time.sleep(0.001)
+"""
+    assert reports(fleet.start(sys.executable, "-c", program, **watched())) == ["At exit: [], faulthandler False"]
+    status = chain.find("key").status()
+    assert status.calls and not status.failed
 
 
 def test_a_worker_and_its_child_leave_no_thread(fleet, monkeypatch):
