@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from lazybridge_worker.flow.columns import as_key
+from lazybridge_worker.flow.columns import as_key, folded
 from lazybridge_worker.flow.fields import KEY
 
 BRACES = re.compile(r"\{[^{}]{1,300}+\}")
@@ -22,10 +22,13 @@ def _is_latex(text: str, start: int) -> bool:
 
 
 def mentions(text: str) -> Iterator[tuple[str, str]]:
-    """Each name, as a key, that some braces may be meant for, with those braces as they are written."""
+    """Each name, folded or as a key, that some braces may be meant for, with those braces as they are written."""
     for braces in BRACES.finditer(text):
         written, inside = braces[0], braces[0][1:-1]
-        if _EXAMPLE.match(written) or _is_latex(text, braces.start()):
+        if _is_latex(text, braces.start()):
+            continue
+        yield folded(inside), written
+        if _EXAMPLE.match(written):
             continue
         names = [inside, re.split(r"[:!\[]|\.output\b", inside)[0]]
         if is_doubled(braces):  # another language's template, such as {{ row.price | round }}
@@ -34,4 +37,4 @@ def mentions(text: str) -> Iterator[tuple[str, str]]:
         elif subject := _SUBJECT.match(inside):
             names.append(subject[1])
         if "," not in inside or written.startswith("{{") or _SUBJECT.match(inside):  # {due, date} lists two things
-            yield from ((key, written) for key in map(as_key, names) if key and not key.isdigit())
+            yield from ((key, written) for key in map(as_key, names) if key)

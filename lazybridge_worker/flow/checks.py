@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lazybridge_worker.errors import PlanCompileError, UsageError
 from lazybridge_worker.flow.braces import mentions
-from lazybridge_worker.flow.columns import as_key
+from lazybridge_worker.flow.columns import as_key, folded
 from lazybridge_worker.flow.fields import KEY
 from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.shapes import Fan, Named
@@ -51,10 +51,11 @@ class Checks:
         for preflight in self._preflights:
             preflight()
         if self._unfilled or self._optional:
-            unfilled = {as_key(key): _Mention(f"{{ {key} }}", False) for key in self._optional if key not in filled}
+            spaced = {as_key(key): _Mention(f"{{ {key} }}", False) for key in self._optional if key not in filled}
             for name in names:
-                if mention := self._unfilled.get(as_key(name)) or unfilled.get(as_key(name)):
-                    raise UsageError(mention.refusal(f"the input {name!r}", as_key(name)))
+                key = as_key(name)
+                if mention := self._unfilled.get(key) or self._unfilled.get(folded(name)) or spaced.get(key):
+                    raise UsageError(mention.refusal(f"the input {name!r}", key))
 
     def rows_are_read(self, columns: Iterable[str] = ()) -> None:
         if not reads_task(self._root):

@@ -79,13 +79,14 @@ def test_an_input_that_cannot_fill_a_late_step_pays_for_no_early_one(run_rows, p
 
 UNFILLED = ["{{ price }}", "{{price}}", "{{ row.price | round }}", "{price!r}", "{price * 2}", "{price:money}"]
 UNFILLED += ["{price:>999999999}", "{price:.999f}", "{price:5}", "{price.upper()}", "{Due date}", "{ Due date }"]
+UNFILLED += ["{Due, date}"]
 
 
 @pytest.mark.parametrize("braces", UNFILLED)
 def test_braces_that_name_a_column_and_cannot_be_filled_are_refused(run_rows, braces):
     agent = echo("a")
     with pytest.raises(UsageError, match=r"(?i)write \{(price|due_date)\}"):
-        run_rows(Pipeline(step("a", agent=agent, prompt="{n} " + braces)), [ROW | {"Due date": "May"}])
+        run_rows(Pipeline(step("a", agent=agent, prompt="{n} " + braces)), [ROW | {"Due, date": "May"}])
     assert agent.calls == []
 
 
