@@ -32,7 +32,8 @@ WAITS = [
     "results = batch.results()\nfor result in results:\n    soon_ready(); time.sleep(60)",
     "soon_ready(); await batch.finished()",
     "soon_ready(); [result async for result in batch.aresults()]",
-    "async for result in batch.aresults():\n    soon_ready(); await asyncio.sleep(60)",
+    # Short sleeps, because the kernel cancels a cell only when its event loop next wakes.
+    "async for result in batch.aresults():\n    soon_ready(); [await asyncio.sleep(0.05) for _ in range(999)]",
 ]
 ORDINARY_ENDINGS = [
     "for result in batch.results():\n    break",
