@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -36,10 +35,11 @@ from lazybridge_worker.flow.tool_loop import ToolLoop
 from lazybridge_worker.flow.wrappers import Fallback, Guarded, Observe, OnQueue, Then
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.options import Frozen
 from lazybridge_worker.runtime.stages import ModelCall
 
 
-class Agent(Awaited):
+class Agent(Frozen, Awaited):
     """An engine with what stands round it. docs/agents.md describes each keyword.
 
     The engine is an LLMEngine, a model's name, a function, a Plan or any other composition.
@@ -129,6 +129,7 @@ class Agent(Awaited):
         node = Then(node, "store", writing(store, OUTPUT + self.name, rows_too=False)) if store else node
         node = OnQueue(node, _queue_name(queue)) if queue is not None else node
         self.node = _watched(node, self.name, session, verbose)
+        self._freeze()
 
     @classmethod
     def chain(cls, *stages: Any, **options: Any) -> Agent:
@@ -144,12 +145,12 @@ class Agent(Awaited):
     @classmethod
     def with_builtins(cls, llm: Engine | str, prompt: str | None = None, **options: Any) -> Agent:
         """An agent with the provider's hosted web search. It has no shell and no files."""
-        engine = copy.copy(LLMEngine(llm) if isinstance(llm, str) else llm)
-        engine.system = engine.system if prompt is None else prompt
+        engine = LLMEngine(llm) if isinstance(llm, str) else llm
+        engine = engine if prompt is None else engine.replace(system=prompt)
         return Agent(engine, native_tools=["web_search"], **options)
 
 
-class ParallelAgent(Awaited):
+class ParallelAgent(Frozen, Awaited):
     """Its text is each branch's under its name, in declared order. All finish, even if one fails."""
 
     def __init__(
@@ -171,6 +172,7 @@ class ParallelAgent(Awaited):
         self._branches = [step.name for step in steps]
         fan = Fan(*steps, limit=whole_number("concurrency_limit", concurrency_limit or 0, 0))
         self.node = _watched(fan, self.name, session, verbose)
+        self._freeze()
 
     async def run_branches(self, task: Any) -> list[Envelope]:
         """One Envelope for each branch, failures included."""
@@ -190,10 +192,10 @@ def _model_node(
 ) -> Node:
     if retry_delay is not None and not (isinstance(retry_delay, int | float) and 0 <= retry_delay < math.inf):
         raise PlanCompileError(f"retry_delay is {retry_delay!r}. Give a number of seconds, 0 or more.")
-    if max_retries is not None or retry_delay is not None:
-        engine = copy.copy(engine)
-        engine.max_retries = engine.max_retries if max_retries is None else whole_number("max_retries", max_retries, 0)
-        engine.retry_delay = engine.retry_delay if retry_delay is None else float(retry_delay)
+    if max_retries is not None:
+        engine = engine.replace(max_retries=whole_number("max_retries", max_retries, 0))
+    if retry_delay is not None:
+        engine = engine.replace(retry_delay=retry_delay)
     if others := [tool for tool in native_tools or () if tool != "web_search"]:
         raise PlanCompileError(f"native_tools= has {others[0]!r}. The only one offered is 'web_search'.")
     if native_tools and not engine.searches_web:

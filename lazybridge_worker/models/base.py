@@ -1,11 +1,15 @@
 """What the rest of the package knows about a model."""
 
+import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.values import Failure, Usage
+from lazybridge_worker.options import Amount, Count, CountOrZero, Frozen, Name, Positive, check_names, check_values
 
 
 class ToolSpec(NamedTuple):
@@ -35,6 +39,8 @@ class Exchange(NamedTuple):
 
 @dataclass(slots=True)
 class Request:
+    """One turn, as an engine is asked for it."""
+
     prompt: str
     system: str = ""  # whole: the engine's own system prompt, with any context
     history: Sequence[Sequence[str]] = ()  # [user, assistant] pairs that come before the prompt
@@ -42,10 +48,13 @@ class Request:
     tools: Sequence[ToolSpec] = ()
     web_search: bool = False  # offer the provider's hosted search
     cache: bool = False  # ask the provider to cache the prompt's prefix
+    schema: str = ""  # JSON for the schema that the answer must fit; `system` describes it too
 
 
 @dataclass(slots=True)
 class Reply:
+    """One turn, as the model gave it."""
+
     text: str
     usage: Usage
     tool_calls: Sequence[ToolCall] = ()
@@ -53,17 +62,23 @@ class Reply:
     error: Failure | None = None  # paid for but not usable: cut off or filtered
 
 
-class Engine(ABC):
-    model: str
-    provider: str
+class Engine(Frozen, ABC):
+    """A model with its settings. For one of your own, give a subclass a `model` name and a `complete` method.
+
+    Its options cannot change once an agent has it, since replies are recorded under them. Use `replace`.
+    """
+
+    model: Name
+    provider: Name = "own"
     system: str = ""
-    max_tokens: int | None = None  # the most that one reply may hold, if that is known
-    max_turns: int = 20
-    max_parallel_tools: int = 8
-    max_retries: int | None = None  # None leaves it to the way in: a few for a direct call, many for a durable run
-    retry_delay: float = 1.0
-    rpm: float | None = None
-    tpm: float | None = None
+    max_tokens: Count | None = None  # the most that one reply may hold, if that is known
+    keep_reasoning: bool = False
+    max_turns: Count = 20
+    max_parallel_tools: Count = 8
+    max_retries: CountOrZero | None = None  # None leaves it to the way in: a few if direct, many for a durable run
+    retry_delay: Amount = 1.0
+    rpm: Positive | None = None
+    tpm: Positive | None = None
     place: str = ""  # tells its server from another that has the same identity
     searches_web: bool = False  # whether the provider hosts a web search
 
@@ -72,16 +87,34 @@ class Engine(ABC):
         """Names what one rate limit covers. It is stored, so it holds no secret."""
         return f"{self.provider}/{self.model}"
 
-    @abstractmethod
     def identity(self) -> Any:
-        """JSON for whatever shapes an answer. Not keys, ports, timeouts, prices or limits."""
+        """JSON for whatever shapes an answer; stages run again when it changes. By default: code and attributes."""
+        shaping = copy.copy(self)
+        for name in ("max_retries", "retry_delay", "rpm", "tpm", "_frozen"):
+            vars(shaping).pop(name, None)
+        return [self.model, self.system, fingerprint(shaping)]
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Raise UsageError if no call could succeed, as when the key is missing. It sends nothing."""
 
-    @abstractmethod
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
         """The price of such a call in US dollars, or None if it is unknown."""
+        return None
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these options changed. Override it if `__init__` works anything out from an option."""
+        check_names(type(self).__name__, changes, sorted(name for name in self._option_names() if hasattr(self, name)))
+        check_values(type(self).__name__, changes, Engine)
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    @classmethod
+    def _option_names(cls) -> set[str]:
+        return super()._option_names() | inspect.get_annotations(Engine).keys()
+
+    def _how_to_change(self, name: str) -> str:
+        return f"Build the agent on a changed copy: engine.replace({name}=...)."
 
     @abstractmethod
     async def complete(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:

@@ -1,22 +1,34 @@
 """Chat completions, as spoken by Gemini, DeepSeek, OpenRouter and local servers."""
 
-from lazybridge_worker.errors import PassingFault
+import re
+
 from lazybridge_worker.models.base import Request, ToolCall
 from lazybridge_worker.models.dialect import (
+    DONE,
+    Bill,
     Dialect,
+    Ending,
     Json,
+    Listener,
     Options,
-    Stop,
     Tokens,
     Turn,
     conversation,
     effort,
+    stated_cost,
     tool_choice,
     without_none,
 )
 
-STOPS: dict[str, Stop] = {"length": "truncated", "model_length": "truncated", "content_filter": "filtered"}
-BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+REASONS: dict[Ending, str] = {
+    "whole": "stop stop_sequence end_turn eos eos_token complete completed tool_calls tool_call tool_use function_call",
+    "truncated": "length model_length max_tokens model_context_window_exceeded",
+    "filtered": "content_filter safety recitation blocklist prohibited_content spii sensitive refusal",
+    "broken off": "error abort network_error insufficient_system_resource function_call_filter malformed_function_call",
+}
+ENDINGS = {reason: ending for ending, reasons in REASONS.items() for reason in reasons.split()}
+OPENAIS_HOSTS = re.compile(r"\.(openai|cognitiveservices)\.azure\.com(:|$)")
+OPENAIS_REASONING_MODELS = re.compile(r"gpt-[5-9]|o\d\b")
 REASONING = ("reasoning_content", "reasoning_details", "extra_content")  # DeepSeek, OpenRouter and Gemini want it back
 
 
@@ -30,11 +42,16 @@ class Chat(Dialect):
         messages += conversation(request)
         for said, results in request.exchanges:
             messages += [said, *({"role": "tool", "tool_call_id": r.id, "content": r.text} for r in results)]
+        maker = "google/" if options.provider == "vertex" and options.model.startswith("gemini") else ""
         body: Json = {
-            "model": options.model,
+            "model": maker + options.model,
             "messages": messages,
             "temperature": options.temperature,
-            "max_completion_tokens" if options.provider == "openai" else "max_tokens": options.max_tokens,
+            "top_p": options.top_p,
+            "seed": options.seed,
+            "stop": list(options.stop) or None,
+            "service_tier": options.service_tier,
+            "max_completion_tokens" if _is_openais(options) else "max_tokens": options.max_tokens,
             **_thinking(options),
         }
         if request.tools:
@@ -46,14 +63,17 @@ class Chat(Dialect):
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         return without_none(body)
 
+    def demand(self, options: Options, request: Request, schema: Json) -> Json | None:
+        if request.tools and not _is_openais(options):
+            return None  # other servers hold every turn to the schema, so the model could never call a tool
+        wanted = {"name": "output", "schema": schema, "strict": True}
+        return {"response_format": {"type": "json_schema", "json_schema": wanted}}
+
     def read(self, reply: Json) -> Turn:
         choice = reply["choices"][0]
-        reason = (choice.get("finish_reason") or "").partition(":")[0]  # Gemini adds which filter it was
-        if reason in BROKEN_OFF:
-            raise PassingFault(
-                "InternalServerError", f"The provider broke off its reply ({reason}).", may_be_billed=True
-            )
-        message = choice.get("message") or {} if reason in STOPS else choice["message"]
+        reason = choice.get("finish_reason") or "stop"  # some servers never give one
+        ending = ENDINGS.get(reason.partition(":")[0].lower(), "unknown")  # Gemini adds which filter it was
+        message = choice["message"] if ending == "whole" else choice.get("message") or {}
         text = _text(message)
         # Some local servers give a call no id, and its result needs one.
         calls = [call | {"id": call.get("id") or f"call_{n}"} for n, call in enumerate(message.get("tool_calls") or ())]
@@ -63,28 +83,29 @@ class Chat(Dialect):
             said = {"role": "assistant", "content": text, "tool_calls": calls, **reasoning}
         return Turn(
             text,
-            self.tokens(reply),
             [
                 ToolCall(call["id"], call["function"]["name"], call["function"].get("arguments") or "{}")
                 for call in calls
             ],
             said,
-            "filtered" if message.get("refusal") else STOPS.get(reason),
+            "filtered" if message.get("refusal") else ending,
+            reason,
         )
 
-    def tokens(self, reply: Json) -> Tokens | None:
-        return _tokens(reply.get("usage") or {})
+    def bill(self, reply: Json) -> Bill:
+        usage = reply.get("usage") or {}
+        return Bill(_tokens(usage), reply.get("service_tier"), cost_usd=stated_cost(usage))
 
-    def text_in(self, event: Json) -> str | None:
-        return _text(event["choices"][0].get("delta") or {}) if event.get("choices") else None
+    def listener(self, request: Request) -> Listener:
+        return lambda event: _text(event["choices"][0].get("delta") or {}) if event.get("choices") else None
 
     def assemble(self, events: list[Json]) -> Json | None:
         message: Json = {}
         calls: list[Json] = []
         latest: dict[int | None, Json] = {}
-        reason = usage = None
+        reason = usage = tier = None
         for event in events:
-            usage = event.get("usage") or usage
+            usage, tier = event.get("usage") or usage, event.get("service_tier") or tier
             for choice in event.get("choices") or ():
                 reason = choice.get("finish_reason") or reason
                 delta = choice.get("delta") or {}
@@ -97,7 +118,14 @@ class Chat(Dialect):
                     _extend(latest[index], part)
                 _extend(message, delta | {"content": _text(delta)})
         choice = {"message": message | {"tool_calls": calls}, "finish_reason": reason}
-        return {"choices": [choice], "usage": usage} if reason else None
+        ended = reason or (DONE in events and usage)  # a proxy may close a broken stream properly, but has no count
+        return {"choices": [choice], "usage": usage, "service_tier": tier} if ended else None
+
+
+def _is_openais(options: Options) -> bool:
+    """Whether OpenAI's own software answers, be it on Azure or behind a gateway."""
+    by_name = OPENAIS_HOSTS.search(options.place) or OPENAIS_REASONING_MODELS.match(options.model)
+    return options.provider in ("openai", "azure") or bool(by_name)
 
 
 def _thinking(options: Options) -> Json:

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import resource
 from base64 import b64encode
 from collections.abc import AsyncGenerator
 from importlib import import_module
@@ -13,11 +12,11 @@ from urllib.parse import parse_qsl, unquote
 import orjson
 
 from lazybridge_worker.forking import never_finalize
-from lazybridge_worker.models import faults
+from lazybridge_worker.models import clouds, faults
+from lazybridge_worker.models.connections import http_client
 from lazybridge_worker.models.dialect import Dialect, Json
-from lazybridge_worker.models.providers import BY_NAME, Address, public_url, serves
+from lazybridge_worker.models.providers import BY_NAME, CLOUDS, Address, public_url, serves
 
-MAX_CONNECTIONS = 10_000
 CONNECT_SECONDS = 30
 
 
@@ -28,23 +27,23 @@ class Client:
         import aiohttp
         import httpx2
 
-        allow_many_connections()
         platform.platform()  # or the SDK would first ask in a thread, holding a lock that a forked child inherits
-        sdk, url = import_module(dialect.sdk), address.url
-        self._sdk = (sdk.AsyncAnthropic if dialect.sdk == "anthropic" else sdk.AsyncOpenAI)(
-            api_key=address.key,
-            base_url=public_url(url),
-            default_headers=_headers(dialect.sdk, address, sdk.Omit()),
-            default_query=dict(parse_qsl(url.query)),
-            max_retries=0,
-            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),  # the engine times the whole call
-            http_client=sdk.DefaultAioHttpClient(
-                limits=httpx2.Limits(max_connections=MAX_CONNECTIONS),
-                follow_redirects=False,  # a redirect could carry the key to another host
-            ),
-        )
+        sdk, is_cloud = import_module(dialect.sdk), address.provider in CLOUDS
+        options = {
+            "default_headers": _headers(dialect.sdk, address, sdk.Omit()),
+            "default_query": dict(parse_qsl(address.url.query)),
+            "max_retries": 0,
+            "timeout": httpx2.Timeout(None, connect=CONNECT_SECONDS),  # the engine times the whole call
+            "http_client": http_client(sdk),
+        }
+        if is_cloud:
+            self._sdk = clouds.sdk_client(dialect, address, options)
+        else:
+            kind = sdk.AsyncAnthropic if dialect.sdk == "anthropic" else sdk.AsyncOpenAI
+            self._sdk = kind(api_key=address.key, base_url=public_url(address.url), **options)
         self._httpx = httpx2
         self._path, self._address = dialect.path, address
+        self._rewrites_body = is_cloud and dialect.sdk == "anthropic"  # it moves the model's name into the path
         self._refusal = sdk.APIStatusError
         self._breakdowns = (sdk.APIError, httpx2.HTTPError, aiohttp.ClientError, OSError)
 
@@ -57,7 +56,7 @@ class Client:
         response = await self._post(body, stream=True)
         try:
             async for event in self._httpx.EventSource(response, max_event_size=None):
-                if event.data and event.data != "[DONE]":
+                if event.data:
                     yield event.data
         except self._breakdowns as error:
             raise faults.from_connection(error, self._address) from None
@@ -68,8 +67,10 @@ class Client:
         await self._sdk.close()
 
     async def _post(self, body: Json, stream: bool) -> Any:
+        content = _encode(body)
+        sent = {"body": orjson.loads(content)} if self._rewrites_body else {"content": content}
         try:
-            return await self._sdk.post(self._path, cast_to=self._httpx.Response, content=_encode(body), stream=stream)
+            return await self._sdk.post(self._path, cast_to=self._httpx.Response, stream=stream, **sent)
         except self._refusal as error:
             reply = error.response
             raise faults.from_status(
@@ -77,20 +78,26 @@ class Client:
             ) from None  # the SDK's error may quote the key
         except self._breakdowns as error:
             raise faults.from_connection(error, self._address) from None
+        except Exception as error:
+            if self._address.key:
+                raise
+            raise faults.from_sign_in(error, self._address) from None
 
 
 def _headers(vendor: str, address: Address, omit: object) -> Json:
     headers: Json = {}
-    if not serves(BY_NAME[vendor], address.url):
+    if address.provider in CLOUDS or not serves(BY_NAME[vendor], address.url):
         # The SDKs take extra headers from the environment. They may be credentials, and are for the vendor alone.
         lines = os.environ.get(f"{vendor.upper()}_CUSTOM_HEADERS", "").splitlines()
         names = [line.partition(":")[0].strip() for line in lines if ":" in line]
         headers = dict.fromkeys([*names, "OpenAI-Organization", "OpenAI-Project"], omit)
+    if headers and address.provider not in CLOUDS:
         headers |= {"X-Api-Key": address.key} if vendor == "anthropic" else {"Authorization": f"Bearer {address.key}"}
     if address.url.username:
         login = unquote(f"{address.url.username}:{address.url.password or ''}")
         headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
-    return headers
+    given = {name.lower() for name, _ in address.headers}
+    return {name: value for name, value in headers.items() if name.lower() not in given} | dict(address.headers)
 
 
 def _encode(body: Json) -> bytes:
@@ -99,14 +106,6 @@ def _encode(body: Json) -> bytes:
     except TypeError:  # a lone surrogate, which providers refuse even as an escape
         text = json.dumps(body, ensure_ascii=False)
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
-
-
-def allow_many_connections() -> None:
-    """Each call in flight is an open file, and a shell often allows 256 or 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, MAX_CONNECTIONS)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 _clients: dict[tuple[str, Address], Client] = {}

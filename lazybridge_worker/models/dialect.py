@@ -1,14 +1,17 @@
 """What the three APIs have in common. A dialect only translates; it does no I/O."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from lazybridge_worker.models.base import Request, ToolCall
 
 Json = dict[str, Any]
-Thinking = bool | int | str
-Stop = Literal["truncated", "filtered"]
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+Ending = Literal["whole", "truncated", "filtered", "broken off", "unknown"]
+Listener = Callable[[Json], str | None]  # given each event of a stream, it says what that adds to the answer
+DONE = {"type": "done"}  # stands for the line that ends a stream of chat completions
 
 # For an API that takes a budget of tokens when it is given a word, and the reverse.
 EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
@@ -17,8 +20,13 @@ EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "
 class Options(Protocol):
     model: str
     provider: str
+    place: str
     temperature: float | None
-    thinking: Thinking | None
+    top_p: float | None
+    seed: int | None
+    stop: tuple[str, ...]
+    service_tier: str | None
+    thinking: bool | int | Effort | None
     max_tokens: int | None
     tool_choice: str  # auto, required, none or a tool's name
 
@@ -33,12 +41,21 @@ class Tokens(NamedTuple):
     web_searches: int = 0
 
 
+class Bill(NamedTuple):
+    """What a reply says of its own price."""
+
+    tokens: Tokens | None
+    tier: str | None = None
+    speed: str | None = None
+    cost_usd: float | None = None
+
+
 class Turn(NamedTuple):
     text: str
-    tokens: Tokens | None
-    tool_calls: Sequence[ToolCall] = ()
-    said: Any = None
-    stop: Stop | None = None
+    tool_calls: Sequence[ToolCall]
+    said: Any
+    ending: Ending
+    reason: str | None  # for the ending, in the server's words
 
 
 class Dialect(ABC):
@@ -46,6 +63,7 @@ class Dialect(ABC):
     sdk = "openai"
     path: str
     searches_web = True
+    takes_bounds = True  # such as a minimum, in a schema
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Raise UsageError for options that this API is sure to refuse."""
@@ -54,15 +72,18 @@ class Dialect(ABC):
     def body(self, options: Options, request: Request, streamed: bool) -> Json: ...
 
     @abstractmethod
+    def demand(self, options: Options, request: Request, schema: Json) -> Json | None:
+        """What to add to the body to hold the answer to a schema, or None if that would harm this request."""
+
+    @abstractmethod
     def read(self, reply: Json) -> Turn: ...
 
     @abstractmethod
-    def tokens(self, reply: Json) -> Tokens | None:
-        """What a reply, even a failed one, says that it is billed for."""
+    def bill(self, reply: Json) -> Bill:
+        """A failed reply may have one too."""
 
     @abstractmethod
-    def text_in(self, event: Json) -> str | None:
-        """The text that one event of a stream adds to the answer."""
+    def listener(self, request: Request) -> Listener: ...
 
     @abstractmethod
     def assemble(self, events: list[Json]) -> Json | None:
@@ -84,12 +105,22 @@ def tool_choice(options: Options, request: Request) -> str:
     return "auto" if request.exchanges and options.tool_choice != "none" else options.tool_choice
 
 
-def effort(thinking: Thinking) -> str:
+def effort(thinking: bool | int | Effort) -> str:
     if isinstance(thinking, bool):
         return "medium" if thinking else "none"
     if isinstance(thinking, str):
         return thinking
     return next((word for word in ("low", "medium") if thinking <= EFFORT_BUDGETS[word]), "high")
+
+
+def stated_cost(usage: Json) -> float | None:
+    """OpenRouter's, which leaves out what was charged to a key of the user's own."""
+    cost = usage.get("cost")
+    cost = cost.get("total_cost") if isinstance(cost, dict) else cost
+    if not isinstance(cost, int | float) or not 0 <= cost < math.inf:
+        return None
+    upstream = (usage.get("cost_details") or {}).get("upstream_inference_cost") if usage.get("is_byok") else 0
+    return float(cost + (upstream or 0))
 
 
 def without_none(fields: Json) -> Json:

@@ -1,21 +1,25 @@
 """LLMEngine: a real model, with its settings."""
 
 import asyncio
-import math
-from collections.abc import Callable
-from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Annotated, Any, Self
 
-from lazybridge_worker import codec
-from lazybridge_worker.errors import AccountFault, PassingFault, Refusal, UsageError
-from lazybridge_worker.flow.values import Failure, Usage
-from lazybridge_worker.models import faults
+from pydantic import Field
+
+from lazybridge_worker.codec import digest
+from lazybridge_worker.errors import AccountFault, PassingFault, Refusal, StageError, UsageError
+from lazybridge_worker.models import clouds, faults
 from lazybridge_worker.models.base import Engine, Reply, Request
-from lazybridge_worker.models.clients import Client, client_for
-from lazybridge_worker.models.dialect import EFFORT_BUDGETS, Json, Thinking, Tokens, Turn, without_none
+from lazybridge_worker.models.calls import Caller
+from lazybridge_worker.models.dialect import EFFORT_BUDGETS, Effort, Json, Tokens, without_none
+from lazybridge_worker.models.extras import Body, Headers, copied_body, merged, read_only, secret_headers
 from lazybridge_worker.models.prices import Listed, Rates
 from lazybridge_worker.models.providers import (
-    Address,
+    CHAT,
+    CLOUDS,
+    RESPONSES,
     choose_provider,
     find_address,
     find_url,
@@ -23,99 +27,144 @@ from lazybridge_worker.models.providers import (
     parse_url,
     public_url,
 )
+from lazybridge_worker.models.schemas import strict_form
+from lazybridge_worker.options import Amount, Count, CountOrZero, Must, Name, Positive, Secret, check_names, checked
 
-T = TypeVar("T")
+Temperature = Annotated[float, Field(ge=0, le=2), Must("a number from 0 to 2")]
+Share = Annotated[float, Field(ge=0, le=1), Must("a number from 0 to 1")]
+Thinking = Annotated[
+    bool | Count | Effort, Must(f"True, False, a number of tokens or one of: {', '.join(EFFORT_BUDGETS)}")
+]
+Stop = Annotated[str, Field(min_length=1)]
+Stops = Annotated[Stop | Sequence[Stop], Must("text, or a list of texts")]
+Price = Annotated[
+    tuple[Amount, Amount], Field(strict=False), Must("(input, output), in US dollars for a million tokens")
+]
 
-MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)  # what reading JSON of another shape raises
-FAILURES = {
-    "truncated": Failure(
-        "TruncatedReply",
-        "The reply was cut off at the token limit. Raise max_tokens=, or accept it with allow_truncated=True.",
-    ),
-    "filtered": Failure(
-        "FilteredReply",
-        "The provider filtered or refused the reply. Reword the prompt, or accept it with allow_truncated=True.",
-    ),
-}
+PRICE_LISTS = {"bedrock": "aws", "vertex": "google"}
+
+_refused_schemas: set[tuple[str, str]] = set()  # by endpoint
 
 
 class LLMEngine(Engine):
-    """A model served by Anthropic, OpenAI, Google, DeepSeek or any OpenAI-compatible server.
+    """A model served by Anthropic, OpenAI, Google, DeepSeek, a cloud or any OpenAI-compatible server.
+
+    It never changes: `engine.replace(system=...)` gives a changed copy. An option left at None is not sent.
 
     Args:
-        model: Its name picks the provider, unless `provider` or `base_url` is given.
+        model: Its name picks the provider, unless `provider` or `base_url` is given. On Azure, the deployment's name.
+        system: The system prompt.
+        provider: "anthropic", "openai", "google", "deepseek", "openrouter", "azure", "bedrock" or "vertex".
         base_url: A server that speaks chat completions, or the API of `provider` if that is given.
-        api_key: By default the provider's usual variable, which is never sent to another host.
-        thinking: True, False, a budget of tokens or an effort such as "high". None leaves it to the model.
-        max_tokens: By default the model's own maximum; for Anthropic, 16,000 plus any thinking budget.
+        api_key: By default the provider's usual variable or sign-in, which is never sent to another host.
+        temperature: From 0 to 2. Many reasoning models refuse it, and `top_p`.
+        top_p: From 0 to 1.
+        seed: For servers that can repeat their sampling. Anthropic has none.
+        stop: Text, or a list of texts, at which the reply ends.
+        thinking: True, False, a budget of tokens or an effort such as "high".
+        max_tokens: By default the model's own maximum; for Anthropic, 16,000 and room for the thinking asked for.
         allow_truncated: Accept a reply that was cut off or filtered, which is otherwise a failure.
+        keep_reasoning: Leave a leading <think> block in the answer.
+        native_output: Have the server hold a typed answer to its schema, where it can.
         tool_choice: "auto", "none", or for the first turn only, "required" (also "any") or a tool's name.
+        service_tier: Such as "flex" or "priority". A call is priced by the tier that its reply names.
+        extra_body: Further fields for each request. None as a value takes one of ours out.
+        extra_headers: Further headers. Their values are treated as secrets.
+        max_turns: Model turns in one tool loop.
+        max_parallel_tools: Tool calls that run at once.
+        max_retries: Retries of a passing fault. By default a few in a direct call, and many in a durable run.
+        retry_delay: Seconds before the first retry.
         request_timeout: Seconds for one whole request. One that is given up on may still be billed.
         price: US dollars for a million input tokens and a million output tokens, in place of the listed price.
+        rpm: This model's limit on requests a minute.
+        tpm: Its limit on tokens a minute.
     """
 
+    @checked()
     def __init__(
         self,
-        model: str,
+        model: Name,
         *,
-        system: str = "",
-        provider: str | None = None,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        temperature: float | None = None,
+        system: str | None = "",
+        provider: Name | None = None,
+        base_url: Secret | None = None,
+        api_key: Secret | None = None,
+        temperature: Temperature | None = None,
+        top_p: Share | None = None,
+        seed: int | None = None,
+        stop: Stops | None = None,
         thinking: Thinking | None = None,
-        max_tokens: int | None = None,
+        max_tokens: Count | None = None,
         allow_truncated: bool = False,
-        tool_choice: str = "auto",
-        max_turns: int = 20,
-        max_parallel_tools: int = 8,
-        max_retries: int | None = None,
-        retry_delay: float = 1.0,
-        request_timeout: float | None = 600,
-        price: tuple[float, float] | None = None,
-        rpm: float | None = None,
-        tpm: float | None = None,
+        keep_reasoning: bool = False,
+        native_output: bool = True,
+        tool_choice: Name = "auto",
+        service_tier: Name | None = None,
+        extra_body: Body | None = None,
+        extra_headers: Headers | None = None,
+        max_turns: Count = 20,
+        max_parallel_tools: Count = 8,
+        max_retries: CountOrZero | None = None,
+        retry_delay: Amount = 1.0,
+        request_timeout: Positive | None = 600,
+        price: Price | None = None,
+        rpm: Positive | None = None,
+        tpm: Positive | None = None,
     ) -> None:
-        _require(_is_name, "a name", model=model, tool_choice=tool_choice)
-        _require_if_given(_is_name, "a name", provider=provider)
-        _require_if_given(_is_text, "text", system=system, base_url=base_url, api_key=api_key)
-        _require(_is_count, "a whole number above 0", max_turns=max_turns, max_parallel_tools=max_parallel_tools)
-        _require_if_given(_is_count, "a whole number above 0", max_tokens=max_tokens)
-        _require_if_given(lambda n: type(n) is int and n >= 0, "a whole number, 0 or more", max_retries=max_retries)
-        _require(_is_amount, "a number, 0 or more", retry_delay=retry_delay)
-        _require_if_given(_is_positive, "a number above 0", request_timeout=request_timeout, rpm=rpm, tpm=tpm)
-        _require_if_given(lambda n: _is_amount(n) and n <= 2, "a number from 0 to 2", temperature=temperature)
-        _require(lambda flag: isinstance(flag, bool), "True or False", allow_truncated=allow_truncated)
-        _require_if_given(_is_price, "(input, output), in US dollars for a million tokens", price=price)
-        efforts = ", ".join(EFFORT_BUDGETS)
-        _require_if_given(_is_thinking, f"True, False, a number of tokens or one of: {efforts}", thinking=thinking)
-
-        self._base_url = None if base_url is None else parse_url(base_url, "base_url")
-        self._provider = choose_provider(model, provider, self._base_url)
-        self._dialect = self._provider.dialect
-        self._api_key = api_key and api_key.strip()
-        self._address: Address | None = None
-        listed = Listed(model, url=public_url(self._base_url)) if self._base_url else Listed(model, self._provider.name)
-        self._price = Rates(*price) if price else listed
-
-        self.model, self.provider, self.system = model, self._provider.name, system or ""
-        self.place = host_and_port(self._base_url) if self._base_url else ""
-        self.searches_web, self.sdk = self._dialect.searches_web, self._dialect.sdk
+        self.model, self.system, self.thinking, self.max_tokens = model, system or "", thinking, max_tokens
         self.temperature = None if temperature is None else float(temperature)
-        self.thinking, self.max_tokens, self.allow_truncated = thinking, max_tokens, allow_truncated
-        self.tool_choice = "required" if tool_choice == "any" else tool_choice
+        self.top_p = None if top_p is None else float(top_p)
+        self.seed, self.stop = seed, (stop,) if isinstance(stop, str) else tuple(stop or ())
+        self.allow_truncated, self.keep_reasoning, self.native_output = allow_truncated, keep_reasoning, native_output
+        self.tool_choice, self.service_tier = "required" if tool_choice == "any" else tool_choice, service_tier
         self.max_turns, self.max_parallel_tools = max_turns, max_parallel_tools
         self.max_retries, self.retry_delay, self.request_timeout = max_retries, retry_delay, request_timeout
-        self.rpm, self.tpm = rpm, tpm
+        self.price, self.rpm, self.tpm = price and (price[0], price[1]), rpm, tpm
+        self._extra_body, self._headers = copied_body(extra_body or {}), secret_headers(extra_headers or {})
+
+        self._given = {"provider": provider, "base_url": base_url, "api_key": api_key}
+        self._base_url = None if base_url is None else parse_url(base_url, "base_url")
+        self._provider = choose_provider(model, provider, self._base_url)
+        if self._provider.dialect is RESPONSES and (self.stop or seed is not None):  # that API has neither
+            self._provider = self._provider._replace(dialect=CHAT)
+        self._dialect = self._provider.dialect
+        self._caller: Caller | None = None
+        self.provider, self.sdk = self._provider.name, self._dialect.sdk
+        self.place = host_and_port(self._base_url) if self._base_url else ""
+        self.searches_web = self._dialect.searches_web and self.provider != "bedrock"
+        self._price = Rates(*self.price) if self.price else self._listing()
         self._dialect.check(self)
+        self._freeze()
 
     def __repr__(self) -> str:
         return f"LLMEngine({self.model!r}, provider={self.provider!r})"
 
     @property
+    def extra_body(self) -> Mapping[str, Any]:
+        frozen: Mapping[str, Any] = read_only(self._extra_body)
+        return frozen
+
+    @property
+    def extra_headers(self) -> Mapping[str, str]:
+        return MappingProxyType(dict(self._headers))
+
+    @property
     def endpoint(self) -> str:
-        url = self._address.url if self._address else find_url(self._provider, self._base_url)
+        if self._caller or self.provider in CLOUDS:
+            url = (self._caller or self._read_settings()).address.url
+        else:
+            url = find_url(self._provider, self._base_url)
         return f"{host_and_port(url)}/{self.model}"
+
+    def replace(self, **changes: Any) -> Self:
+        """A new engine with these options changed. It takes the keywords of LLMEngine."""
+        names = LLMEngine._option_names() - {"place", "searches_web"}
+        check_names("LLMEngine", changes, sorted(names))
+        kept: Json = {name: getattr(self, name) for name in names - self._given.keys()} | self._given
+        changed = super().replace()  # not a call of its class, since a subclass may take other arguments
+        vars(changed)["_frozen"] = False
+        LLMEngine.__init__(changed, **kept | changes)
+        return changed
 
     def identity(self) -> Json:
         # What is unset is left out, so that a new option does not change the identity of engines that ignore it.
@@ -130,6 +179,13 @@ class LLMEngine(Engine):
                 "tool_choice": None if self.tool_choice == "auto" else self.tool_choice,
                 "allow_truncated": self.allow_truncated or None,
                 "server": f"{self._base_url.hostname}{self._base_url.path}" if self._base_url else None,
+                "cloud": self.provider if self.provider in CLOUDS else None,
+                "top_p": self.top_p,
+                "seed": self.seed,
+                "stop": list(self.stop) or None,
+                "keep_reasoning": self.keep_reasoning or None,
+                # It may hold a credential, so only its digest is given out.
+                "extra_body": digest(dict(sorted(self._extra_body.items()))) if self._extra_body else None,
             }
         )
 
@@ -144,108 +200,50 @@ class LLMEngine(Engine):
             message = f"{self.model} has no hosted web search. Give it a search tool."
             raise AccountFault("UnsupportedSetting", message, certain=True)
         try:
-            address = self._address or self._read_settings()
+            caller = self._caller or self._read_settings()
         except UsageError as error:
             raise AccountFault("UsageError", str(error), certain=True) from None
-        client = client_for(self._dialect, address)
-        body = self._dialect.body(self, request, streamed=on_text is not None)
         try:
             async with asyncio.timeout(self.request_timeout):
-                if on_text is None:
-                    whole = self._decode(await client.fetch(body), address)
-                else:
-                    whole = await self._stream(client, body, address, on_text)
+                return await self._ask(caller, request, on_text)
         except TimeoutError:
             message = f"{self.model} did not finish in {self.request_timeout} s. If it is slow, raise request_timeout=."
             raise PassingFault("TimeoutError", message, may_be_billed=True) from None
         except Refusal:
-            self._address = None  # the person who fixes it may do so in this process
+            self._caller = None  # the person who fixes it may do so in this process
             raise
-        return _reading(address, lambda: self._reply(self._dialect.read(whole)))
 
-    def _read_settings(self) -> Address:
-        self._address = find_address(self._provider, self._base_url, self._api_key)
-        return self._address
-
-    async def _stream(self, client: Client, body: Json, address: Address, on_text: Callable[[str], None]) -> Json:
-        events = []
-        async with aclosing(client.stream(body)) as stream:
-            async for data in stream:
-                events.append(self._decode(data, address))
-                if text := _reading(address, self._dialect.text_in, events[-1]):
-                    on_text(text)
-        whole = _reading(address, self._dialect.assemble, events)
-        if whole is None:
-            raise faults.unreadable(address)
-        return self._unless_error(whole, address)
-
-    def _decode(self, data: bytes | str, address: Address) -> Json:
-        return self._unless_error(_reading(address, codec.loads, data), address)
-
-    def _unless_error(self, reply: Any, address: Address) -> Json:
-        if not isinstance(reply, dict):
-            raise faults.unreadable(address)
-        if reply.get("error") or reply.get("type") == "error":
-            fault = faults.from_reply(reply, self.model, address)
-            with suppress(*MISSHAPEN):
-                if tokens := self._dialect.tokens(reply):
-                    fault.usage = self._usage(tokens)
-            raise fault
+    async def _ask(self, caller: Caller, request: Request, on_text: Callable[[str], None] | None) -> Reply:
+        body = self._dialect.body(self, request, streamed=on_text is not None)
+        plain = merged(body, self._extra_body) if self._extra_body else body
+        strict = strict_form(request.schema, self._dialect.takes_bounds) if self._offers_schema(request) else None
+        if not strict or not (demand := self._dialect.demand(self, request, strict.schema)):
+            return await caller.send(plain, request, on_text)
+        try:
+            heard = (lambda piece: None) if on_text and strict.wrapped else on_text
+            reply = await caller.send(merged(merged(body, demand), self._extra_body), request, heard)
+            return replace(reply, text=strict.answer_in(reply.text))
+        except StageError as fault:
+            if not faults.may_be_about_the_schema(fault):
+                raise
+        reply = await caller.send(plain, request, on_text)
+        _refused_schemas.add((self.endpoint, request.schema))  # only now is it known that the schema was the trouble
         return reply
 
-    def _usage(self, tokens: Tokens | None) -> Usage:
-        if tokens is None:
-            return Usage(0, 0, None, 1)
-        return Usage(tokens.input_tokens, tokens.output_tokens, self._price.cost(tokens), 1)
+    def _offers_schema(self, request: Request) -> bool:
+        if not (request.schema and self.native_output) or "response_format" in self._extra_body:
+            return False
+        return (self.endpoint, request.schema) not in _refused_schemas
 
-    def _reply(self, turn: Turn) -> Reply:
-        usage = self._usage(turn.tokens)
-        if turn.stop:  # its tool calls may be half written, so none is run
-            return Reply(turn.text, usage, error=None if self.allow_truncated else FAILURES[turn.stop])
-        return Reply(turn.text, usage, tuple(turn.tool_calls), turn.said)
+    def _listing(self) -> Listed:
+        if self._base_url and self.provider not in CLOUDS:
+            return Listed(self.model, url=public_url(self._base_url), tier=self.service_tier)
+        name = self.model.removeprefix("google/") if self.provider == "vertex" else self.model
+        return Listed(name, PRICE_LISTS.get(self.provider, self.provider), tier=self.service_tier)
 
-
-def _reading(address: Address, read: Callable[..., T], *arguments: Any) -> T:
-    try:
-        return read(*arguments)
-    except MISSHAPEN:
-        raise faults.unreadable(address) from None
-
-
-def _require(test: Callable[[Any], bool], wanted: str, **values: Any) -> None:
-    for name, value in values.items():
-        if not test(value):
-            shown = f"a {type(value).__name__}" if name in ("api_key", "base_url") else repr(value)
-            raise UsageError(f"LLMEngine's {name} is {shown}. It must be {wanted}.")
-
-
-def _require_if_given(test: Callable[[Any], bool], wanted: str, **values: Any) -> None:
-    _require(test, wanted, **without_none(values))
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip())
-
-
-def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
-def _is_amount(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-
-
-def _is_positive(value: Any) -> bool:
-    return _is_amount(value) and value > 0
-
-
-def _is_price(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_amount, value))
-
-
-def _is_thinking(value: Any) -> bool:
-    return isinstance(value, bool) or _is_count(value) or (isinstance(value, str) and value in EFFORT_BUDGETS)
+    def _read_settings(self) -> Caller:
+        find = clouds.find_address if self.provider in CLOUDS else find_address
+        address = find(self._provider, self._base_url, (self._given["api_key"] or "").strip())
+        address = replace(address, headers=self._headers)
+        self._caller = Caller(self.model, self._dialect, address, self._price, self.allow_truncated)
+        return self._caller

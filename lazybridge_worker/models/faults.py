@@ -33,7 +33,10 @@ ROW_CODES = re.compile(
     r"|(invalid|empty|unsupported|failed_to_download)_(base64_)?image\w*|image_(too|parse|file)_\w+"
 )
 CERTAIN_CODES = {
-    BAD_KEY: re.compile(r"invalid_api_key|authentication_error|API_KEY_INVALID|UNAUTHENTICATED"),
+    BAD_KEY: re.compile(
+        r"invalid_api_key|authentication_error|API_KEY_INVALID|UNAUTHENTICATED"
+        r"|(UnrecognizedClient|ExpiredToken)Exception"
+    ),
     NO_CREDIT: re.compile(r"(enforced|contract)_spend_limit_reached|billing_not_active"),
     DAILY_QUOTA: re.compile(r"\w*RequestsPerDay[\w-]*"),
     FORBIDDEN: re.compile(
@@ -45,10 +48,10 @@ CERTAIN_CODES = {
 LIKELY_CODES = {
     NO_CREDIT: re.compile(r"insufficient_quota|billing_(error|hard_limit\w*)|budget_exceeded"),
     DAILY_QUOTA: re.compile(r"\w*PerDay[\w-]*"),
-    FORBIDDEN: re.compile(r"permission_error|PERMISSION_DENIED"),
+    FORBIDDEN: re.compile(r"permission_error|PERMISSION_DENIED|AccessDeniedException"),
     BAD_SETTING: re.compile(r"(unsupported|unknown)_parameter|unsupported_value|invalid_json_schema"),
 }
-WAIT_CODES = re.compile(r"in_flight_budget_exhausted|rate_limit_\w+")
+WAIT_CODES = re.compile(r"in_flight_budget_exhausted|rate_limit_\w+|[tT]hrottlingException")
 BAD_GENERATION_CODES = re.compile(r"tool_use_failed|json_validate_failed|output_parse_failed")
 
 # Not "exceeded your current quota": Gemini says that of an ordinary rate limit.
@@ -73,6 +76,7 @@ SETTING_BLAMED = re.compile(
     rf"|invalid {SETTING} value|(not|n't) support\W+(parameters\W+)?{SETTING}"
     rf"|{SETTING}\W+(is|are) (not supported|deprecated)|tool choice requires"
 )
+SCHEMA_WORDS = re.compile(r"(?i)schema|grammar|response_format")
 GATEWAY_TIMEOUTS = (504, 524)  # the model behind the gateway may have gone on
 
 
@@ -81,7 +85,10 @@ def from_status(status: int, body: bytes, headers: Mapping[str, str], model: str
         reply = codec.loads(body)
     except ValueError:
         reply = body.decode(errors="replace")
-    return _sort(status, Complaint.read(reply), headers, model, address)
+    complaint = Complaint.read(reply)
+    if amazons := headers.get("x-amzn-errortype"):
+        complaint = complaint._replace(codes=(amazons.partition(":")[0], *complaint.codes))
+    return _sort(status, complaint, headers, model, address)
 
 
 def from_reply(reply: Any, model: str, address: Address) -> StageError:
@@ -109,6 +116,20 @@ def from_connection(error: BaseException, address: Address) -> StageError:
     unsent = aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError | aiohttp.ClientHttpProxyError
     sent = not any(isinstance(cause, unsent) for cause in causes)
     return PassingFault("APIConnectionError", f"The connection to {url} failed: {reason}", may_be_billed=sent)
+
+
+def from_sign_in(error: BaseException, address: Address) -> AccountFault:
+    """Only the error's class is named, since its text may quote a credential."""
+    message = f"Signing in to {address.provider} failed ({type(error).__name__}). Check {address.key_source}."
+    return AccountFault("AuthenticationError", message, certain=True)
+
+
+def may_be_about_the_schema(fault: StageError) -> bool:
+    """Servers refuse a schema in too many ways to list. Asking again without it costs nothing, and tells."""
+    if isinstance(fault, Refusal):
+        certain = isinstance(fault, AccountFault) and fault.certain
+        return not certain and fault.kind in ("BadRequestError", BAD_SETTING.kind, NO_MODEL.kind)
+    return fault.kind == "InternalServerError" and not fault.usage and bool(SCHEMA_WORDS.search(str(fault)))
 
 
 def unreadable(address: Address) -> PassingFault:

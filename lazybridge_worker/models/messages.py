@@ -7,25 +7,35 @@ from lazybridge_worker.errors import UsageError
 from lazybridge_worker.models.base import Request, ToolCall
 from lazybridge_worker.models.dialect import (
     EFFORT_BUDGETS,
+    Bill,
     Dialect,
+    Ending,
     Json,
+    Listener,
     Options,
-    Stop,
     Tokens,
     Turn,
     conversation,
     effort,
+    stated_cost,
     tool_choice,
     without_none,
 )
 
 DEFAULT_MAX_TOKENS = 16_000
 SMALLEST_BUDGET = 1024
-BEFORE_ADAPTIVE_THINKING = re.compile(r"claude-(3|[a-z]+-4(-[015]\b|-\d{8}|$))")
+BEFORE_ADAPTIVE_THINKING = re.compile(r"claude-(3|[a-z]+-4(-[015]\b|[-@]\d{8}|$))")
+ONLY_ADAPTIVE_THINKING = re.compile(r"claude-(?!3|[a-z]+-4(-[0156]\b|[-@]\d{8}|$))")
+ROOM_FOR_EFFORT = {"high": 32_000, "xhigh": 64_000, "max": 64_000}  # adaptive thinking counts towards max_tokens
+TIERS = ("auto", "standard_only")
 CACHE = {"type": "ephemeral"}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
-STOPS: dict[str, Stop] = {
+ENDINGS: dict[str, Ending] = {
+    "end_turn": "whole",
+    "stop_sequence": "whole",
+    "tool_use": "whole",
+    "pause_turn": "whole",
     "max_tokens": "truncated",
     "model_context_window_exceeded": "truncated",
     "refusal": "filtered",
@@ -36,8 +46,13 @@ class Messages(Dialect):
     name = "messages"
     sdk = "anthropic"
     path = "/v1/messages"
+    takes_bounds = False
 
     def check(self, options: Options) -> None:
+        if options.seed is not None:
+            raise UsageError("seed= cannot be used: Anthropic's API has none. Leave it out.")
+        if options.service_tier not in (None, *TIERS):
+            raise UsageError(f"service_tier={options.service_tier!r} is not Anthropic's. Use {' or '.join(TIERS)}.")
         budget = _budget(options)
         if 0 < budget < SMALLEST_BUDGET:
             raise UsageError(f"thinking={budget} is too small. Anthropic's models need at least {SMALLEST_BUDGET}.")
@@ -50,10 +65,13 @@ class Messages(Dialect):
     def body(self, options: Options, request: Request, streamed: bool) -> Json:
         body = {
             "model": options.model,
-            "max_tokens": options.max_tokens or DEFAULT_MAX_TOKENS + _budget(options),
+            "max_tokens": options.max_tokens or _room(options),
             "system": request.system or None,
             "messages": _messages(request),
             "temperature": options.temperature,
+            "top_p": options.top_p,
+            "stop_sequences": list(options.stop) or None,
+            "service_tier": options.service_tier,
             "stream": streamed or None,
             **_thinking(options),
         }
@@ -66,9 +84,15 @@ class Messages(Dialect):
             body["tool_choice"] = CHOICES.get(choice, {"type": "tool", "name": choice})
         if request.cache and request.system:
             body["system"] = [{"type": "text", "text": request.system, "cache_control": CACHE}]
-        if request.cache and (request.history or request.tools):  # writing costs extra, so only if more turns follow
+        # Writing costs extra, so only if more turns follow. The clouds refuse it.
+        if request.cache and (request.history or request.tools) and options.provider not in ("bedrock", "vertex"):
             body["cache_control"] = CACHE
         return without_none(body)
+
+    def demand(self, options: Options, request: Request, schema: Json) -> Json | None:
+        if request.web_search:
+            return None  # its citations cannot go with a schema
+        return {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
 
     def read(self, reply: Json) -> Turn:
         blocks, reason = reply["content"], reply["stop_reason"]
@@ -77,19 +101,26 @@ class Messages(Dialect):
             for block in blocks
             if block["type"] == "tool_use"
         ]
+        searches = [place for place, block in enumerate(blocks) if block["type"] == "server_tool_use"]
+        answer = blocks[max(searches, default=0) :]  # what comes before a search is the model thinking aloud
         return Turn(
-            "".join(block["text"] for block in blocks if block["type"] == "text"),
-            self.tokens(reply),
+            "".join(block["text"] for block in answer if block["type"] == "text"),
             calls,
             blocks if calls or reason == "pause_turn" else None,
-            STOPS.get(reason),
+            ENDINGS.get(reason, "unknown"),
+            reason,
         )
 
-    def tokens(self, reply: Json) -> Tokens | None:
-        return _tokens(reply["usage"]) if reply.get("usage") else None
+    def bill(self, reply: Json) -> Bill:
+        usage = reply.get("usage") or {}
+        return Bill(
+            _tokens(usage) if usage else None, usage.get("service_tier"), usage.get("speed"), stated_cost(usage)
+        )
 
-    def text_in(self, event: Json) -> str | None:
-        return event["delta"].get("text") if event["type"] == "content_block_delta" else None
+    def listener(self, request: Request) -> Listener:
+        if request.web_search:
+            return lambda event: None  # until the end, any words may turn out to come before a search
+        return lambda event: event["delta"].get("text") if event["type"] == "content_block_delta" else None
 
     def assemble(self, events: list[Json]) -> Json | None:
         reply: Json = {"content": [], "usage": {}}
@@ -106,7 +137,7 @@ class Messages(Dialect):
                     reply["usage"] |= without_none(event.get("usage") or {})
                 case "message_stop":
                     for block in reply["content"]:
-                        if (written := block.pop("partial_json", "")) and reply["stop_reason"] not in STOPS:
+                        if (written := block.pop("partial_json", "")) and ENDINGS.get(reply["stop_reason"]) == "whole":
                             block["input"] = codec.loads(written)
                     return reply
         return None
@@ -127,11 +158,17 @@ def _messages(request: Request) -> list[Json]:
 
 def _budget(options: Options) -> int:
     """Tokens set aside for thinking; 0 where the model decides for itself."""
-    if type(options.thinking) is int:
+    if type(options.thinking) is int and not ONLY_ADAPTIVE_THINKING.search(options.model):
         return options.thinking
     if options.thinking and BEFORE_ADAPTIVE_THINKING.search(options.model):
         return EFFORT_BUDGETS[effort(options.thinking)]
     return 0
+
+
+def _room(options: Options) -> int:
+    if (budget := _budget(options)) or not options.thinking:
+        return DEFAULT_MAX_TOKENS + budget
+    return ROOM_FOR_EFFORT.get(effort(options.thinking), DEFAULT_MAX_TOKENS)
 
 
 def _thinking(options: Options) -> Json:
@@ -139,8 +176,8 @@ def _thinking(options: Options) -> Json:
         return {}
     if budget := _budget(options):
         return {"thinking": {"type": "enabled", "budget_tokens": budget}}
-    if isinstance(options.thinking, str):
-        word = "low" if options.thinking == "minimal" else options.thinking
+    if not isinstance(options.thinking, bool):
+        word = "low" if options.thinking == "minimal" else effort(options.thinking)
         return {"thinking": {"type": "adaptive"}, "output_config": {"effort": word}}
     return {"thinking": {"type": "adaptive" if options.thinking else "disabled"}}
 

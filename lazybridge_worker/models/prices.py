@@ -4,7 +4,7 @@ import time
 from functools import lru_cache
 from typing import NamedTuple
 
-from lazybridge_worker.models.dialect import Tokens
+from lazybridge_worker.models.dialect import Bill, Json, Tokens, without_none
 
 BELOW_ANY_TIER = 30_000  # long prompts have higher rates, but not one this short
 
@@ -26,6 +26,8 @@ class Listed(NamedTuple):
     model: str
     provider: str | None = None
     url: str | None = None
+    tier: str | None = None
+    speed: str | None = None
 
     def cost(self, tokens: Tokens) -> float | None:
         rates = _rates(self, minute=time.time() // 60)
@@ -38,12 +40,21 @@ class Listed(NamedTuple):
         from genai_prices import Usage, calc_price
 
         usage = Usage(**{name: count for name, count in tokens._asdict().items() if count})
+        context = without_none({"service_tier": self.tier, "speed": self.speed})
+        seller: Json = {"provider_api_url": self.url} if self.url else {"provider_id": self.provider}
         try:
-            if self.url:
-                return float(calc_price(usage, self.model, provider_api_url=self.url).total_price)
-            return float(calc_price(usage, self.model, provider_id=self.provider).total_price)
+            return float(calc_price(usage, self.model, price_context=context, **seller).total_price)
         except (LookupError, ValueError):  # not listed, or counts that contradict each other
             return None
+
+
+def cost_of(bill: Bill, price: Rates | Listed) -> float | None:
+    """A stated cost is the cost. But a proxy states 0 for a model that it does not know, so given rates beat that."""
+    if bill.cost_usd or (bill.cost_usd == 0 and isinstance(price, Listed)):
+        return bill.cost_usd
+    if isinstance(price, Listed) and (bill.tier or bill.speed):
+        price = price._replace(tier=bill.tier or price.tier, speed=bill.speed)
+    return price.cost(bill.tokens) if bill.tokens else None
 
 
 @lru_cache(maxsize=256)

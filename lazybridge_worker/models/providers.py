@@ -13,7 +13,7 @@ from lazybridge_worker.models.responses import Responses
 from lazybridge_worker.settings import keep_secret, setting
 
 NO_KEY = "no-key"  # the SDKs insist on one, and would otherwise take the vendor's from the environment
-CHAT = Chat()
+CHAT, MESSAGES, RESPONSES = Chat(), Messages(), Responses()
 
 
 class Provider(NamedTuple):
@@ -29,14 +29,14 @@ COMPATIBLE = Provider("openai-compatible", CHAT)
 VENDORS = (
     Provider(
         "openai",
-        Responses(),
+        RESPONSES,
         "https://api.openai.com/v1",
         "OPENAI_BASE_URL",
         ("OPENAI_API_KEY",),
         r"(ft:)?(gpt|chatgpt|codex|o\d)",
     ),
     Provider(
-        "anthropic", Messages(), "https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY",), "claude"
+        "anthropic", MESSAGES, "https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY",), "claude"
     ),
     Provider(
         "google",
@@ -49,7 +49,16 @@ VENDORS = (
     Provider("deepseek", CHAT, "https://api.deepseek.com", "DEEPSEEK_BASE_URL", ("DEEPSEEK_API_KEY",), "deepseek"),
     Provider("openrouter", CHAT, "https://openrouter.ai/api/v1", "OPENROUTER_BASE_URL", ("OPENROUTER_API_KEY",)),
 )
-BY_NAME = {provider.name: provider for provider in (*VENDORS, COMPATIBLE)}
+AZURE = Provider(
+    "azure",
+    RESPONSES,
+    url_setting="AZURE_OPENAI_ENDPOINT",
+    key_settings=("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
+)
+BEDROCK = Provider("bedrock", CHAT, url_setting="AWS_BEDROCK_BASE_URL", key_settings=("AWS_BEARER_TOKEN_BEDROCK",))
+VERTEX = Provider("vertex", CHAT, url_setting="GOOGLE_VERTEX_BASE_URL")
+CLOUDS = {cloud.name: cloud for cloud in (AZURE, BEDROCK, VERTEX)}
+BY_NAME = {provider.name: provider for provider in (*VENDORS, COMPATIBLE)} | CLOUDS
 BY_NAME["gemini"] = BY_NAME["google"]
 
 
@@ -57,8 +66,11 @@ BY_NAME["gemini"] = BY_NAME["google"]
 class Address:
     provider: str
     url: SplitResult = field(repr=False)
-    key: str = field(repr=False)
+    key: str = field(repr=False)  # empty where a cloud's own sign-in is used
     key_source: str  # where the user would change the key
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    region: str = ""
+    project: str = ""
 
 
 def parse_url(url: str, source: str) -> SplitResult:
@@ -91,9 +103,9 @@ def choose_provider(model: str, name: str | None, base_url: SplitResult | None) 
             raise UsageError(f"provider={name!r} is not known. Use one of: {', '.join(BY_NAME)}.")
         if BY_NAME[name] is COMPATIBLE and not base_url:
             raise UsageError(f"provider={name!r} has no address of its own. Give base_url= too.")
-        return BY_NAME[name]
+        return _for_model(BY_NAME[name], model)
     if base_url:
-        owner = next((vendor for vendor in VENDORS if _same_origin(base_url, vendor.url)), COMPATIBLE)
+        owner = next((vendor for vendor in VENDORS if same_origin(base_url, vendor.url)), COMPATIBLE)
         return owner._replace(dialect=CHAT)
     for vendor in VENDORS:
         if vendor.models and re.match(vendor.models, model.lower()):
@@ -104,26 +116,35 @@ def choose_provider(model: str, name: str | None, base_url: SplitResult | None) 
     )
 
 
+def _for_model(provider: Provider, model: str) -> Provider:
+    """Bedrock and Vertex serve each maker's models through that maker's API."""
+    if provider not in (BEDROCK, VERTEX):
+        return provider
+    if re.search("claude|^arn:", model):
+        return provider._replace(dialect=MESSAGES, url_setting=f"ANTHROPIC_{provider.name.upper()}_BASE_URL")
+    return provider._replace(dialect=RESPONSES) if re.match(r"(\w+\.)?openai\.|gpt-", model) else provider
+
+
 def find_url(provider: Provider, base_url: SplitResult | None) -> SplitResult:
     return base_url or parse_url(setting(provider.url_setting) or provider.url, provider.url_setting)
 
 
 def serves(vendor: Provider, url: SplitResult) -> bool:
     """Whether the vendor's key may go there: to its own host, or where its BASE_URL setting sends it anyway."""
-    return _same_origin(url, vendor.url) or _same_origin(url, setting(vendor.url_setting))
+    return same_origin(url, vendor.url) or same_origin(url, setting(vendor.url_setting))
 
 
 def find_address(provider: Provider, base_url: SplitResult | None, api_key: str | None) -> Address:
     url = find_url(provider, base_url)
     if api_key:
-        return _address(provider, url, api_key, "api_key=")
+        return with_key(provider, url, api_key, "api_key=")
     for vendor in (provider, *VENDORS):
         if not serves(vendor, url):
             continue
         for name in vendor.key_settings:
             if key := setting(name):
-                return _address(provider, url, key, name)
-        if not base_url or _same_origin(url, vendor.url):
+                return with_key(provider, url, key, name)
+        if not base_url or same_origin(url, vendor.url):
             raise UsageError(
                 f"{' or '.join(vendor.key_settings)} is not set. "
                 "Set it in the environment or in .env, or give api_key= to the LLMEngine."
@@ -131,14 +152,14 @@ def find_address(provider: Provider, base_url: SplitResult | None, api_key: str 
     return Address(provider.name, url, NO_KEY, "api_key=")
 
 
-def _address(provider: Provider, url: SplitResult, key: str, source: str) -> Address:
+def with_key(provider: Provider, url: SplitResult, key: str, source: str) -> Address:
     keep_secret(key)
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"The key in {source} holds a line break or a character outside ASCII. Copy it again.")
     return Address(provider.name, url, key, source)
 
 
-def _same_origin(url: SplitResult, other: str | None) -> bool:
+def same_origin(url: SplitResult, other: str | None) -> bool:
     def origin(parts: SplitResult) -> tuple[str, str]:
         return parts.scheme, host_and_port(parts).removesuffix(":443" if parts.scheme == "https" else ":80")
 

@@ -5,19 +5,23 @@ import re
 from lazybridge_worker import codec
 from lazybridge_worker.models.base import Request, ToolCall
 from lazybridge_worker.models.dialect import (
+    Bill,
     Dialect,
+    Ending,
     Json,
+    Listener,
     Options,
-    Stop,
     Tokens,
     Turn,
     conversation,
     effort,
+    stated_cost,
     tool_choice,
     without_none,
 )
 
 NEVER_REASONS = re.compile(r"(ft:)?(gpt-[34]|chatgpt)|.*-chat")
+TEXT_EVENTS = ("response.output_text.delta", "response.refusal.delta")
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -36,6 +40,8 @@ class Responses(Dialect):
             "input": items,
             "store": False,
             "temperature": options.temperature,
+            "top_p": options.top_p,
+            "service_tier": options.service_tier,
             "max_output_tokens": options.max_tokens,
             "stream": streamed or None,
         }
@@ -53,9 +59,13 @@ class Responses(Dialect):
             body["prompt_cache_key"] = codec.digest(request.system)
         return without_none(body)
 
+    def demand(self, options: Options, request: Request, schema: Json) -> Json | None:
+        return {"text": {"format": {"type": "json_schema", "name": "output", "schema": schema, "strict": True}}}
+
     def read(self, reply: Json) -> Turn:
         items = reply["output"]
-        parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+        answers = [item for item in items if item["type"] == "message" and item.get("phase") != "commentary"]
+        parts = [part for item in answers for part in item["content"]]
         calls = [
             ToolCall(item["call_id"], item["name"], item["arguments"])
             for item in items
@@ -63,26 +73,41 @@ class Responses(Dialect):
         ]
         return Turn(
             "".join(part.get("text") or part.get("refusal") or "" for part in parts),
-            self.tokens(reply),
             calls,
             items if calls else None,
-            _stop(reply, parts),
+            _ending(reply, parts),
+            reply.get("status"),
         )
 
-    def tokens(self, reply: Json) -> Tokens | None:
-        return _tokens(reply["usage"], reply.get("output") or []) if reply.get("usage") else None
+    def bill(self, reply: Json) -> Bill:
+        usage = reply.get("usage") or {}
+        tokens = _tokens(usage, reply.get("output") or []) if usage else None
+        return Bill(tokens, reply.get("service_tier"), cost_usd=stated_cost(usage))
 
-    def text_in(self, event: Json) -> str | None:
-        return event["delta"] if event["type"] in ("response.output_text.delta", "response.refusal.delta") else None
+    def listener(self, request: Request) -> Listener:
+        commentary = set()
+
+        def text_in(event: Json) -> str | None:
+            if event["type"] == "response.output_item.added" and event["item"].get("phase") == "commentary":
+                commentary.add(event["output_index"])
+            return (
+                event["delta"] if event["type"] in TEXT_EVENTS and event.get("output_index") not in commentary else None
+            )
+
+        return text_in
 
     def assemble(self, events: list[Json]) -> Json | None:
         return next((event["response"] for event in reversed(events) if event["type"] in LAST_EVENTS), None)
 
 
-def _stop(reply: Json, parts: list[Json]) -> Stop | None:
-    if reply.get("status", "completed") != "completed":
-        return "filtered" if (reply.get("incomplete_details") or {}).get("reason") == "content_filter" else "truncated"
-    return "filtered" if any(part["type"] == "refusal" for part in parts) else None
+def _ending(reply: Json, parts: list[Json]) -> Ending:
+    match reply.get("status", "completed"):
+        case "completed":
+            return "filtered" if any(part["type"] == "refusal" for part in parts) else "whole"
+        case "incomplete":
+            reason = (reply.get("incomplete_details") or {}).get("reason")
+            return "filtered" if reason == "content_filter" else "truncated"
+    return "unknown"
 
 
 def _tokens(usage: Json, items: list[Json]) -> Tokens:

@@ -11,6 +11,7 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Stage
 from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.models.answers import Answers
 from lazybridge_worker.models.base import Engine, Exchange, Request, ToolResult, ToolSpec
 from lazybridge_worker.runtime.job import Job
 from lazybridge_worker.runtime.loop import await_on_shared_loop
@@ -19,7 +20,7 @@ CHARACTERS_PER_TOKEN = 4
 PROGRAM_SETTING = "LAZYBRIDGE_PROGRAM"  # a command passes it to its own worker processes
 THIS_PROGRAM = os.environ.get(PROGRAM_SETTING) or secrets.token_hex(8)  # the place of what is kept in memory
 
-_limits: WeakKeyDictionary[Flow, dict[Engine, tuple[float | None, float | None]]] = WeakKeyDictionary()
+_limits: WeakKeyDictionary[Flow, dict[int, tuple[float | None, float | None]]] = WeakKeyDictionary()
 
 
 class Work(Stage):
@@ -51,10 +52,12 @@ class ModelCall(Work):
     runs_user_code = False
 
     def __init__(self, engine: Engine, web_search: bool = False, cache: bool = False) -> None:
+        engine._freeze()
         super().__init__(shape=[engine.identity(), web_search])
         self.engine, self.model, self.web_search, self.cache = engine, engine.model, web_search, cache
         self.reads_context, self.place = True, engine.place
         self.verbatim = [engine.system]
+        self._answers = Answers(engine)
 
     def request(self, prompt: Prompt) -> Request:
         system = self.engine.system
@@ -63,6 +66,7 @@ class ModelCall(Work):
             schema = prompt.schema and f"Reply with JSON alone, valid under this schema:\n{prompt.schema}"
             system = joined(system, context and f"Context:\n{context}", schema)
         request = Request(prompt.text, system, prompt.history, web_search=self.web_search, cache=self.cache)
+        request.schema = prompt.schema
         if prompt.data:
             request.tools = [ToolSpec(*tool) for tool in prompt.data["tools"]]
             request.exchanges = [
@@ -85,8 +89,8 @@ class ModelCall(Work):
                 job.on_text(job.streamed, text)
                 job.streamed += len(text)
 
-        engine = self.engine
-        reply = await await_on_shared_loop(engine.complete(self.request(prompt), on_text if job.on_text else None))
+        engine, asking = self.engine, self._answers.to(self.request(prompt), on_text if job.on_text else None)
+        reply = await await_on_shared_loop(asking)
         outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, engine.model, engine.provider)
         if reply.said is not None:
             outcome.data = {"said": reply.said, "calls": [list(call) for call in reply.tool_calls]}
@@ -118,8 +122,8 @@ def check_shareable(flow: Flow) -> None:
 def stated_limits(flow: Flow, engine: Engine) -> tuple[float | None, float | None]:
     """(rpm, tpm). A limit on one engine covers every stage of the flow that calls the same model."""
     limits = _limits.setdefault(flow, {})
-    if engine not in limits:
+    if id(engine) not in limits:  # a user's own may not be hashable
         alike = [each for each in engines_of(flow) if each.endpoint == engine.endpoint]
         rpm, tpm = (min(filter(None, (getattr(each, name) for each in alike)), default=None) for name in ("rpm", "tpm"))
-        limits |= dict.fromkeys(alike, (rpm, tpm))
-    return limits[engine]
+        limits |= dict.fromkeys(map(id, alike), (rpm, tpm))
+    return limits[id(engine)]

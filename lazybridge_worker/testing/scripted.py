@@ -13,6 +13,7 @@ from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Engine, Reply, Request, ToolCall
+from lazybridge_worker.options import Amount, Name, checked
 
 
 def call_tool(name: str, /, **arguments: Any) -> ToolCall:
@@ -30,20 +31,22 @@ class ScriptedModel(Engine):
 
     provider, searches_web, retry_delay = "scripted", True, 0.01
 
+    @checked()
     def __init__(
         self,
         script: Any,
         *,
-        model: str = "scripted",
+        model: Name = "scripted",
         system: str = "",
-        cost_usd: float | None = 0.001,
-        delay: float = 0,
+        cost_usd: Amount | None = 0.001,
+        delay: Amount = 0,
     ) -> None:
         self.model, self.system, self.requests = model, system, list[Request]()
         self._script, self._cost_usd, self._delay, self._fingerprint = script, cost_usd, delay, fingerprint(script)
+        self._freeze()
 
     def identity(self) -> Any:
-        return [self.model, self.system, self._fingerprint]
+        return [self.model, self.system, self._fingerprint, *(["keep_reasoning"] if self.keep_reasoning else [])]
 
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
         return self._cost_usd

@@ -26,7 +26,7 @@ import uvloop
 
 from lazybridge_worker import codec
 from lazybridge_worker.errors import LazyBridgeError
-from lazybridge_worker.models.clients import allow_many_connections
+from lazybridge_worker.models.connections import allow_many_connections
 from lazybridge_worker.testing.standin_dialects import Json
 from lazybridge_worker.testing.standin_server import Behaviour, Server
 

@@ -56,7 +56,7 @@ def test_whatever_goes_wrong_in_a_tool_is_shown_to_the_model(run):
 
 def test_a_model_that_never_stops_calling_tools_fails(run):
     model = ScriptedModel(call_tool("weekday", day="2030-01-02"))
-    model.max_turns = 3
+    model = model.replace(max_turns=3)
     env = run(Agent(model, tools=[weekday]), "x")
     assert (env.error.type, env.metadata.cost_usd) == ("MaxTurnsExceeded", cost_of(3))
 

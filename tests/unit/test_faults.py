@@ -12,8 +12,7 @@ from lazybridge_worker.testing import ScriptedModel
 
 def keep_failing(monkeypatch, seconds_a_try, rows, others_succeed=False):
     """How it ends for rows, of a thousand, whose every try fails: "paused" or "failed", and after how many tries."""
-    clock, engine, policy = [1000.0], ScriptedModel("x"), faults.Faults()
-    engine.retry_delay = 1
+    clock, engine, policy = [1000.0], ScriptedModel("x").replace(retry_delay=1), faults.Faults()
     monkeypatch.setattr(faults, "monotonic", lambda: clock[0])
     for earlier in range(100):
         began, clock[0] = clock[0], clock[0] + seconds_a_try

@@ -3,15 +3,18 @@
 import asyncio
 import copy
 import json
+import socket
 import subprocess
 import sys
 import typing
+from itertools import product
 
+import psutil
 import pytest
 import uvloop
-from anthropic.types.message_create_params import MessageCreateParamsStreaming
-from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
-from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
+from anthropic.types.message_create_params import MessageCreateParams
+from openai.types.chat.completion_create_params import CompletionCreateParams
+from openai.types.responses.response_create_params import ResponseCreateParams
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal, StageError
@@ -19,15 +22,16 @@ from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Exchange, Request, ToolResult, ToolSpec
 from lazybridge_worker.models.clients import close_clients
 from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.models.providers import CHAT
 from lazybridge_worker.testing.standin import StandIn
 
 SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}}}
 TOOLS = [ToolSpec("find", "Finds.", SCHEMA), ToolSpec("count", "Counts.", SCHEMA)]
 MODELS = {"messages": "claude-haiku-4-5", "responses": "gpt-5", "chat": "gemini-2.5-flash"}
 PARAMETERS = {
-    "messages": MessageCreateParamsStreaming,
-    "responses": ResponseCreateParamsStreaming,
-    "chat": CompletionCreateParamsStreaming,
+    "messages": MessageCreateParams,
+    "responses": ResponseCreateParams,
+    "chat": CompletionCreateParams,
 }
 
 
@@ -112,12 +116,19 @@ def read_through(value):
 @pytest.mark.parametrize("dialect", MODELS)
 def test_request_bodies_fit_the_sdks_own_parameter_types(run, provider, dialect):
     adapter = TypeAdapter(list[PARAMETERS[dialect]], config=ConfigDict(extra="forbid"))
-    for model in [MODELS[dialect], *["claude-opus-5"] * (dialect == "messages")]:
-        for thinking, choice in [(True, "any"), (False, "find"), (2000, "none"), ("minimal", "auto")]:
-            engine = LLMEngine(model, thinking=thinking, tool_choice=choice, max_tokens=9000)
-            request = Request("q[[tools:1]]", "S", [["u", "a"]], (), TOOLS, engine.searches_web, cache=True)
-            use_tools(run, engine, request, len)
+    # Anthropic's types have dropped temperature and top_p, which only its older models take.
+    sampling = {"temperature": 0.5, "top_p": 0.9}
+    options = {"messages": {"stop": "."}, "responses": sampling, "chat": sampling | {"stop": ".", "seed": 1}}[dialect]
+    others = {"messages": ["claude-opus-5", "claude-opus-4-6"], "responses": [], "chat": ["gpt-5.4-mini"]}[dialect]
+    thinkings = [(True, "any"), (False, "find"), (2000, "none"), ("minimal", "auto"), ("max", "auto"), (None, "auto")]
+    for model, (thinking, choice), on_text in product([MODELS[dialect], *others], thinkings, [None, len]):
+        engine = LLMEngine(model, thinking=thinking, tool_choice=choice, max_tokens=40_000, **options)
+        request = Request("q[[tools:1]]", "S", [["u", "a"]], (), TOOLS, engine.searches_web, cache=True)
+        use_tools(run, engine.replace(service_tier="auto"), request, on_text)
+        for tools in ((), TOOLS):
+            use_tools(run, engine, Request("q[[tools:1]]", tools=tools, schema='{"type": "integer"}'), on_text)
     bodies = provider.requests()
+    assert sum("json_schema" in str(body) for body in bodies) >= 12
     assert read_through(adapter.validate_python(bodies)) == bodies
     with pytest.raises(ValidationError):
         read_through(adapter.validate_python([bodies[0] | {"tools": [{"type": "function", "title": "find"}]}]))
@@ -135,6 +146,23 @@ def test_request_bodies_fit_the_sdks_own_parameter_types(run, provider, dialect)
             {"thinking": "max"},
             {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}},
         ),
+        ("claude-opus-4-6", {"thinking": 3000}, {"thinking": {"type": "enabled", "budget_tokens": 3000}}),
+        (
+            "claude-opus-4-7",
+            {"thinking": 3000},
+            {"thinking": {"type": "adaptive"}, "output_config": {"effort": "medium"}},
+        ),
+        ("claude-haiku-5-5", {"thinking": 20_000}, {"thinking": {"type": "adaptive"}, "max_tokens": 32_000}),
+        ("claude-opus-5-6", {"thinking": "max"}, {"max_tokens": 64_000}),
+        ("claude-opus-5-6", {"stop": "END", "top_p": 0.5}, {"stop_sequences": ["END"], "top_p": 0.5}),
+        ("gpt-5.5", {"top_p": 0.5, "service_tier": "flex"}, {"top_p": 0.5, "service_tier": "flex", "store": False}),
+        ("gpt-5.5", {"seed": 0, "max_tokens": 9}, {"seed": 0, "max_completion_tokens": 9, "input": None}),
+        ("gemini-3.5-flash", {"stop": ("a", "b"), "extra_body": {"top_k": 3}}, {"stop": ["a", "b"], "top_k": 3}),
+        (
+            "gpt-5.5",
+            {"thinking": "low", "extra_body": {"reasoning": {"summary": "auto"}, "store": None}},
+            {"reasoning": {"effort": "low", "summary": "auto"}, "store": None},
+        ),
         ("gpt-5", {}, {"store": False, "max_output_tokens": None, "reasoning": None}),
         ("gpt-5", {"thinking": 2000, "max_tokens": 99}, {"reasoning": {"effort": "low"}, "max_output_tokens": 99}),
         ("gpt-4o", {"thinking": False}, {"reasoning": None}),
@@ -146,6 +174,39 @@ def test_settings_are_sent_in_each_apis_own_words(run, provider, model, options,
     run(LLMEngine(model, **options).complete(Request("x")))
     [body] = provider.requests()
     assert {name: body.get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "url", "field"),
+    [
+        ("my-deployment", "https://mine.openai.azure.com/openai/v1", "max_completion_tokens"),
+        ("gpt-5.5", "https://gateway.example/v1", "max_completion_tokens"),
+        ("gpt-oss:20b", "http://127.0.0.1:11434/v1", "max_tokens"),
+    ],
+)
+def test_openais_reasoning_models_get_their_own_word_for_the_limit_wherever_they_are(model, url, field):
+    body = CHAT.body(LLMEngine(model, base_url=url, max_tokens=9), Request("x"), streamed=False)
+    assert [name for name in body if "tokens" in name] == [field]
+
+
+def test_a_stated_cost_is_the_cost(run, provider, model, on_text):
+    provider.configure(cost=0.25)
+    for engine in (LLMEngine(model), LLMEngine(model, price=(1, 1))):
+        assert run(engine.complete(Request("x"), on_text)).usage == Usage(100, 50, 0.25, 1)
+    provider.configure(cost=0)
+    assert run(LLMEngine(model).complete(Request("x"), on_text)).usage.cost_usd == 0
+    assert run(LLMEngine(model, price=(1, 1)).complete(Request("x"), on_text)).usage.cost_usd == 0.00015
+
+
+def test_a_connection_is_kept_alive_through_a_long_call(run, provider, model):
+    run(LLMEngine(model).complete(Request("x")))
+    port = int(provider.url.rpartition(":")[2])
+    ours = [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
+    assert ours
+    for connection in ours:
+        with socket.fromfd(connection.fd, connection.family, connection.type) as same:
+            assert same.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert same.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 30
 
 
 def test_a_cut_off_reply_is_a_paid_failure_unless_allowed(run, model):

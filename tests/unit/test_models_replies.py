@@ -1,74 +1,23 @@
 """Odd replies and refusals, from a scripted server."""
 
-import asyncio
-import json
+import ssl
 import time
 import traceback
 from email.utils import formatdate
 
 import pytest
+import trustme
 from aiohttp import web
 
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal, StageError
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Exchange, Request, ToolResult, ToolSpec
-from lazybridge_worker.models.clients import close_clients
 from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.testing.standin_dialects import server_sent
 
 CLAUDE, GPT, GEMINI = "claude-haiku-4-5", "gpt-5", "gemini-2.5-flash"
 USAGE = {"input_tokens": 10, "output_tokens": 5}
 HELLO = {"choices": [{"message": {"content": "hello"}, "finish_reason": "stop"}]}
 TOOLS = [ToolSpec("find", "Finds.", {"type": "object"})]
-
-
-class Script:
-    def __init__(self, run):
-        self.run = run
-
-    async def handle(self, request):
-        self.headers, self.query, self.body = request.headers, request.query, await request.json()
-        return self.response
-
-    def ask(self, engine, reply, request=None, status=200, headers=None):
-        body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
-        self.response = web.Response(body=body, status=status, headers=headers, content_type="application/json")
-        return self.run((LLMEngine(engine) if isinstance(engine, str) else engine).complete(request or Request("x")))
-
-    def stream(self, model, events):
-        self.response = web.Response(body=b"".join(map(server_sent, events)), content_type="text/event-stream")
-        return self.run(LLMEngine(model).complete(Request("x"), len))
-
-    def fault(self, *arguments, **options):
-        with pytest.raises(StageError) as caught:
-            self.ask(*arguments, **options)
-        return caught.value
-
-
-@pytest.fixture(scope="module")
-def running():
-    async def listen(script):
-        server = web.ServerRunner(web.Server(script.handle))
-        await server.setup()
-        await web.TCPSite(server, "127.0.0.1", 0).start()
-        return server
-
-    with asyncio.Runner() as runner:
-        script = Script(runner.run)
-        server = runner.run(listen(script))
-        script.url = f"http://127.0.0.1:{server.addresses[0][1]}"
-        yield script
-        runner.run(close_clients())
-        runner.run(server.cleanup())
-
-
-@pytest.fixture
-def script(running, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    for vendor in ("OPENAI", "ANTHROPIC", "GEMINI"):
-        monkeypatch.setenv(f"{vendor}_BASE_URL", running.url)
-        monkeypatch.setenv(f"{vendor}_API_KEY", f"secret-of-{vendor}")
-    return running
 
 
 def error(message, **fields):
@@ -320,3 +269,86 @@ def test_streamed_calls_that_share_an_index_stay_apart_and_keep_their_reasoning(
 def test_a_stream_that_ends_early_or_in_an_error_is_a_passing_fault(script, model, events):
     with pytest.raises(PassingFault):
         script.stream(model, events)
+
+
+def chat(text, reason="stop", **fields):
+    usage = {"prompt_tokens": 10, "completion_tokens": 5}
+    return {"choices": [{"message": {"content": text}, "finish_reason": reason}], "usage": usage} | fields
+
+
+@pytest.mark.parametrize(
+    ("model", "reply", "kind"),
+    [
+        (GEMINI, chat("half", "SAFETY"), "FilteredReply"),
+        (GEMINI, chat("half", "MAX_TOKENS"), "TruncatedReply"),
+        (GEMINI, chat("half", "something_new"), "UnfinishedReply"),
+        (CLAUDE, {"content": [], "stop_reason": "schema_enforcement_failed", "usage": USAGE}, "UnfinishedReply"),
+        (CLAUDE, {"content": [], "stop_reason": None, "usage": USAGE}, "UnfinishedReply"),
+        (GPT, {"output": [], "status": "cancelled", "usage": USAGE}, "UnfinishedReply"),
+    ],
+)
+def test_only_a_finish_reason_known_to_mean_success_passes(script, model, reply, kind):
+    failed = script.ask(model, reply)
+    assert (failed.error.type, failed.usage.input_tokens) == (kind, 10)
+    allowed = script.ask(LLMEngine(model, allow_truncated=True), reply)
+    assert bool(allowed.error) == (kind == "UnfinishedReply")
+
+
+@pytest.mark.parametrize("reason", ["stop", "STOP", "eos", "end_turn", None])
+def test_servers_words_for_a_whole_reply_pass(script, reason):
+    assert script.ask(GEMINI, chat("whole", reason)).error is None
+
+
+def test_a_malformed_call_is_tried_again_and_its_usage_is_kept(script):
+    raised = script.fault(GEMINI, chat("I will call it.", "function_call_filter: MALFORMED_FUNCTION_CALL"))
+    assert (type(raised), raised.usage.output_tokens, raised.may_be_billed) == (PassingFault, 5, False)
+
+
+def test_a_stream_with_no_finish_reason_is_whole_only_if_it_is_counted_and_closed(script):
+    events = [{"choices": [{"delta": {"content": "Four"}}]}, {"choices": [], "usage": {"prompt_tokens": 3}}]
+    assert script.stream(GEMINI, events, last_line=b"data: [DONE]\n\n").text == "Four"
+    for cut, last_line in ((events, b""), (events[:1], b"data: [DONE]\n\n")):
+        with pytest.raises(PassingFault):
+            script.stream(GEMINI, cut, last_line=last_line)
+
+
+def test_a_call_is_priced_by_the_tier_in_its_reply(script):
+    flex, usual = LLMEngine("gpt-5.5", service_tier="flex"), LLMEngine("gpt-5.5").cost(10, 5)
+    for tier, share in (("flex", 0.5), ("default", 1), (None, 0.5)):
+        reply = script.ask(flex, {"output": [], "usage": USAGE, "service_tier": tier})
+        assert reply.usage.cost_usd == pytest.approx(usual * share)
+    assert flex.cost(10, 5) == pytest.approx(usual / 2)
+    assert script.ask("gpt-5.5", {"output": [], "usage": USAGE, "service_tier": "priority"}).usage.cost_usd > usual
+
+
+def test_what_openrouter_charged_to_ones_own_key_is_added(script):
+    usage = {"prompt_tokens": 1, "cost": 0.25, "cost_details": {"upstream_inference_cost": 5}}
+    assert script.ask(GEMINI, chat("x", usage=usage)).usage.cost_usd == 0.25
+    assert script.ask(GEMINI, chat("x", usage=usage | {"is_byok": True})).usage.cost_usd == 5.25
+
+
+@pytest.mark.parametrize("model", [CLAUDE, GPT])
+def test_extra_headers_are_sent_and_their_values_never_shown(script, model):
+    headers = {"X-Gate": "Bearer gate-pass-1234", "authorization": "Bearer mine-instead"}
+    engine = LLMEngine(model, base_url=script.url, extra_headers=headers)
+    raised = script.fault(engine, error("Refused gate-pass-1234 and mine-instead"), status=403)
+    assert (script.headers["x-gate"], script.headers.getall("authorization")) == (
+        headers["X-Gate"],
+        [headers["authorization"]],
+    )
+    shown = f"{''.join(traceback.format_exception(raised))} {raised.likeness} {engine!r} {engine.identity()}"
+    assert "Refused *** and ***" in shown
+    assert "gate-pass" not in shown
+
+
+def test_a_bad_certificate_is_for_a_person_to_put_right_and_a_trusted_one_works(script, tmp_path, monkeypatch):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    site = web.TCPSite(script.server, "127.0.0.1", 0, ssl_context=context)
+    script.run(site.start())
+    engine = LLMEngine("local", base_url=f"https://127.0.0.1:{script.server.addresses[-1][1]}")
+    raised = script.fault(engine, HELLO)
+    assert (type(raised), raised.kind, raised.certain) == (AccountFault, "CertificateError", True)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    assert script.ask(engine.replace(api_key="for-a-new-client"), HELLO).text == "hello"

@@ -46,6 +46,16 @@ def no_settings(monkeypatch, tmp_path):
         {"price": (1, -1)},
         {"rpm": 0},
         {"tool_choice": None},
+        {"top_p": 1.5},
+        {"seed": "1"},
+        {"seed": 1},
+        {"stop": ["a", ""]},
+        {"service_tier": "flex"},
+        {"extra_body": [1]},
+        {"extra_body": {"stream": True}},
+        {"extra_body": {"when": object()}},
+        {"extra_headers": {"X-A": "two\nlines"}},
+        {"extra_headers": {"X A": "b"}},
     ],
     ids=str,
 )
@@ -71,9 +81,34 @@ def test_the_name_or_address_picks_the_api(model, options, provider, dialect):
     assert (engine.provider, engine.identity()["dialect"]) == (provider, dialect)
 
 
+def test_a_misspelt_option_is_told_its_near_spelling():
+    for build in (lambda **options: LLMEngine("gpt-5", **options), LLMEngine("gpt-5").replace):
+        with pytest.raises(UsageError, match=r"temprature= is not an option of LLMEngine. Did you mean temperature=\?"):
+            build(temprature=1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"api_key": b"hush-hush"}, {"extra_headers": {"X-Key": "hush-hush\n"}}, {"extra_body": ["hush-hush"]}]
+)
+def test_a_secret_that_is_refused_is_not_shown(options):
+    with pytest.raises(UsageError) as caught:
+        LLMEngine("gpt-5", **options)
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"top_p": 0.5}, {"seed": 0}, {"stop": "END"}, {"extra_body": {"top_k": 3}}, {"keep_reasoning": True}],
+    ids=str,
+)
+def test_an_option_that_shapes_answers_changes_the_identity(options):
+    assert LLMEngine("gemini-3.5-flash", **options).identity() != LLMEngine("gemini-3.5-flash").identity()
+
+
 def test_identity_is_only_what_shapes_an_answer():
     shaping = {"system": "S", "temperature": 0, "thinking": False, "max_tokens": 9, "allow_truncated": True}
     other = {"api_key": "k", "request_timeout": 1, "price": (1, 2), "rpm": 1, "tpm": 1, "max_retries": 1}
+    other |= {"service_tier": "flex", "extra_headers": {"X-A": "b"}, "native_output": False, "extra_body": {}}
     engine = LLMEngine("m", base_url="http://ann:pw@host:1/v1/", tool_choice="any", **shaping, **other)
     assert engine.identity() == shaping | {
         "model": "m",
@@ -132,7 +167,7 @@ def test_a_price_is_listed_given_or_unknown():
 def test_quick_prices_agree_with_the_price_list():
     # DeepSeek's rates change with the time of day, which could fall between the two answers.
     providers = [provider for provider in get_snapshot().providers if provider.id in BY_NAME.keys() - {"deepseek"}]
-    assert len(providers) == 4
+    assert len(providers) == 5
     for listed in (Listed(model.id, provider.id) for provider in providers for model in provider.models):
         for tokens in (Tokens(123, 45), Tokens(BELOW_ANY_TIER, 90_000), Tokens(900_000, 45)):
             assert listed.cost(tokens) == pytest.approx(listed.look_up(tokens)), listed
