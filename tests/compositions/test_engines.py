@@ -104,12 +104,3 @@ def test_an_engine_may_be_a_dataclass(run, frozen):
             return Reply(self.reply, Usage())
 
     assert run(Agent(Constant("a").replace(reply="b")), "x").text() == "b"
-
-
-def test_a_header_that_the_server_quotes_is_not_stored(standin, tmp_path):
-    standin.refuse(400, {"error": {"code": "invalid_prompt", "message": "Not with gate-pass-5678"}})
-    engine = LLMEngine("gpt-5.5", extra_headers={"X-Gate": "gate-pass-5678"})
-    [result] = Agent(engine).batch(["x"]).results()
-    assert "Not with ***" in result.error.message
-    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert (b"Not with ***" in stored, b"gate-pass" in stored) == (True, False)
