@@ -1,10 +1,13 @@
 """JSON and hashes that carry any Python string, lone surrogates included."""
 
 import json
+from collections.abc import Mapping
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
+
+T = TypeVar("T")
 
 
 def dumps(value: Any) -> bytes:
@@ -19,6 +22,12 @@ def loads(data: bytes | str) -> Any:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
         return json.loads(data)
+
+
+def from_fields(kind: type[T], fields: Mapping[str, Any]) -> T:
+    """A dataclass or named tuple from a JSON object. Fields that it does not know are a later release's."""
+    known = kind.__annotations__
+    return kind(**{name: value for name, value in fields.items() if name in known})
 
 
 def digest(*parts: Any) -> str:

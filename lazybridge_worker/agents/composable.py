@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from functools import cached_property
 from os import PathLike
 from queue import SimpleQueue
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazybridge_worker.agents.lowering import Lowerable, lower, verified
@@ -45,7 +46,7 @@ class Task(NamedTuple):
 class Composable(Lowerable):
     @cached_property
     def flow(self) -> Flow:
-        return Flow(self.name, self.node)
+        return Flow(self.name, self.node, self.has_own_name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -108,20 +109,25 @@ class Composable(Lowerable):
         fresh: bool = False,
         progress: bool | None = None,
         concurrency: int = 100,
-        max_cost: float | None = None,
+        max_cost: float | EllipsisType | None = ...,
         rpm: float | None = None,
         tpm: float | None = None,
     ) -> Batch:
-        """Run it durably on strings, dicts or a file's rows. Under the same name, it pays only for what has changed."""
-        from lazybridge_worker.client.batch import default_name, start_batch
-        from lazybridge_worker.client.intake import Intake
-        from lazybridge_worker.client.launch import Limits
+        """Run it durably on strings, dicts or a file's rows. Under the same name, it pays only for what has changed.
+
+        Left out, `max_cost` stays as it was for that batch; None lifts it.
+        """
+        from lazybridge_worker.client.batch import read_input, start_batch
 
         check_not_importing()
-        limits, intake = Limits(concurrency, max_cost, rpm, tpm), Intake(self.flow, rows, column, limit)
-        batch = start_batch(
-            self.flow, intake, default_name(self.name, intake.path) if name is None else name, limits, fresh
-        )
+        name = self._batch_name(rows) if name is None else name
+        limits = {
+            "concurrency": concurrency,
+            "rpm": rpm,
+            "tpm": tpm,
+            **({} if max_cost is ... else {"max_cost": max_cost}),
+        }
+        batch = start_batch(self.flow, read_input(self.flow, name, rows, column, limit), name, limits, limit, fresh)
         batch.progress = progress
         return batch
 
@@ -144,12 +150,18 @@ class Composable(Lowerable):
         fresh: bool = False,
     ) -> Estimate:
         """What `batch` would reuse, call and cost. It spends nothing."""
-        from lazybridge_worker.client.batch import default_name
+        from lazybridge_worker.client.batch import check_limit
         from lazybridge_worker.client.estimate import estimate
         from lazybridge_worker.client.intake import Intake
 
-        intake = Intake(self.flow, rows, column, limit)
-        return estimate(self.flow, intake, name or default_name(self.name, intake.path), fresh)
+        intake = Intake(self.flow, rows, column, check_limit(limit))
+        return estimate(self.flow, intake, name or self._batch_name(rows), fresh)
+
+    def _batch_name(self, rows: Source) -> str:
+        from lazybridge_worker.client.intake import path_of
+        from lazybridge_worker.client.names import default_name
+
+        return default_name(self.name, path_of(rows), None if self.has_own_name else self.flow)
 
     def as_tool(
         self, name: str | None = None, description: str | None = None, *, verify: Any = None, max_verify: int = 3

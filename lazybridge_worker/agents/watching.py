@@ -30,10 +30,10 @@ class Session:
     def usage_summary(self) -> dict[str, Any]:
         """Tokens, cost and calls: the "total", and "by_agent"."""
         by_agent = defaultdict(list)
-        for event in self.events:
-            if event.type == "model_response":
-                usage = Usage(*(event.payload[name] for name in Usage._fields))
-                by_agent[event.payload["stage"] or event.payload["model"]].append(usage)
+        # A durable run that was started again is heard again, with the calls that it had already made.
+        replies = {event.payload["call"]: event.payload for event in self.events if event.type == "model_response"}
+        for reply in replies.values():
+            by_agent[reply["stage"] or reply["model"]].append(Usage(*(reply[name] for name in Usage._fields)))
         totals = {agent: Usage.total(usages) for agent, usages in by_agent.items()}
         return {
             "total": Usage.total(totals.values())._asdict(),

@@ -18,7 +18,7 @@ OUTPUT_HELP = "A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file, or - for JSO
 
 app = Typer(
     help="Run batches of prompts through durable chains of LLM agents, on Celery.",
-    epilog="Exit status: 0 all rows done; 1 some failed; 2 bad usage or input; 3 paused; 130 interrupted.",
+    epilog="Exit status: 0 all rows done; 1 some failed; 2 bad usage or input; 3 paused; 4 rows wait; 130 interrupted.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -30,7 +30,9 @@ BatchName = Annotated[str, Argument(metavar="BATCH", help="The batch's name, as 
 Output = Annotated[str | None, Option("--output", "-o", metavar="FILE", help=OUTPUT_HELP)]
 Concurrency = Annotated[int | None, Option(metavar="N", help="Calls in flight, over all workers. 100 at first.")]
 Workers = Annotated[int, Option(metavar="N", min=0, help="Local worker processes. 0 leaves it to running workers.")]
-MaxCost = Annotated[float | None, Option(metavar="USD", help="Pause when the batch has spent this much in all.")]
+MaxCost = Annotated[
+    str | None, Option(metavar="USD", help="Pause on spending this much in all. It stays until `none`.")
+]
 Rpm = Annotated[float | None, Option(metavar="N", help="Requests a minute, over all workers.")]
 Tpm = Annotated[float | None, Option(metavar="N", help="Tokens a minute, over all workers.")]
 WithFlower = Annotated[bool, Option("--flower", help="Run Flower on 127.0.0.1 while the batch runs.")]
@@ -50,7 +52,9 @@ def run(
     column: Annotated[str | None, Option(metavar="NAME", help="The column that holds the prompt.")] = None,
     concurrency: Concurrency = None,
     workers: Workers = 1,
-    limit: Annotated[int | None, Option(metavar="N", help="Only the first N rows. A full run reuses them.")] = None,
+    limit: Annotated[
+        int | None, Option(metavar="N", help="Run only the first N rows now. A full run reuses them.")
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would be reused and paid for. Spend nothing.")] = False,
     fresh: Annotated[bool, Option("--fresh", help="Pay for new samples, reusing nothing.")] = False,
     max_cost: MaxCost = None,
@@ -70,7 +74,7 @@ def run(
     pipeline, rows = Target.parse(target), running.Rows(source, column, limit, fresh, name)
     if dry_run:
         return running.dry_run(pipeline, rows, as_json)
-    limits = _given(concurrency=concurrency, max_cost=max_cost, rpm=rpm, tpm=tpm)
+    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
     sitting = running.Sitting(detach, flower_port if flower else None, as_json)
     raise Exit(sitting.run(pipeline, rows, output, workers, limits))
 
@@ -93,7 +97,7 @@ def resume(
     """Continue a batch, retrying its failed rows. What is not given stays as it was."""
     from lazybridge_worker.cli.running import Sitting
 
-    limits = _given(concurrency=concurrency, max_cost=max_cost, rpm=rpm, tpm=tpm)
+    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
     raise Exit(Sitting(detach, flower_port if flower else None, as_json).resume(batch, target, output, workers, limits))
 
 
@@ -200,6 +204,15 @@ def flower(
 
 def _given(**options: object) -> dict[str, object]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _budget(max_cost: str | None) -> dict[str, object]:
+    if max_cost is None:
+        return {}
+    try:
+        return {"max_cost": None if max_cost.strip().lower() == "none" else float(max_cost)}
+    except ValueError:
+        raise UsageError(f"--max-cost is {max_cost!r}. Give US dollars, such as 2.50, or none.") from None
 
 
 def _seconds(age: str) -> float:

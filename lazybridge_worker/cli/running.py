@@ -26,8 +26,7 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime.stages import check_engines, check_shareable
 
 if TYPE_CHECKING:
-    from lazybridge_worker.client.batch import Batch
-    from lazybridge_worker.client.intake import Intake
+    from lazybridge_worker.client.batch import Batch, Command
     from lazybridge_worker.client.launch import Limits
     from lazybridge_worker.client.status import Status
 
@@ -42,21 +41,20 @@ class Rows:
     fresh: bool
     name: str | None
 
-    def read(self, target: Target, flow: Flow) -> tuple[Intake, str]:
-        """The rows, and their batch's name."""
-        from lazybridge_worker.client.batch import default_name
-        from lazybridge_worker.client.intake import Intake
-        from lazybridge_worker.client.launch import check_name
+    def batch_name(self, target: Target) -> str:
+        from lazybridge_worker.client.names import check_name, default_name
 
-        name = default_name(target.label, self.path) if self.name is None else check_name(self.name, "--name")
-        return Intake(flow, self.path, self.column, self.limit), name
+        return default_name(target.label, self.path) if self.name is None else check_name(self.name, "--name")
 
 
 def dry_run(target: Target, rows: Rows, as_json: bool) -> None:
+    from lazybridge_worker.client.batch import check_limit
     from lazybridge_worker.client.estimate import estimate
+    from lazybridge_worker.client.intake import Intake
 
     stdout, flow = reserve_stdout(), target.load()
-    found = estimate(flow, *rows.read(target, flow), rows.fresh)
+    intake = Intake(flow, rows.path, rows.column, check_limit(rows.limit))
+    found = estimate(flow, intake, rows.batch_name(target), rows.fresh)
     with stdout, redirect_stdout(stdout):
         print_json(found.to_dict()) if as_json else views.show(views.estimate(found))
 
@@ -70,20 +68,21 @@ class Sitting:
         self._background = Background() if detach else None
         self._flower_port, self._as_json = flower_port, as_json
         self._stdout, self._flower = reserve_stdout(), Supervisor("Flower")
-        self._stopping = Stopping()
+        self._stopping, self._is_limited = Stopping(), False
 
     def run(self, target: Target, rows: Rows, output: str | None, workers: int, limits: Mapping[str, Any]) -> Exit:
         with self._prepare(target, output, rows.path, workers):
-            from lazybridge_worker.client.batch import start_batch
+            from lazybridge_worker.client.batch import read_input, start_batch
             from lazybridge_worker.client.launch import Limits
 
             checked = Limits(**limits)
             checked.check(self._flow)
-            intake, name = rows.read(target, self._flow)
+            name, self._is_limited = rows.batch_name(target), rows.limit is not None
+            intake = read_input(self._flow, name, rows.path, rows.column, rows.limit)
             return self._attend(
                 name,
                 checked,
-                lambda command: start_batch(self._flow, intake, name, checked, rows.fresh, False, command),
+                lambda command: start_batch(self._flow, intake, name, limits, rows.limit, rows.fresh, command),
             )
 
     def resume(
@@ -101,7 +100,7 @@ class Sitting:
         with self._prepare(Target.parse(target), output or project.output(), project.input(), workers):
             checked = replace(started.limits, **limits)
             checked.check(self._flow)
-            return self._attend(name, checked, lambda command: resume_batch(self._flow, name, limits, False, command))
+            return self._attend(name, checked, lambda command: resume_batch(self._flow, name, limits, command))
 
     def _prepare(self, target: Target, output: str | None, input_path: str | None, workers: int) -> ExitStack:
         """Leaving what it returns ends every process that this one started."""
@@ -127,12 +126,10 @@ class Sitting:
         self._workers.spawn(self._worker_count)
         self._flower.spawn(self._flower_port is not None)
 
-    def _attend(self, name: str, limits: Limits, start: Callable[[Mapping[str, Any]], Batch]) -> Exit:
+    def _attend(self, name: str, limits: Limits, start: Callable[[Command], Batch]) -> Exit:
         before, batch, interrupted = _status_of(name), None, False
-        if before and before.max_cost and not limits.max_cost:
-            say(f"This run has no budget. The last had --max-cost {before.max_cost:g}.")
         try:
-            batch = self._start(name, limits, start, before)
+            batch = self._start(name, limits, start)
             self._wait(batch)
             self._stopping.is_working = False
         except KeyboardInterrupt:
@@ -153,15 +150,20 @@ class Sitting:
                 batch.export(self._output)
             if self._as_json:
                 print_json(status.to_dict())
-        say(views.summary(status, before, self._output, has_own_workers=self._worker_count > 0))
+        say(
+            views.summary(
+                status, before, self._output, has_own_workers=self._worker_count > 0, is_limited=self._is_limited
+            )
+        )
+        if status.only_waits_left:
+            return Exit.WAITING
         if status.state != "finished":
             return Exit.INTERRUPTED if interrupted else Exit.PAUSED if status.state == "paused" else Exit.SOME_FAILED
         return Exit.SOME_FAILED if status.failed else Exit.DONE
 
-    def _start(
-        self, name: str, limits: Limits, start: Callable[[Mapping[str, Any]], Batch], before: Status | None
-    ) -> Batch:
+    def _start(self, name: str, limits: Limits, start: Callable[[Command], Batch]) -> Batch:
         from lazybridge_worker.client import deployment as deployments
+        from lazybridge_worker.client.batch import Command
         from lazybridge_worker.client.project import whereabouts
 
         deployment = deployments.current()
@@ -169,17 +171,15 @@ class Sitting:
         output = self._output and self._output != "-" and os.path.abspath(self._output)
         command = {"target": str(self._target), "output": output or None, "workers": self._worker_count}
         command |= whereabouts(deployment.database.path, self._input)
-        slots = max(deployments.SLOTS, limits.concurrency)
-        orders = {"hashes": [self._flow.hash], "slots": slots, "queues": [], "only": [name], "log_level": "WARNING"}
+        slots, owner = max(deployments.SLOTS, limits.concurrency), deployment.owner if self._worker_count else ""
+        orders = {"hashes": [self._flow.hash], "slots": slots, "queues": [], "owner": owner, "log_level": "WARNING"}
         log = deployment.database.folder / f"batch-{digest(name)[:8]}.log"
         if self._background:
             self._background.log_to(log)
             self._spawn()
         self._start_flower()
-        if not before or before.state != "active":  # or they would take up its old rows, under its old limits
-            self._workers.go(**orders)
-        batch = start(command)
         self._workers.go(**orders)
+        batch = start(Command(owner, command))
         batch.progress = False
         if self._background:
             self._detach(name, log)

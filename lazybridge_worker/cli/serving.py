@@ -29,7 +29,7 @@ def serve(
     flows: Sequence[Flow],
     slots: int,
     queues: Collection[str],
-    only: Collection[str] | None,
+    owner: str | None,
     on_ready: Callable[[], None],
 ) -> Ending:
     """Until it is asked to stop, and the calls in flight are saved."""
@@ -46,7 +46,7 @@ def serve(
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, stop)
     gc.freeze()
-    worker = deployment.start_worker(*flows, slots=slots, queues=queues, only=only)
+    worker = deployment.start_worker(*flows, slots=slots, queues=queues, owner=owner)
     on_ready()
     while not (signalled or worker.asked_to_stop.is_set() or threads.abandoned > MOST_ABANDONED_THREADS):
         with suppress(TimeoutError):

@@ -17,6 +17,7 @@ class Exit(IntEnum):
     SOME_FAILED = 1
     BAD_USAGE = 2
     PAUSED = 3
+    WAITING = 4
     INTERRUPTED = 130
 
 

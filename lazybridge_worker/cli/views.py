@@ -50,7 +50,7 @@ def listing(batches: Sequence[Status], submitted: Mapping[str, int]) -> Renderab
     return Group(rows if batches else "There are no batches.", *([f"Submitted runs: {runs}"] if runs else []))
 
 
-def summary(status: Status, before: Status | None, output: str | None, has_own_workers: bool) -> str:
+def summary(status: Status, before: Status | None, output: str | None, has_own_workers: bool, is_limited: bool) -> str:
     """`before` is the batch as this command found it."""
     new = status.calls - (before.calls if before else 0)
     reused = max(0, status.calls_used - new)
@@ -63,6 +63,11 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
             )
         lines.append(f"{counted(new, 'new call')}, {reused:,} reused. {cost}.")
     lines += map(error_line, status.errors)
+    if status.detoured:
+        faults = ", ".join(f"{fault} ({rows:,})" for fault, rows in status.detours.items())
+        lines.append(
+            f"{counted(status.detoured, 'row')} answered past a fault, as the column `detours` shows: {faults}."
+        )
     if output != "-":
         lines.append(f"Results are in {output}" if output else f"To save: {command('export', status.name)} -o FILE")
     if status.state == "paused":
@@ -70,10 +75,9 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
     if status.state == "active" and not has_own_workers:
         lines.append(f"Running workers go on with it. To stop them: {command('pause', status.name)}")
     elif status.state != "finished" or status.failed:
-        more = " --max-cost USD" if status.max_cost and (status.cost_usd or 0) >= status.max_cost else ""
-        lines.append(
-            f"To {'retry' if status.state == 'finished' else 'continue'}: {command('resume', status.name)}{more}"
-        )
+        more = " --max-cost USD" if "--max-cost" in status.reason else ""
+        again = "the same command again" if is_limited else command("resume", status.name)  # `resume` takes every row
+        lines.append(f"To {'retry' if status.state == 'finished' else 'continue'}: {again}{more}")
     return "\n".join(lines)
 
 

@@ -34,7 +34,9 @@ def work(targets: Sequence[Target], slots: int, processes: int, queues: Sequence
                 return Exit.SOME_FAILED if serve(flows, slots, queues, None, announce).is_worn_out else Exit.DONE
             deployment = deployments.current()
             deployment.courier  # noqa: B018 (it starts the broker, or finds it out of reach)
-            workers.go(hashes=[flow.hash for flow in flows], slots=slots, queues=queues, only=None, log_level=log_level)
+            workers.go(
+                hashes=[flow.hash for flow in flows], slots=slots, queues=queues, owner=None, log_level=log_level
+            )
             while not workers.tend():
                 pass
             announce()

@@ -1,30 +1,28 @@
 """A batch of rows."""
 
 import os
-import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from lazybridge_worker.client import deployment as deployments
-from lazybridge_worker.client.handle import Handle
-from lazybridge_worker.client.intake import Intake
+from lazybridge_worker.client.handle import Handle, Request
+from lazybridge_worker.client.intake import Intake, Source
 from lazybridge_worker.client.interrupts import pausing_if_interrupted
-from lazybridge_worker.client.launch import Launch, Limits, check_name
+from lazybridge_worker.client.launch import Launch, Limits
+from lazybridge_worker.client.names import check_name
 from lazybridge_worker.client.project import Project
 from lazybridge_worker.client.records import Pages, Trace, columns_of, read_records, read_trace
 from lazybridge_worker.client.status import Status, read_status
-from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files import check_output, write_records
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime.rows import spec_of
-from lazybridge_worker.store import batches, tickets
-from lazybridge_worker.store.sql import Row
-from lazybridge_worker.store.tables import BatchState, TicketState
+from lazybridge_worker.store import batches, runs, tickets
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.states import BatchState, RunState
 
 PAGE_POLL_SECONDS = 0.1
 
@@ -36,6 +34,8 @@ class Started(NamedTuple):
 
 
 class Batch(Handle):
+    """Rows that are run durably. It is what `batch`, `resume` and `open_batch` return."""
+
     progress: bool | None = None  # whether waiting shows a bar; by default it does on a terminal or in a notebook
 
     def as_started(self) -> Started:
@@ -62,31 +62,35 @@ class Batch(Handle):
 
     def results(self) -> Iterator[Envelope]:
         """One for each row, in input order, each as soon as it is ready. Raises BatchPaused if the batch pauses."""
-        pages = Pages(self._database, self._stored())
+        pages = Pages(self._database, self._stored(), self._limit)
         with pausing_if_interrupted(self.name, self._pause_if_ours), self._showing_progress():
-            while pages.position < pages.batch.total:
+            while pages.position < pages.end:
                 yield from self._until(lambda: self._next(pages), None, PAGE_POLL_SECONDS)
 
     async def aresults(self) -> AsyncIterator[Envelope]:
-        pages = Pages(self._database, self._stored())
+        pages = Pages(self._database, self._stored(), self._limit)
         with pausing_if_interrupted(self.name, self._pause_if_ours), self._showing_progress():
-            while pages.position < pages.batch.total:
+            while pages.position < pages.end:
                 for envelope in await self._auntil(lambda: self._next(pages), None, PAGE_POLL_SECONDS):
                     yield envelope
 
     def records(self) -> Iterator[dict[str, Any]]:
         """One for each row as it stands now, as `export` writes them."""
-        return read_records(self._database, self._stored())
+        with self._database.reading() as tx:
+            batch = self._batch(tx)
+            return read_records(self._database, batch, self._limit, columns_of(tx, batch, self._limit))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the results so far. The extension picks the format."""
         batch = self._stored()
         check_output(path, spec_of(batch.spec).get("input"))
         check_output(path, self.project().input())
-        if batch.loaded < batch.total:
+        if batch.loaded < min(self._limit or batch.total, batch.total):
             raise UsageError(f"Only {batch.loaded:,} of the {batch.total:,} rows of '{self.name}' are stored so far.")
-        renamed, added = columns_of(batch)
-        write_records(path, [*renamed.values(), *added], read_records(self._database, batch))
+        with self._database.reading() as tx:
+            columns = columns_of(tx, batch, self._limit)
+        records = read_records(self._database, batch, self._limit, columns)
+        write_records(path, [*columns.renamed.values(), *columns.added], records)
 
     def show(self, row: int) -> Trace:
         """Every call made for one row. Rows count from 1."""
@@ -97,16 +101,16 @@ class Batch(Handle):
         """Continue, retrying failed rows. Takes any of `concurrency`, `max_cost`, `rpm` and `tpm` to change."""
         if self._flow is None:
             raise UsageError(f"Resuming needs the pipeline. Call pipeline.resume({self.name!r}).")
-        return resume_batch(self._flow, self.name, limits, self._provides_worker)
+        return resume_batch(self._flow, self.name, limits)
 
-    def _stored(self) -> Row:
+    def _stored(self) -> BatchRow:
         with self._database.reading() as tx:
             return self._batch(tx)
 
     def _pause_if_ours(self) -> bool:
         """A fleet's batch is not this process's to stop."""
         worker, batch = self._deployment.worker, self._stored()
-        if not worker or batch.state != BatchState.ACTIVE or batch.name not in (worker.runner.heartbeat.only or ()):
+        if not worker or batch.state != BatchState.ACTIVE or batch.owner != worker.owner:
             return False
         self.pause()
         return True
@@ -124,10 +128,13 @@ class Batch(Handle):
     def _at_rest(self) -> bool | None:
         with self._database.reading() as tx:
             batch = self._batch(tx)
-            if batch.state != BatchState.PAUSED:
-                return batch.state != BatchState.ACTIVE or None
-            calling = any(state == TicketState.CLAIMED for _, state, _ in tickets.count(tx, [batch.id]))
-            return not calling or not self._deployment.has_workers(tx, batch) or None
+            if batch.state == BatchState.PAUSED:
+                calling = any(group.worker for group in tickets.count_by_stage(tx, batch.id))
+                return not calling or not self._deployment.has_workers(tx, batch) or None
+            if batch.state == BatchState.ACTIVE and self._limit and self._limit < batch.selected:  # of a wider run
+                ended = (runs.count(tx, batch, self._limit, state) for state in (RunState.DONE, RunState.FAILED))
+                return sum(ended) == self._limit or None
+            return batch.state != BatchState.ACTIVE or None
 
     def _showing_progress(self) -> AbstractContextManager[object]:
         if self.progress is False:
@@ -137,56 +144,61 @@ class Batch(Handle):
         return showing_progress(self.status, self.progress)
 
 
-def default_name(pipeline: str, path: str | None) -> str:
-    """The same for the same file, so that running it again resumes. Other input has nothing to be known by."""
-    if path is None or path == "-":
-        return f"{pipeline}-{secrets.token_hex(4)}"
-    return f"{pipeline}-{Path(path).stem}-{digest(os.path.relpath(os.path.realpath(path)))[:4]}"
+class Command(NamedTuple):
+    """The command that starts a batch. It provides the workers, where a program has its own provided for it."""
+
+    owner: str
+    notes: Mapping[str, Any]  # kept for `resume`
+
+
+def check_limit(limit: int | None) -> int | None:
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise UsageError(f"The limit is {limit!r}. Give a whole number above 0.")
+    return limit
+
+
+def read_input(flow: Flow, name: str, source: Source, column: str | None, limit: int | None) -> Intake:
+    """A limit selects rows. It never reads fewer than the batch has, which would shrink it."""
+    stored = _named(name) if check_limit(limit) else None
+    return Intake(flow, source, column, max(limit, stored.total) if limit and stored else limit)
 
 
 def start_batch(
     flow: Flow,
     intake: Intake,
     name: str,
-    limits: Limits,
-    fresh: bool = False,
-    provides_worker: bool = True,
-    command: Mapping[str, Any] | None = None,
-) -> Batch:
-    """With `provides_worker`, this process does the work if nobody else will."""
-    with closing(intake.spool):
-        check_name(name, "The batch's name")
-        limits.check(flow)
-        deployment = deployments.current()
-        if provides_worker:
-            deployment.provide_worker(flow, name, limits.concurrency)
-        return Batch(
-            deployment,
-            Launch(deployment, flow, name, not provides_worker).rows(intake, limits, fresh, command),
-            flow,
-            provides_worker,
-        )
-
-
-def resume_batch(
-    flow: Flow,
-    name: str,
     limits: Mapping[str, Any],
-    provides_worker: bool = True,
-    command: Mapping[str, Any] | None = None,
+    limit: int | None = None,
+    fresh: bool = False,
+    command: Command | None = None,
 ) -> Batch:
+    """Of the limits that are not given, only the budget stays as it was."""
+    with closing(intake.spool):
+        stored = _named(name)
+        checked = Limits(**{"max_cost": stored.max_cost if stored else None, **limits})
+        launch, request = _prepare(flow, checked, command), Request(limit, command.owner if command else None)
+        batch = launch.rows(name, intake, checked, limit, fresh, command.notes if command else None)
+        return Batch(deployments.current(), batch, flow, request)
+
+
+def resume_batch(flow: Flow, name: str, limits: Mapping[str, Any], command: Command | None = None) -> Batch:
     """From the stored rows, under the flow as it is now. `limits` are changes to the stored ones."""
+    stored = open_batch(name)._as_started
+    changed = replace(Limits.of(stored), **limits)
+    batch = _prepare(flow, changed, command).stored_rows(stored, changed, command.notes if command else None)
+    return Batch(deployments.current(), batch, flow, Request(None, command.owner if command else None))
+
+
+def _prepare(flow: Flow, limits: Limits, command: Command | None) -> Launch:
+    limits.check(flow)
     deployment = deployments.current()
-    changed = replace(open_batch(name).as_started().limits, **limits)
-    changed.check(flow)
-    if provides_worker:
-        deployment.provide_worker(flow, name, changed.concurrency)
-    return Batch(
-        deployment,
-        Launch(deployment, flow, name, not provides_worker).stored_rows(changed, command),
-        flow,
-        provides_worker,
-    )
+    owner = command.owner if command else deployment.provide_worker(flow, limits.concurrency)
+    return Launch(deployment, flow, owner, by_command=bool(command))
+
+
+def _named(name: str) -> BatchRow | None:
+    with deployments.current().database.reading() as tx:
+        return batches.named(tx, check_name(name, "The batch's name"))
 
 
 def open_batch(name: str) -> Batch:
@@ -202,6 +214,7 @@ def open_batch(name: str) -> Batch:
 
 
 def list_batches() -> list[Status]:
+    """The status of every batch in the store, oldest first."""
     database = deployments.current().database
     with database.reading() as tx:
         return [read_status(database, tx, batch) for batch in batches.listed(tx)]

@@ -10,6 +10,7 @@ import atexit
 import math
 import multiprocessing.util
 import os
+import secrets
 import threading
 from collections.abc import Collection
 from pathlib import Path
@@ -25,8 +26,9 @@ from lazybridge_worker.runtime.loop import block_on, start
 from lazybridge_worker.runtime.stages import check_engines, check_shareable
 from lazybridge_worker.settings import setting, switch
 from lazybridge_worker.store import workers
+from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
-from lazybridge_worker.store.sql import Row, Transaction
+from lazybridge_worker.store.sql import Transaction
 
 if TYPE_CHECKING:
     from lazybridge_worker.queue.canvas import Courier
@@ -44,6 +46,7 @@ class Deployment:
         _all.add(self)
 
     def _start_afresh(self) -> None:
+        self.owner = secrets.token_hex(6)  # marks the batches that this process's own workers are to do
         self.worker: Worker | None = None
         self._embedded: EmbeddedBroker | None = None
         self._courier: Courier | None = None
@@ -80,30 +83,34 @@ class Deployment:
             return tx.now
 
     def start_worker(
-        self, *flows: Flow, slots: int = SLOTS, queues: Collection[str] = (), only: Collection[str] | None = None
+        self,
+        *flows: Flow,
+        slots: int = SLOTS,
+        queues: Collection[str] = (),
+        owner: str | None = None,
+        lent: bool = False,
     ) -> Worker:
-        """Serve these flows from this process, adding to what it serves already. `only` names its batches."""
+        """Serve these flows from this process, adding to what it serves already. Lent ones are dropped when unused."""
         with forking.starting.entered(), self._lock:
             if self.worker is None:
                 from lazybridge_worker.queue.worker import Worker
 
-                self.worker = Worker(self.database, self.courier, slots, queues)
+                self.worker = Worker(self.database, self.courier, slots, queues, owner)
             worker = self.worker
-            worker.slots, before = max(worker.slots, slots), worker.runner.heartbeat.only
-            tended = None if only is None or before is None else before.union(only)
-            if tended != before or any(flow.hash not in worker.runner.flows for flow in flows):
-                block_on(worker.serve(flows, tended))
+            worker.slots = max(worker.slots, slots)
+            if sum(worker.runner.flows.add(flow, lent) for flow in flows):
+                block_on(worker.announce())
             return worker
 
-    def provide_worker(self, flow: Flow, batch: str | None = None, slots: int = SLOTS) -> None:
-        """Start one here, unless a fleet serves the flow or the settings forbid it."""
-        here = self.worker and flow.hash in self.worker.runner.flows
+    def provide_worker(self, flow: Flow, slots: int = SLOTS) -> str:
+        """Start one here, unless a fleet serves the flow or the settings forbid it. Returns the work's owner."""
+        here = self.worker and flow.hash in self.worker.runner.flows.by_hash
         if here or (switch("LAZYBRIDGE_LOCAL_WORKER", True) and (self.is_embedded or not self._has_fleet(flow))):
             if not flow.checked:
                 check_engines(flow)
-            self.start_worker(flow, slots=max(slots, SLOTS), only=[batch] if batch else [])
-        else:
-            check_shareable(flow)
+            return self.start_worker(flow, slots=max(slots, SLOTS), owner=self.owner, lent=True).owner or ""
+        check_shareable(flow)
+        return ""
 
     def _has_fleet(self, flow: Flow) -> bool:
         if monotonic() - self._fleet_seen_at.get(flow.hash, -math.inf) > ROLL_CALL_SECONDS:
@@ -113,15 +120,15 @@ class Deployment:
             self._fleet_seen_at[flow.hash] = monotonic()
         return True
 
-    def has_workers(self, tx: Transaction, batch: Row) -> bool:
-        return bool(workers.served(self.database, tx, batch.flow, batch))
+    def has_workers(self, tx: Transaction, batch: BatchRow) -> bool:
+        return bool(workers.served(self.database, tx, batch.flow, batch.owner))
 
     def keep_broker_alive(self) -> None:
         if self._embedded:
             with forking.starting.entered():
                 self._embedded.revive()
 
-    def check_for_strangers(self, batch: Row) -> None:
+    def check_for_strangers(self, batch: BatchRow) -> None:
         """Raises UsageError if the only workers for this flow use another store, since they will never see its runs."""
         with self.database.reading() as tx:
             if self.has_workers(tx, batch):

@@ -16,8 +16,8 @@ from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.rows import planner_of_row, seed_of
 from lazybridge_worker.runtime.stages import CHARACTERS_PER_TOKEN, ModelCall
 from lazybridge_worker.store import batches, checkpoints, results, runs, tallies
-from lazybridge_worker.store.sql import Row, Transaction
-from lazybridge_worker.store.tables import RunState
+from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.states import RunState
 
 ASSUMED_OUTPUT_TOKENS = 500
 PAGE = 200
@@ -100,11 +100,11 @@ def _with_checkpoints(
 ) -> Iterator[tuple[str, str, list[Outcome]]]:
     """Each row's cells, seed and checkpoints, less those that a retry would set aside."""
     names = {identity: [identity, *formerly.get(identity, ())] for identity, _ in rows}
-    known: dict[str, Row] = {run.identity: run for run in runs.identified(tx, chain(*names.values()))}
+    known = {run.identity: run for run in runs.identified(tx, chain(*names.values()))}
     redo = {key for run in known.values() if run.state == RunState.FAILED for key in results.failure_of(run).redo}
     recorded = defaultdict(list)
     for row in checkpoints.since(tx, [run.id for run in known.values()], 0, inner_too=True):
-        if redo.isdisjoint((row.key, f"{row.key}/", f"{row.parent}/")):
+        if not checkpoints.is_set_aside(row, redo):
             recorded[row.run_id].append(checkpoints.outcome_of(row))
     for identity, cells in rows:
         run = next(filter(None, map(known.get, names[identity])), None)

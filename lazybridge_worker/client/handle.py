@@ -1,73 +1,91 @@
 """What a batch and a submitted run have in common: being waited for, steered, and turned into Envelopes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from lazybridge_worker.client.deployment import Deployment
+from lazybridge_worker.client.launch import Launch
+from lazybridge_worker.client.records import check_not_replaced
 from lazybridge_worker.client.status import Status, read_status
 from lazybridge_worker.codec import loads
 from lazybridge_worker.errors import BatchPaused, StoreUnavailable, UsageError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.values import Outcome
+from lazybridge_worker.runtime import control
+from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.job import current_job
+from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.rows import planner_for, task_of
-from lazybridge_worker.store import batches, checkpoints, runs, tickets
+from lazybridge_worker.store import batches, checkpoints
+from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.results import Result
-from lazybridge_worker.store.sql import Row, Transaction, as_json
-from lazybridge_worker.store.tables import BatchState, RunState
+from lazybridge_worker.store.runs import RunRow
+from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.states import BatchState
 
 T = TypeVar("T")
 POLL_SECONDS = 0.5  # only in case a notice is lost
 CHORE_SECONDS = 1.0
 
 
+_heard: WeakKeyDictionary[Flow, set[tuple[str, int]]] = WeakKeyDictionary()  # the runs that its watchers were told of
+
+
+class Request(NamedTuple):
+    """What the caller that started a batch asked for."""
+
+    limit: int | None = None  # only so many of its first rows
+    command_owner: str | None = None  # set by a command, which starts its own workers or leaves the work to a fleet
+
+
 class Handle:
     def __init__(
-        self, deployment: Deployment, batch: Row, flow: Flow | None = None, provides_worker: bool = False
+        self, deployment: Deployment, batch: BatchRow, flow: Flow | None = None, request: Request | None = None
     ) -> None:
+        """With no request it was only looked up, and follows whatever is run under its name."""
         self.name: str = batch.name
         self._deployment, self._database, self._id = deployment, deployment.database, batch.id
-        self._flow, self._as_started, self._provides_worker = flow, batch, provides_worker
+        self._flow, self._as_started, self._request = flow, batch, request
+        self._limit = request.limit if request else None
         self._chores_at = monotonic()
 
     def status(self) -> Status:
+        """Its state, rows, cost and errors, as they are now."""
         with self._database.reading() as tx:
-            return read_status(self._database, tx, self._batch(tx))
+            return read_status(self._database, tx, self._batch(tx), self._limit)
 
     def pause(self) -> None:
         """Start no more calls. Those in flight are saved. Starting it again continues it."""
-        self._stop(BatchState.PAUSED, "It was paused on request. Start it again to continue.")
+        self._change(lambda _, batch: batch.pause("It was paused on request. Start it again to continue."))
 
     def cancel(self) -> None:
         """Give up the rows that are not finished. Their checkpoints are kept, in case it is started again."""
-        self._stop(BatchState.CANCELLED, "")
+        self._change(control.cancel)
 
     def delete(self) -> None:
         """Remove its rows, checkpoints and results."""
         with self._database.writing() as tx:
             batches.delete(tx, self._id)
 
-    def _stop(self, state: BatchState, reason: str) -> None:
+    def _change(self, change: Callable[[Changes, LockedBatch], None]) -> None:
         with self._database.writing() as tx:
             batches.lock(tx, [self._id])
-            batch = self._batch(tx)
-            if batch.state in (BatchState.FINISHED, BatchState.CANCELLED):
-                return
-            if state == BatchState.CANCELLED:
-                tickets.supersede(tx, batch.id)
-                runs.put_back(tx, batch, RunState.RUNNING)
-            batches.change(tx, {"id": batch.id, "state": state.value, "reason": as_json(reason)})
+            changes = Changes(tx, [self._batch(tx)])
+            change(changes, changes.batches[self._id])
+            changes.save()
 
-    def _batch(self, tx: Transaction) -> Row:
-        if batch := batches.get(tx, self._id):
-            return batch
-        raise UsageError(f"'{self.name}' has been deleted.")
+    def _batch(self, tx: Transaction) -> BatchRow:
+        if not (batch := batches.get(tx, self._id)):
+            raise UsageError(f"'{self.name}' has been deleted.")
+        if self._request:
+            check_not_replaced(self._as_started, batch)
+        return batch
 
     def _until(self, look: Callable[[], T | None], timeout: float | None, poll_seconds: float = POLL_SECONDS) -> T:
         """Look whenever there is news of the batch, until there is an answer."""
@@ -104,31 +122,50 @@ class Handle:
             if monotonic() - self._chores_at > CHORE_SECONDS:
                 self._chores_at = monotonic()
                 self._deployment.keep_broker_alive()
-                if self._flow and self._provides_worker:
-                    self._deployment.provide_worker(self._flow, None if self._as_started.submitted else self.name)
-                self._deployment.check_for_strangers(self._as_started)
+                self._keep_it_served()
         if monotonic() >= deadline:
             raise TimeoutError(f"'{self.name}' has not finished yet. It is still running.")
         return None
 
-    def _refuse_if_paused(self, batch: Row) -> None:
+    def _keep_it_served(self) -> None:
+        """Its fleet may have gone, or a later command may have taken it over and then ended."""
+        deployment, flow, request = self._deployment, self._flow, self._request
+        with self._database.reading() as tx:
+            batch = self._batch(tx)
+            if batch.state != BatchState.ACTIVE or deployment.has_workers(tx, batch):
+                return
+        if flow and request:
+            owner = deployment.provide_worker(flow) if request.command_owner is None else request.command_owner
+            if owner and owner != batch.owner:
+                return Launch(deployment, flow, owner).take_back(batch, request.limit)
+        deployment.check_for_strangers(batch)
+
+    def _refuse_if_paused(self, batch: BatchRow) -> None:
         if batch.state == BatchState.PAUSED:
             raise BatchPaused(f"'{self.name}' is paused. {loads(batch.reason)}")
 
-    def _envelope(self, batch: Row, run: Row, result: Result) -> Envelope:
-        if run.state not in (RunState.DONE, RunState.FAILED):
-            result.outcome.error = Outcome.failed("Cancelled", "It was cancelled before it finished.").error
-        return Envelope.of(result.outcome, task_of(batch, run)[0], result.steps, batch.pipeline, str(run.id))
+    def _envelope(self, batch: BatchRow, run: RunRow, result: Result) -> Envelope:
+        outcome = self._outcome(run, result)
+        return Envelope.of(outcome, task_of(batch, run)[0], result.steps, batch.pipeline, str(run.id))
 
-    def _replay(self, batch: Row, run: Row) -> None:
+    @staticmethod
+    def _outcome(run: RunRow, result: Result) -> Outcome:
+        if not run.has_result:
+            result.outcome.error = Outcome.failed("Cancelled", "It was cancelled before it finished.").error
+        return result.outcome
+
+    def _replay(self, batch: BatchRow, run: RunRow) -> None:
         """Sessions and `verbose` listen in the caller's process, so they hear of a durable run when it is read."""
-        if self._flow and self._flow.is_observed and self._flow.hash == batch.flow:
+        if self._flow and self._flow.hash == batch.flow and self._is_news(run):
             with self._database.reading() as tx:
                 rows = checkpoints.since(tx, [run.id], 0, inner_too=True)
             planner_for(self._flow, batch, run, inside=True, observed=True).feed(map(checkpoints.outcome_of, rows))
 
-
-async def in_threads(items: Iterator[T]) -> AsyncIterator[T]:
-    """The async form of a blocking iterator."""
-    while step := await asyncio.to_thread(list, islice(items, 1)):
-        yield step[0]
+    def _is_news(self, run: RunRow) -> bool:
+        """Whether the flow has watchers that have not heard of this run. They are then taken to have."""
+        if not (self._flow and self._flow.is_observed):
+            return False
+        heard, told = _heard.setdefault(self._flow, set()), (run.identity, run.generation)
+        is_news = told not in heard
+        heard.add(told)
+        return is_news

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import islice, starmap
+from itertools import islice
 from typing import Any
 
 import orjson
@@ -16,8 +16,8 @@ from lazybridge_worker.flow.columns import NO_HEADER, PROMPT, find_column, liste
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import EVERY_INPUT
 from lazybridge_worker.runtime.rows import Reading, spec_of
+from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.spool import Spool
-from lazybridge_worker.store.sql import Row
 
 REMEMBERED_READINGS = 5
 
@@ -28,9 +28,7 @@ class Intake:
     """Rows from strings, dicts, a data frame or a file's path ("-" for standard input)."""
 
     def __init__(self, flow: Flow, source: Source, column: str | None = None, limit: int | None = None) -> None:
-        if limit is not None and (type(limit) is not int or limit < 1):
-            raise UsageError(f"The limit is {limit!r}. Give a whole number above 0.")
-        self.path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        self.path = path_of(source)
         self.column, self.columns, self._flow = PROMPT if column == NO_HEADER else column, dict[str, Any](), flow
         named = flow.node.required_inputs
         rows = held_rows(source) if self.path is None else read_rows(self.path, [column] if column else named)
@@ -38,9 +36,9 @@ class Intake:
         if not self.spool.total:
             raise UsageError("The batch has no rows. Give it at least one.")
 
-    def renamings(self, batch: Row) -> Iterator[dict[str, str]]:
+    def renamings(self, batch: BatchRow) -> Iterator[dict[str, str]]:
         """From the identities that these rows had when the flow read other columns, to those that they have now."""
-        for reading in starmap(Reading, earlier_readings(batch, self.reading)):
+        for reading in earlier_readings(batch, self.reading):
             rows = (row for chunk in self.spool.chunks(batch.sample) for row in chunk)
             with closing(Spool((digest(*reading.of(json.loads(cells))), now) for now, cells in rows)) as before:
                 yield from map(dict, before.chunks(batch.sample))
@@ -60,6 +58,10 @@ class Intake:
             yield digest(*self.reading.of(row)), cells
 
 
+def path_of(source: Source) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
 def _as_json(row: Mapping[str, Any]) -> str:
     try:
         return orjson.dumps(row, default=str).decode()
@@ -67,10 +69,10 @@ def _as_json(row: Mapping[str, Any]) -> str:
         return json.dumps(row, default=str)
 
 
-def earlier_readings(batch: Row, now: Sequence[Any]) -> list[list[Any]]:
+def earlier_readings(batch: BatchRow, now: Reading) -> list[Reading]:
     spec = spec_of(batch.spec)
-    readings = [spec["reading"], *spec.get("earlier_readings", ())] if batch.load else []
-    return [reading for reading in readings if reading != list(now)][:REMEMBERED_READINGS]
+    stored = [spec["reading"], *spec.get("earlier_readings", ())] if batch.input_version else []
+    return [reading for reading in map(Reading.unpack, stored) if reading != now][:REMEMBERED_READINGS]
 
 
 def reading_of(flow: Flow, columns: Sequence[str], asked: str | None) -> Reading:

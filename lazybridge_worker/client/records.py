@@ -1,40 +1,52 @@
 """A batch's rows as records for a file, and one row's trace. Neither needs the pipeline's code."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import loads
-from lazybridge_worker.errors import LazyBridgeError, UsageError
-from lazybridge_worker.flow.values import ROW, Outcome, Usage
-from lazybridge_worker.runtime.rows import cells_of, spec_of, task_of
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.values import ROW, Outcome
+from lazybridge_worker.runtime.rows import cells_of, seed_of, spec_of, task_of
 from lazybridge_worker.store import batches, checkpoints, results, runs
+from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.results import Result
-from lazybridge_worker.store.sql import Row, Transaction
-from lazybridge_worker.store.tables import BatchState, RunState
+from lazybridge_worker.store.runs import RunRow
+from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.states import BatchState, RunState
 
 OWN_COLUMNS = ("status", "output", "error", "cost_usd", "input_tokens", "output_tokens")
+DETOURS = "detours"  # a column only where some row was answered past a fault
 PAGE_ROWS, PAGE_BYTES = 1000, 1_000_000
+
+
+def check_not_replaced(before: BatchRow, now: BatchRow) -> None:
+    if (now.flow, now.input_version) != (before.flow, before.input_version):
+        what = "rows" if now.flow == before.flow else "code"
+        raise UsageError(
+            f"'{before.name}' has been started again with other {what} since, so its results are no longer the ones "
+            "asked for here. Start this one again, which reuses all that it paid for; to run both, give each a name."
+        )
 
 
 class Pages:
     """Reads runs in input order, as many at a time as fit in a few megabytes."""
 
-    def __init__(self, database: Database, batch: Row) -> None:
+    def __init__(self, database: Database, batch: BatchRow, limit: int | None) -> None:
         self._database, self.batch, self.position, self._size = database, batch, 0, 4
+        self.end = min(limit or batch.total, batch.total)
 
-    def read(self, only_finished: bool) -> list[tuple[Row, Result]]:
+    def read(self, only_finished: bool) -> list[tuple[RunRow, Result]]:
         """The next runs. With `only_finished` it stops at the first that is not; else that has its cost so far."""
         with self._database.reading() as tx:
-            now = batches.get(tx, self.batch.id)
-            if not now or now.load != self.batch.load:
-                raise LazyBridgeError(f"Batch '{self.batch.name}' was replaced or deleted while it was being read.")
-            self.batch, page = now, runs.page(tx, now, self.position, self._size)
+            if not (now := batches.get(tx, self.batch.id)):
+                raise UsageError(f"'{self.batch.name}' was deleted while it was being read.")
+            check_not_replaced(self.batch, now)
+            self.batch, page = now, runs.page(tx, now, self.position, min(self._size, self.end - self.position))
             if only_finished:
-                page = page[: next((place for place, run in enumerate(page) if not is_finished(run)), None)]
-            read = list(zip(page, _results(tx, page), strict=True))
+                page = page[: next((place for place, run in enumerate(page) if not run.has_result), None)]
+            read = list(zip(page, results.read(tx, page), strict=True))
         if read:
             size = sum(len(run.cells) + len(result.outcome.text) * (1 + len(result.steps)) for run, result in read)
             self._size = max(1, min(PAGE_ROWS, 2 * len(read) + 16, PAGE_BYTES * len(read) // size))
@@ -42,39 +54,30 @@ class Pages:
         return read
 
 
-def is_finished(run: Row) -> bool:
-    return run.state in (RunState.DONE, RunState.FAILED)
+def status_of(batch: BatchRow, run: RunRow) -> str:
+    return str(run.state) if run.has_result else "cancelled" if batch.state == BatchState.CANCELLED else "pending"
 
 
-def _results(tx: Transaction, page: list[Row]) -> Iterator[Result]:
-    finished = iter(results.read(tx, [run for run in page if is_finished(run)]))
-    paid = defaultdict(list)
-    for row in checkpoints.paid(tx, [run.id for run in page if run.generation and not is_finished(run)]):
-        paid[row.run_id].append(checkpoints.usage_of(row))
-    return (
-        next(finished) if is_finished(run) else Result(Outcome(usage=Usage.total(paid[run.id])), {}) for run in page
-    )
+class Columns(NamedTuple):
+    renamed: dict[str, str]  # where each input column goes
+    added: list[str]  # those that follow them
 
 
-def status_of(batch: Row, run: Row) -> str:
-    return str(run.state) if is_finished(run) else "cancelled" if batch.state == BatchState.CANCELLED else "pending"
-
-
-def columns_of(batch: Row) -> tuple[dict[str, str], list[str]]:
-    """Where each input column goes, and the columns that follow them."""
-    spec = spec_of(batch.spec)
-    added = [*OWN_COLUMNS, *(f"{label}.output" for label in spec["labels"])]
+def columns_of(tx: Transaction, batch: BatchRow, limit: int | None) -> Columns:
+    spec, detours = spec_of(batch.spec), [DETOURS] if runs.count_by_detours(tx, batch, limit or batch.total) else []
+    added = [*OWN_COLUMNS, *detours, *(f"{label}.output" for label in spec["labels"])]
     taken, renamed = {*added, *spec["columns"]}, {}
     for column in spec["columns"]:
         name = column
         while column in added and name in taken:
             name = f"input.{name}"
         renamed[column] = name
-    return renamed, added
+    return Columns(renamed, added)
 
 
-def read_records(database: Database, batch: Row) -> Iterator[dict[str, Any]]:
-    pages, (renamed, _), labels = Pages(database, batch), columns_of(batch), spec_of(batch.spec)["labels"]
+def read_records(database: Database, batch: BatchRow, limit: int | None, columns: Columns) -> Iterator[dict[str, Any]]:
+    pages, (renamed, added), labels = Pages(database, batch, limit), columns, spec_of(batch.spec)["labels"]
+    has_detours = DETOURS in added
     while page := pages.read(only_finished=False):
         for run, (outcome, steps) in page:
             record = {renamed[column]: value for column, value in cells_of(run).items()}
@@ -82,6 +85,8 @@ def read_records(database: Database, batch: Row) -> Iterator[dict[str, Any]]:
             record["output"] = outcome.text if run.state == RunState.DONE else outcome.text or None
             record["error"] = outcome.error and str(outcome.error)
             record["cost_usd"], record["input_tokens"], record["output_tokens"] = outcome.usage[2], *outcome.usage[:2]
+            if has_detours:
+                record[DETOURS] = "; ".join(outcome.detours) or None
             for label in labels:
                 step = steps.get(label)
                 record[f"{label}.output"] = step and (step.text or (None if step.error else ""))
@@ -118,14 +123,14 @@ class Trace:
     calls: list[TracedCall]  # in the order they were recorded
 
 
-def read_trace(tx: Transaction, batch: Row, number: int) -> Trace:
+def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
     page = runs.page(tx, batch, number - 1, 1) if 1 <= number <= batch.total else []
     if not page:
         raise UsageError(f"Batch '{batch.name}' has rows 1 to {batch.total}, not {number}.")
-    run, outcome = page[0], next(_results(tx, page)).outcome
+    run, outcome = page[0], results.read(tx, page)[0].outcome
     history = [(row, checkpoints.outcome_of(row)) for row in checkpoints.history(tx, run.id)]
     texts = {row.key.partition(checkpoints.VOID)[0]: made.text for row, made in history} | {ROW: task_of(batch, run)[0]}
-    used, calls = results.older_keys_used(run) if is_finished(run) else None, []
+    used, calls = results.older_keys_used(run) if run.is_finished else None, []
     for row, made in history:
         given, paid = loads(row.input), checkpoints.usage_of(row)
         obsolete = (
@@ -146,7 +151,7 @@ def read_trace(tx: Transaction, batch: Row, number: int) -> Trace:
                 input_tokens=paid.input_tokens,
                 output_tokens=paid.output_tokens,
                 cost_usd=paid.cost_usd,
-                current=not obsolete and checkpoints.VOID not in row.key,
+                current=not obsolete and checkpoints.VOID not in row.key and row.key.startswith(seed_of(run)),
             )
         )
     error = outcome.error and str(outcome.error)

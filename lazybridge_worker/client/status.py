@@ -1,14 +1,19 @@
 """What a batch is doing, read from the store."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lazybridge_worker.codec import loads
 from lazybridge_worker.runtime.rows import spec_of
-from lazybridge_worker.store import results, runs, tallies, tickets, workers
+from lazybridge_worker.store import results, runs, tallies, tickets, waits, workers
+from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
-from lazybridge_worker.store.sql import Row, Transaction
-from lazybridge_worker.store.tables import BatchState, RunState
+from lazybridge_worker.store.runs import CauseCount
+from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.states import BatchState, RunState
+from lazybridge_worker.store.tallies import TallyRow
+from lazybridge_worker.store.tickets import TicketCount
 
 MOST_CAUSES = 10
 
@@ -42,7 +47,16 @@ class ErrorGroup:
 
 
 @dataclass
+class WaitGroup:
+    stage: str
+    rows: int
+    reason: str  # one of theirs
+
+
+@dataclass
 class Status:
+    """A batch or a submitted run at one moment."""
+
     name: str
     pipeline: str
     state: str  # active, paused, cancelled or finished
@@ -51,7 +65,7 @@ class Status:
     done: int
     failed: int
     running: int
-    waiting: int
+    waiting: int  # to start, or at one of `waits`
     calls_in_flight: int
     calls: int
     calls_used: int  # by the stages done since the last edit, whenever they were paid for
@@ -66,30 +80,38 @@ class Status:
     unserved: list[str]  # queues with work that no live worker can run
     stages: list[StageStatus] = field(default_factory=list)
     errors: list[ErrorGroup] = field(default_factory=list)  # the commonest causes
+    waits: list[WaitGroup] = field(default_factory=list)  # rows that a step has stopped with PlanPaused
+    detoured: int = 0  # done rows that were answered past a tool's error, or by a fallback
+    detours: dict[str, int] = field(default_factory=dict)  # how many of them went past each fault
+    only_waits_left: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def read_status(database: Database, tx: Transaction, batch: Row) -> Status:
-    due, causes = tickets.count_by_stage(tx, batch.id), runs.causes(tx, batch)
+def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int | None = None) -> Status:
+    """With a limit, the rows counted are only so many of its first."""
+    total = min(limit or batch.total, batch.total)
+    due, causes = tickets.count_by_stage(tx, batch.id), runs.count_by_cause(tx, batch, total)
     living = {worker.id for worker in workers.roll_call(database, tx)[0]} if due else set()
     tallied = tallies.get(tx, batch.id)
     stages = _stages(batch, tallied, due, causes, living)
-    done, running = (runs.count(tx, batch, state) for state in (RunState.DONE, RunState.RUNNING))
-    failed, active = sum(group.rows for group in causes), batch.state == BatchState.ACTIVE
-    left = max(0, batch.total - done - failed)
+    done, running = (runs.count(tx, batch, total, state) for state in (RunState.DONE, RunState.RUNNING))
+    failed = sum(group.rows for group in causes)
+    left = max(0, total - done - failed)
+    state = BatchState.FINISHED if total < batch.total and not left else batch.state
+    active, detours = state == BatchState.ACTIVE, runs.count_by_detours(tx, batch, total)
     elapsed = (tx.now if active else batch.updated_at) - batch.started_at
     rate = batch.finished / elapsed if batch.finished and elapsed > 0 else None
-    served = workers.served(database, tx, batch.flow, batch) if active and left else None
+    served = workers.served(database, tx, batch.flow, batch.owner) if active and left else None
     wanted = {group.queue for group in due} or (set() if served else {"default"})
     costs = [stage.cost_usd for stage in stages]
     return Status(
         name=batch.name,
         pipeline=batch.pipeline,
-        state=batch.state,
-        reason=loads(batch.reason) if batch.state == BatchState.PAUSED else "",
-        total=batch.total,
+        state=str(state),
+        reason=loads(batch.reason) if state == BatchState.PAUSED else "",
+        total=total,
         done=done,
         failed=failed,
         running=running,
@@ -108,10 +130,16 @@ def read_status(database: Database, tx: Transaction, batch: Row) -> Status:
         unserved=[] if served is None else sorted(wanted - served),
         stages=stages,
         errors=[group for cause in causes[:MOST_CAUSES] if (group := _error_group(tx, batch, cause))],
+        waits=_waits(tx, batch) if batch.waits else [],
+        detoured=sum(detours.values()),
+        detours=_by_fault(detours),
+        only_waits_left=bool(batch.waits) and 0 < left == runs.count(tx, batch, total, RunState.WAITING),
     )
 
 
-def _stages(batch: Row, tallied: list[Row], due: list[Row], causes: list[Row], living: set[str]) -> list[StageStatus]:
+def _stages(
+    batch: BatchRow, tallied: list[TallyRow], due: list[TicketCount], causes: list[CauseCount], living: set[str]
+) -> list[StageStatus]:
     stages: dict[str, StageStatus] = {}
 
     def stage(label: str) -> StageStatus:
@@ -138,15 +166,27 @@ def _stages(batch: Row, tallied: list[Row], due: list[Row], causes: list[Row], l
             stage(group.label).running += group.tickets
         else:
             stage(group.label).waiting += group.tickets
-    for group in causes:
-        stage(loads(group.cause)[0]).failed += group.rows
+    for cause in causes:
+        stage(loads(cause.cause)["stage"]).failed += cause.rows
     return list(stages.values())
 
 
-def _error_group(tx: Transaction, batch: Row, cause: Row) -> ErrorGroup | None:
-    for run in runs.failed(tx, batch, cause.first, 1):  # unless it has just been started again
+def _error_group(tx: Transaction, batch: BatchRow, cause: CauseCount) -> ErrorGroup | None:
+    for run in runs.failed(tx, batch, cause.first, batch.total, 1):  # unless it has just been started again
         error = results.failure_of(run)
         return ErrorGroup(
             error.stage or batch.pipeline, error.type, cause.rows, cause.first + 1, error.message, error.where
         )
     return None
+
+
+def _waits(tx: Transaction, batch: BatchRow) -> list[WaitGroup]:
+    groups = waits.count_by_stage(tx, batch.id)
+    return [WaitGroup(group.label or batch.pipeline, group.rows, loads(group.reason)) for group in groups]
+
+
+def _by_fault(rows_by_detours: dict[str, int]) -> dict[str, int]:
+    counts = Counter[str]()
+    for detours, rows in rows_by_detours.items():
+        counts.update(dict.fromkeys(loads(detours), rows))
+    return dict(counts.most_common())

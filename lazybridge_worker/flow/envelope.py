@@ -100,6 +100,11 @@ class Envelope:
         return Steps(self._steps)
 
     @property
+    def detours(self) -> tuple[str, ...]:
+        """The faults that this answer was reached past: a tool's error, or a failure that a fallback made good."""
+        return self._outcome.detours
+
+    @property
     def rounds(self) -> list[Round]:
         data = self._outcome.data
         return [Round(*fields) for fields in data.get("rounds", ())] if isinstance(data, dict) else []
@@ -113,6 +118,8 @@ class Envelope:
         result["steps"] = {name: {"name": name, **_described(step)} for name, step in self._steps.items()}
         if rounds := self.rounds:
             result["rounds"] = [turn._asdict() for turn in rounds]
+        if self.detours:
+            result["detours"] = list(self.detours)
         return result
 
     def __str__(self) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lazybridge_worker.flow.values import Outcome
+
 
 @dataclass(slots=True)
 class Event:
@@ -15,3 +17,10 @@ class Event:
 
 
 Watcher = Callable[[Event], object]
+
+
+def cut_short(name: str, outcome: Outcome) -> Event:
+    """The last event of a run whose planning never came to its end."""
+    error = outcome.error and str(outcome.error)
+    about = {"stage": "", "path": (), "agent": name, "outermost": True, "output": outcome.text, "error": error}
+    return Event("agent_finish", name, about | outcome.usage._asdict())

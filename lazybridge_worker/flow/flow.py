@@ -14,8 +14,8 @@ from lazybridge_worker.flow.wrappers import Observe, OnQueue
 
 
 class Flow:
-    def __init__(self, name: str, node: Node) -> None:
-        self.name, self.node = name, node
+    def __init__(self, name: str, node: Node, has_own_name: bool = True) -> None:
+        self.name, self.node, self.has_own_name = name, node, has_own_name
         self.nodes = list(walk(node))
         self.stages = [node for node in self.nodes if isinstance(node, Stage)]
         self.numbers = {stage: number for number, stage in enumerate(self.stages)}

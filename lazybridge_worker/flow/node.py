@@ -137,7 +137,8 @@ class Stage(Node):
         if watched:
             if setting.streaming and not error:
                 call.hear(call.streamed, outcome.text[call.streamed :])
-            scope.emit("model_response", outcome.text, model=self.model, output=outcome.text, **outcome.usage._asdict())
+            usage = outcome.usage._asdict()
+            scope.emit("model_response", outcome.text, model=self.model, output=outcome.text, call=call.key, **usage)
         return outcome
 
     def labels(self) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lazybridge_worker.flow.node import Call, Fork, Planning
 from lazybridge_worker.flow.scope import Trail
-from lazybridge_worker.flow.values import Outcome
+from lazybridge_worker.flow.values import Outcome, Usage
 
 
 @dataclass(slots=True)
@@ -59,6 +59,11 @@ class Planner:
             if call := self._advance(*self._ready.popleft()):
                 calls.append(call)
         return calls
+
+    def stopped(self, kind: str, message: str, stage: str) -> Outcome:
+        """Stands for the result of a run that cannot go on for now, with what it has cost so far."""
+        usage = Usage.total(outcome.usage for outcome in self.recorded.values())
+        return replace(Outcome.failed(kind, message, stage), usage=usage, seconds=self.trail.seconds)
 
     def _advance(self, lane: _Lane, answer: Any) -> Call | None:
         try:

@@ -71,6 +71,7 @@ class Setting(NamedTuple):
     last: bool = True  # text written here is the run's answer, with nobody left to judge or change it
     watchers: tuple[Watcher, ...] = ()
     deadline: float | None = None  # on the trail's clock
+    has_fallback: bool = False  # one above would answer if a call here failed
     queue: str = DEFAULT_QUEUE
     frame: str = ""  # the label that references to steps start from
     start: Prompt = Prompt("")  # what that frame was given

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lazybridge_worker.codec import from_fields
+
 ROW = "row"  # the `origin` of a prompt that is the run's own task
 
 
@@ -22,6 +24,10 @@ class Usage(NamedTuple):
             return FREE
         inputs, outputs, costs, calls = zip(*paid, strict=True)
         return Usage(sum(inputs), sum(outputs), None if None in costs else round(sum(costs), 12), sum(calls))
+
+    @staticmethod
+    def unpack(fields: dict[str, Any] | list[Any]) -> Usage:
+        return Usage(*fields) if isinstance(fields, list) else from_fields(Usage, fields)  # format 0001 has lists
 
 
 FREE = Usage()
@@ -40,8 +46,8 @@ class Failure(NamedTuple):
         return f"{self.type}: {self.message}"
 
     @staticmethod
-    def unpack(fields: Iterable[Any]) -> Failure:
-        failure = Failure(*fields)
+    def unpack(fields: dict[str, Any] | list[Any]) -> Failure:
+        failure = Failure(*fields) if isinstance(fields, list) else from_fields(Failure, fields)
         return failure._replace(redo=tuple(failure.redo))
 
 
@@ -99,9 +105,9 @@ class Outcome:
         if self.kind:
             packed["kind"] = self.kind
         if self.error:
-            packed["error"] = tuple(self.error) if self.error.outage else self.error[:-1]
+            packed["error"] = self.error._asdict()
         if self.usage is not FREE:
-            packed["usage"] = tuple(self.usage)
+            packed["usage"] = self.usage._asdict()
         if self.model:
             packed["model"], packed["provider"] = self.model, self.provider
         if self.data is not None:
@@ -112,11 +118,12 @@ class Outcome:
 
     @staticmethod
     def unpack(packed: dict[str, Any], key: str = "") -> Outcome:
-        outcome = Outcome(**packed, key=key)
+        outcome = from_fields(Outcome, packed)
+        outcome.key = key
         if outcome.error:
-            outcome.error = Failure.unpack(outcome.error)
+            outcome.error = Failure.unpack(packed["error"])
         if outcome.usage is not FREE:
-            outcome.usage = Usage(*outcome.usage)
+            outcome.usage = Usage.unpack(packed["usage"])
         if outcome.detours:
             outcome.detours = tuple(outcome.detours)
         return outcome

@@ -110,7 +110,7 @@ class Fallback(Node):
         self.body, self.other = body, other
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
-        first = yield from self.body.plan(scope.muted(), given)
+        first = yield from self.body.plan(scope.muted().having(has_fallback=True), given)
         if not first.error:
             return first
         context = joined(given.context, f"An earlier attempt failed with {first.error}")

@@ -123,15 +123,15 @@ class Broker:
         self._broadcasts.append(compose)
         self._flush_soon()
 
-    async def pop(self, queues: Sequence[str], most: int) -> list[bytes]:
-        """Wait up to a second for the first of these queues that has messages, and take its oldest."""
+    async def pop(self, queues: Sequence[str], most: Callable[[], int]) -> list[bytes]:
+        """Wait up to a second for the first of these queues that has messages, and take its oldest `most()`."""
         popped = await self.redis.brpop(queues, timeout=1)
         if not popped:
             return []
         queue, first = popped
-        if most == 1:
+        if (count := most()) <= 1:
             return [first]
-        more, _ = await self.redis.pipeline().lrange(queue, 1 - most, -1).ltrim(queue, 0, -most).execute()
+        more, _ = await self.redis.pipeline().lrange(queue, 1 - count, -1).ltrim(queue, 0, -count).execute()
         return [first, *reversed(more)]
 
     def notify(self, batch_id: int, news: Any = None) -> None:

@@ -1,6 +1,6 @@
 """The stage task, and sending stretches of it as Celery chains and groups."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.app import create_app
 from lazybridge_worker.queue.broker import Broker
 from lazybridge_worker.runtime.dispatch import Outgoing, Sending
-from lazybridge_worker.runtime.runner import Handoff
+from lazybridge_worker.runtime.handoff import Handoff, Route
 from lazybridge_worker.settings import redactor, switch
 from lazybridge_worker.store import tickets
 
@@ -57,7 +57,7 @@ class Courier:
 
     def send(self, outgoing: Outgoing) -> None:
         for sending in outgoing.sendings:
-            heads = [self._head(sending, call, outgoing.sent_at) for call in sending.calls]
+            heads = [self._head(sending, call, outgoing) for call in sending.calls]
             if len(heads) == 1:
                 heads[0].apply_async()
             else:
@@ -68,21 +68,33 @@ class Courier:
     def stream(self, batch_id: int, key: str, offset: int, text: str) -> None:
         self.broker.notify(batch_id, [key, offset, text])
 
-    def _head(self, sending: Sending, call: Call, sent_at: float) -> Any:
+    def _head(self, sending: Sending, call: Call, outgoing: Outgoing) -> Any:
         """The first link of the call's chain, carrying the others."""
         flow, batch, run, _, parent = sending
         ticket = tickets.ticket_id(call.key, run.generation)
-        place = batch.id, run.id, batch.name, run.position + 1, flow.hash, bool(batch.submitted)
-        handoff = Handoff(ticket, *place, sent_at, call.seconds_left, call.prompt)
+        grant = outgoing.claimed.get(ticket)
+        handoff = Handoff(
+            ticket=ticket,
+            batch_id=batch.id,
+            run_id=run.id,
+            batch=batch.name,
+            row=run.position + 1,
+            flow=flow.hash,
+            owner=batch.owner,
+            urgent=bool(batch.submitted),
+            sent_at=outgoing.sent_at,
+            seconds_left=call.seconds_left,
+            has_fallback=call.scope.setting.has_fallback,
+            claimant=grant.ticket.worker if grant else None,
+            prompt=call.prompt,
+        )
         first, rest = self._chain(flow, (call.link, *call.then))
         options = {**first["options"], "chain": rest, "parent_id": parent, "task_id": ticket}
         return Signature(self.task, (Returned(handoff), *first["args"]), options=options, app=self.app)
 
     def _link_up(self, flow: Flow, links: Sequence[Link]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """A chain's links say nothing of any run, so each shape is built once. Celery pops them from the end."""
-        linked = chain(
-            *(self.task.s(flow.numbers[link.stage], *link[1:]).set(shadow=_shown(flow, link)) for link in links)
-        )
+        linked = chain(*(self.task.s(_packed(flow, link)).set(shadow=_shown(flow, link)) for link in links))
         first, *rest = (
             {name: signature[name] for name in ("task", "args", "kwargs", "options")} for signature in linked.tasks
         )
@@ -90,12 +102,12 @@ class Courier:
 
     def _publish(self, args: Sequence[Any], kwargs: Any = None, **options: Any) -> None:
         """The task's apply_async. Celery's own takes a connection and a round trip for each message."""
-        handoff, *link = args[0].handoff, *args[1:]
+        handoff, link = args[0].handoff, args[1]
         preview = self.preview(handoff.prompt.text)
         headers, _, body, _ = self.app.amqp.as_task_v2(
             handoff.ticket,
             TASK,
-            (messages.pack(handoff), *link),
+            (messages.pack(handoff), link),
             argsrepr=f"batch {handoff.batch!r} row {handoff.row} {preview}".rstrip(),
             kwargsrepr="",
             origin="lazybridge",
@@ -105,13 +117,20 @@ class Courier:
                 for name in ("chain", "shadow", "parent_id", "root_id", "group_id", "group_index")
             },
         )
-        queue = messages.queue_name(self.broker.prefix, handoff.flow, link[-1], handoff.urgent)
+        if handoff.claimant:
+            queue = messages.inbox_name(self.broker.prefix, handoff.claimant)
+        else:
+            route = Route(handoff.flow, link["queue"], handoff.owner, handoff.urgent)
+            queue = messages.queue_name(self.broker.prefix, route)
         self.broker.push(queue, messages.envelope(body, headers, handoff.ticket, "", queue))
 
 
-def link_of(flow: Flow, args: Sequence[Any]) -> Link:
-    number, path, label, queue = args
-    return Link(flow.stages[number], path, label, queue)
+def _packed(flow: Flow, link: Link) -> dict[str, Any]:
+    return {**link._asdict(), "stage": flow.numbers[link.stage]}
+
+
+def link_of(flow: Flow, packed: Mapping[str, Any]) -> Link:
+    return Link(flow.stages[packed["stage"]], packed["path"], packed["label"], packed["queue"])
 
 
 def _shown(flow: Flow, link: Link) -> str:

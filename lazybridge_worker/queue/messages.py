@@ -2,16 +2,20 @@
 
 from typing import Any
 
-from lazybridge_worker.codec import dumps, loads
+from lazybridge_worker.codec import dumps, from_fields, loads
 from lazybridge_worker.flow.values import Prompt
-from lazybridge_worker.runtime.runner import Handoff
+from lazybridge_worker.runtime.handoff import Handoff, Route
 
 LARGEST_PROMPT = 64_000  # characters; a larger one is left in the store, for the worker to plan again
 
 
-def queue_name(prefix: str, flow: str, queue: str, urgent: bool) -> str:
-    """A worker takes only the flows that it was started with. Submitted tasks have a queue ahead of batches'."""
-    return f"{prefix}.{flow}.{queue}{'.now' if urgent else ''}"
+def queue_name(prefix: str, route: Route) -> str:
+    return f"{prefix}.{route.flow}.{route.queue}{route.owner and f'@{route.owner}'}{'.now' if route.urgent else ''}"
+
+
+def inbox_name(prefix: str, worker: str) -> str:
+    """The queue for the tasks that one worker has claimed ahead."""
+    return f"{prefix}.inbox.{worker}"
 
 
 def envelope(body: Any, headers: dict[str, Any], tag: str, exchange: str, routing_key: str) -> bytes:
@@ -27,15 +31,18 @@ def envelope(body: Any, headers: dict[str, Any], tag: str, exchange: str, routin
     )
 
 
-def pack(handoff: Handoff) -> list[Any]:
+def pack(handoff: Handoff) -> dict[str, Any]:
     prompt = handoff.prompt and handoff.prompt.pack()
-    if prompt and (len(prompt["text"]) > LARGEST_PROMPT or (len(prompt) > 3 and len(dumps(prompt)) > LARGEST_PROMPT)):
+    if prompt and (
+        len(prompt["text"]) + len(prompt["kind"]) > LARGEST_PROMPT
+        or (len(prompt) > 3 and len(dumps(prompt)) > LARGEST_PROMPT)
+    ):
         prompt = None
-    return [*handoff[:-1], prompt]
+    return {**handoff._asdict(), "prompt": prompt}
 
 
-def unpack(packed: list[Any]) -> Handoff:
-    handoff = Handoff._make([*packed[:-1], packed[-1] and Prompt(**packed[-1])])
+def unpack(packed: dict[str, Any]) -> Handoff:
+    handoff = from_fields(Handoff, packed | {"prompt": packed["prompt"] and from_fields(Prompt, packed["prompt"])})
     if [type(field) for field in handoff[:3]] != [str, int, int] or max(handoff[1:3]) >= 2**63:
         raise ValueError("it names no ticket")
     return handoff
@@ -44,12 +51,12 @@ def unpack(packed: list[Any]) -> Handoff:
 class Message:
     """As much of kombu's Message as Celery's Request reads."""
 
-    __slots__ = ("args", "delivery_info", "embed", "handoff", "headers", "properties")
+    __slots__ = ("delivery_info", "embed", "handoff", "headers", "link", "properties")
 
     def __init__(self, raw: bytes) -> None:
         """Raises ValueError, TypeError or LookupError if it is not one of ours."""
         fields = loads(raw)
         self.headers, self.properties = fields["headers"], fields["properties"]
         self.delivery_info = self.properties["delivery_info"]
-        (packed, *self.args), _, self.embed = loads(fields["body"])
+        (packed, self.link), _, self.embed = loads(fields["body"])
         self.handoff = unpack(packed)

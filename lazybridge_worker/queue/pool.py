@@ -114,7 +114,7 @@ class Executor:
         context = {**request.request_dict, "chain": message.embed["chain"]}
         del context["args"], context["kwargs"]
         result, failed, runtime, described = await _in_greenlet(
-            self._trace, request.id, (message.handoff, *message.args), {}, context
+            self._trace, request.id, (message.handoff, message.link), {}, context
         )
         if failed:
             request.on_failure(result, return_ok=True)
@@ -170,9 +170,13 @@ class Control:
 
         self._thread = threading.Thread(target=serve, name="lazybridge-control", daemon=True)
 
-    def report_queues(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._app.amqp.queues.select_add(name)
+    def report_queues(self, added: Iterable[str], dropped: Iterable[str]) -> None:
+        queues = self._app.amqp.queues
+        for name in added:
+            queues.select_add(name)
+        for name in dropped:
+            queues.consume_from.pop(name, None)
+            queues.pop(name, None)
 
     def start(self) -> None:
         self._thread.start()

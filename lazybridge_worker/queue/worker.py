@@ -2,23 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from celery.exceptions import Ignore, Retry
 
-from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.broker import RETRY_SECONDS, advert_key
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
 from lazybridge_worker.queue.pool import Control, Executor, wait_for
-from lazybridge_worker.runtime.faults import Postponed
+from lazybridge_worker.runtime.delivery import Postponed
+from lazybridge_worker.runtime.handoff import Handoff, Route
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
-from lazybridge_worker.runtime.reconciler import Reconciler, Route
-from lazybridge_worker.runtime.runner import Handoff, Runner
+from lazybridge_worker.runtime.reconciler import Reconciler
+from lazybridge_worker.runtime.runner import Runner
 from lazybridge_worker.settings import redactor
+from lazybridge_worker.store.batches import Demand
 from lazybridge_worker.store.database import Database
+from lazybridge_worker.store.workers import Offer
 
 MOST_A_FETCH = 200  # so that one worker does not take a whole burst from the others
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
@@ -30,37 +32,55 @@ log = logging.getLogger(__name__)
 class Worker:
     """It lives on the shared loop."""
 
-    def __init__(self, database: Database, courier: Courier, slots: int, queues: Collection[str] = ()) -> None:
-        """With no `queues`, it takes all those that its flows name."""
+    def __init__(
+        self, database: Database, courier: Courier, slots: int, queues: Collection[str], owner: str | None
+    ) -> None:
+        """With no `queues`, it takes all those that its flows name. With no `owner`, it does anyone's work."""
         self.slots, self._courier, self._broker, self._queues = slots, courier, courier.broker, queues
-        self.runner = Runner(database, courier)
+        self.owner, self.runner = owner, Runner(database, courier, self._free_slots)
         self.name = f"lazybridge.{self.runner.heartbeat.worker}"
         self.asked_to_stop = asyncio.Event()
         self._executor = Executor(courier, self.name, self._stage)
         self._control = Control(courier, self.name, slots, self.ask_to_stop)
         self._routes: dict[Route, str] = {}
         self._bell = f"{self._broker.prefix}.bell.{self.name}"  # a push here ends the wait for messages
+        self._inbox = messages.inbox_name(self._broker.prefix, self.runner.heartbeat.worker)
+        self._demand: Sequence[Demand] = ()
         self._running: set[asyncio.Task[None]] = set()
         self._slot_freed = asyncio.Event()
-        self._fetching: asyncio.Task[None] | None = None
+        self._fetching: list[asyncio.Task[None]] = []
         self._sweeping: asyncio.Task[None] | None = None
 
-    async def serve(self, flows: Sequence[Flow], only: frozenset[str] | None) -> None:
+    async def announce(self) -> None:
+        """Begin to serve the flows that have been added to its runner."""
         self._courier.hide = redactor()  # their engines may have brought keys of their own
-        for flow in flows:
-            self.runner.flows.setdefault(flow.hash, flow)
-            for route in ((flow.hash, queue, urgent) for queue in flow.queues for urgent in (True, False)):
-                if not self._queues or route[1] in self._queues:
-                    self._routes[route] = messages.queue_name(self._broker.prefix, *route)
-        heartbeat = self.runner.heartbeat
-        heartbeat.serves, heartbeat.only = frozenset(route[:2] for route in self._routes), only
-        await self.runner.writer.transact(heartbeat.announce)
-        self._control.report_queues(self._routes.values())
-        if self._fetching:
-            self._broker.push(self._bell, b"")
-        else:
-            self._fetching, self._sweeping = spawn(self._fetch()), spawn(Reconciler(self.runner, self).run())
+        self.follow(self._demand)
+        await self.runner.writer.transact(self.runner.heartbeat.announce)
+        if not self._fetching:
+            self._fetching = [spawn(self._fetch()), spawn(self._fetch_claimed())]
+            self._sweeping = spawn(Reconciler(self.runner, self).run())
             self._control.start()
+
+    def follow(self, demand: Sequence[Demand]) -> None:
+        """A worker with no owner also helps with the batches of those that have one."""
+        self._demand, flows = demand, self.runner.flows.by_hash.copy()
+        taken = {
+            flow.hash: [queue for queue in flow.queues if not self._queues or queue in self._queues]
+            for flow in flows.values()
+        }
+        self.runner.heartbeat.offer = Offer(self.owner, taken)
+        served = [Demand(flow, self.owner or "", submitted) for flow in flows for submitted in (True, False)]
+        routes = {
+            Route(each.flow, queue, each.owner, bool(each.submitted))
+            for each in (*served, *(demand if self.owner is None else ()))
+            for queue in taken.get(each.flow, ())
+        }
+        dropped = [self._routes.pop(route) for route in self._routes.keys() - routes]
+        added = {route: messages.queue_name(self._broker.prefix, route) for route in routes - self._routes.keys()}
+        self._routes |= added
+        self._control.report_queues(added.values(), dropped)
+        if added and self._fetching:
+            self._broker.push(self._bell, b"")
 
     def ask_to_stop(self) -> None:
         """From any thread, or a signal handler."""
@@ -74,14 +94,15 @@ class Worker:
         if self._fetching and self._sweeping:
             self._slot_freed.set()
             self._broker.push(self._bell, b"")
+            self._broker.push(self._inbox, b"")
             await cancel(self._sweeping)
-            await self._fetching
+            await asyncio.gather(*self._fetching)
         if self._running:
             await asyncio.wait(self._running)
         await self.runner.writer.close()
         self._executor.events.flush()
         async with self._broker.riding_out_faults():
-            await self._broker.redis.delete(self._bell)
+            await self._broker.redis.delete(self._bell, self._inbox)
 
     def close(self) -> None:
         """After `drain`, from another thread."""
@@ -94,38 +115,51 @@ class Worker:
             routes, pipeline = dict(self._routes), self._broker.redis.pipeline(transaction=False)
             for queue in routes.values():
                 pipeline.lindex(queue, -1)
-            for key in map(advert_key, self.runner.flows):
+            for key in map(advert_key, self.runner.flows.by_hash.copy()):
                 pipeline.hset(key, self._broker.store_id, "").expire(key, ADVERT_SECONDS)
             return emptied_at, dict(zip(routes, map(_sent_at, await pipeline.execute()), strict=False))
         return 0, {}
 
+    def _free_slots(self) -> int:
+        """A call that waits for a permit takes none."""
+        return self.slots - len(self._running) - len(self.runner.claimed_ahead) + self.runner.gates.waiting
+
     async def _fetch(self) -> None:
         turn = 0
         while not self.asked_to_stop.is_set():
-            free = self.slots - len(self._running) + self.runner.gates.waiting  # waiting for a permit takes no slot
-            if free <= 0 or self.runner.heartbeat.is_late:
+            if self._free_slots() <= 0 or self.runner.heartbeat.is_late:
                 self._slot_freed.clear()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._slot_freed.wait(), RETRY_SECONDS)
                 continue
             turn += 1
-            most = min(free, MOST_A_FETCH) if self._running else 1  # idle, looking for more would only delay the one
-            fetched = None
-            async with self._broker.riding_out_faults():
-                fetched = await self._broker.pop([self._bell, *self._in_turn(turn)], most)
-            if fetched is None:
-                await asyncio.sleep(RETRY_SECONDS)
-            for raw in filter(None, fetched or ()):
-                self._running.add(task := asyncio.create_task(self._receive(raw)))
-                task.add_done_callback(self._free_slot)
+            await self._take([self._bell, *self._in_turn(turn)], self._most_to_fetch)
+
+    def _most_to_fetch(self) -> int:
+        """When idle, looking for more would only delay the one."""
+        return min(self._free_slots(), MOST_A_FETCH) if self._running else 1
+
+    async def _fetch_claimed(self) -> None:
+        """These have their slots already."""
+        while not self.asked_to_stop.is_set():
+            await self._take([self._inbox], lambda: len(self.runner.claimed_ahead))
+
+    async def _take(self, queues: Sequence[str], most: Callable[[], int]) -> None:
+        fetched = None
+        async with self._broker.riding_out_faults():
+            fetched = await self._broker.pop(queues, most)
+        if fetched is None:
+            await asyncio.sleep(RETRY_SECONDS)
+        for raw in filter(None, fetched or ()):
+            self._running.add(task := asyncio.create_task(self._receive(raw)))
+            task.add_done_callback(self._free_slot)
 
     def _in_turn(self, turn: int) -> list[str]:
         """Submitted tasks first. Within each kind the queues take turns, so that none starves."""
-        routes = list(self._routes)
-        start = 2 * turn % len(routes) if routes else 0
-        return [
-            self._routes[route] for route in sorted(routes[start:] + routes[:start], key=lambda route: not route[2])
-        ]
+        urgent, others = (
+            [name for route, name in self._routes.items() if route.urgent == kind] for kind in (True, False)
+        )
+        return [name for names in (urgent, others) for name in _rotated(names, turn)]
 
     def _free_slot(self, task: asyncio.Task[None]) -> None:
         self._running.remove(task)
@@ -137,12 +171,13 @@ class Worker:
         except MALFORMED as error:
             log.warning("Dropped a malformed message of %d bytes (%s)", len(raw), type(error).__name__)
 
-    def _stage(self, handoff: Handoff, *args: Any) -> Returned:
+    def _stage(self, handoff: Handoff, packed_link: Mapping[str, Any]) -> Returned:
         """The body of the stage task. Celery sends the next link of the chain if it returns."""
-        request, flow = self._courier.task.request, self.runner.flow_for(handoff.flow, handoff.batch_id)
+        request, flow = self._courier.task.request, self.runner.flows.get(handoff.flow, handoff.batch_id)
         try:
             assert flow
-            link, then = link_of(flow, args), link_of(flow, request.chain[-1]["args"]) if request.chain else None
+            link = link_of(flow, packed_link)
+            then = link_of(flow, *request.chain[-1]["args"]) if request.chain else None
         except (*MALFORMED, AssertionError):
             log.warning("Dropped a malformed message for batch %r: it names no stage of this worker", handoff.batch)
             raise Ignore from None
@@ -161,6 +196,11 @@ class Worker:
         if following is None:
             request.chain = None  # the planner has taken over
         return Returned(following, self._courier.preview(outcome.text))
+
+
+def _rotated(names: list[str], turn: int) -> list[str]:
+    start = turn % len(names) if names else 0
+    return names[start:] + names[:start]
 
 
 def _sent_at(oldest: bytes | None) -> float:

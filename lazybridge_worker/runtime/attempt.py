@@ -1,22 +1,28 @@
 """The stage runner: one try at one call, the same for a direct call and in a worker."""
 
 import asyncio
-import random
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from time import monotonic
 
-from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError, StoreUnavailable
+from lazybridge_worker.errors import (
+    AccountFault,
+    PassingFault,
+    PlanPaused,
+    RateLimited,
+    Refusal,
+    StageError,
+    StoreUnavailable,
+)
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
-from lazybridge_worker.models.base import Engine
 from lazybridge_worker.runtime.blame import place_of
+from lazybridge_worker.runtime.faults import Circumstances, Fail, Tries
 from lazybridge_worker.runtime.job import Job, current_job
 from lazybridge_worker.runtime.loop import await_on_shared_loop, on_shared_loop, shared_loop
 from lazybridge_worker.runtime.pacing import Gate
 from lazybridge_worker.runtime.stages import ModelCall, Work
 from lazybridge_worker.settings import redact
 
-LONGEST_BACKOFF_SECONDS = 30
-LONGEST_RETRY_AFTER_SECONDS = 600
 LONGEST_ERROR = 4000  # characters. It is stored for each row that fails.
 
 Wait = Callable[[asyncio.Future[None]], Awaitable[None]]
@@ -29,7 +35,7 @@ async def _simply(permit: asyncio.Future[None]) -> None:
 async def attempt(
     stage: Work, prompt: Prompt, job: Job, seconds_left: float | None, gates: Sequence[Gate], wait: Wait = _simply
 ) -> Outcome:
-    """Raises only what is worth another try: PassingFault and AccountFault. The model's own gate comes last."""
+    """Raises PlanPaused, and PassingFault and Refusal for the fault policy. The model's own gate comes last."""
     estimate = 0
     for gate in gates:
         if isinstance(stage, ModelCall) and not gate.is_open():
@@ -53,13 +59,13 @@ async def _take_turn(gate: Gate, tokens: int, wait: Wait) -> None:
 
 
 async def _perform(stage: Work, prompt: Prompt, job: Job, seconds_left: float | None) -> Outcome:
-    began, token = monotonic(), current_job.set(job)
+    job.began, token = monotonic(), current_job.set(job)
     try:
         if seconds_left is None:
             outcome = await stage.perform(prompt, job)
         else:
             outcome = await _within(seconds_left, stage, prompt, job)
-    except (PassingFault, AccountFault, GeneratorExit):
+    except (PassingFault, Refusal, PlanPaused, GeneratorExit):
         raise
     except StoreUnavailable as error:
         raise PassingFault("StoreUnavailable", str(error)) from error
@@ -70,10 +76,12 @@ async def _perform(stage: Work, prompt: Prompt, job: Job, seconds_left: float | 
         outcome = Outcome(error=failure_from(error))
         if isinstance(error, StageError) and error.usage:
             outcome.usage = error.usage
+    finally:
+        with suppress(ValueError):  # a coroutine that is collected is closed in another context
+            current_job.reset(token)
     if outcome.error:
         outcome.error = outcome.error._replace(message=_shortened(outcome.error.message))
-    current_job.reset(token)
-    outcome.seconds, outcome.key = round(monotonic() - began, 4), job.key
+    outcome.seconds, outcome.key = round(monotonic() - job.began, 4), job.key
     return outcome
 
 
@@ -105,8 +113,21 @@ def _shortened(message: str) -> str:
     return f"{message[:kept]}{gap}{message[-kept:]}"
 
 
-def backoff_seconds(fault: PassingFault, engine: Engine | None, tries: int) -> float:
-    """How long to wait after that many earlier faults. It is spread out, so that calls do not come back together."""
-    delay = min(LONGEST_BACKOFF_SECONDS, (engine.retry_delay if engine else 1.0) * 1.5 ** min(tries, 30))
-    told = min(fault.retry_after_seconds or 0, LONGEST_RETRY_AFTER_SECONDS)
-    return max(delay * random.uniform(0.5, 1), told * random.uniform(1, 1.2))
+def circumstances(stage: Work, can_wait: bool, seconds_left: float | None) -> Circumstances:
+    if engine := stage.engine:
+        return Circumstances(can_wait, seconds_left, engine.max_retries, engine.retry_delay, engine.model)
+    return Circumstances(can_wait, seconds_left)
+
+
+def given_up(fault: StageError, decision: Fail, key: str, seconds: float) -> Outcome:
+    failure = failure_from(fault)
+    if decision.timed_out:
+        failure = failure._replace(type="TimeoutError", message=f"Its timeout left no time for another try. {failure}")
+    return Outcome(error=failure, seconds=round(seconds, 4), key=key)
+
+
+def after_tries(outcome: Outcome, tries: Tries) -> Outcome:
+    """A timeout is the outage's doing if faults used its time up."""
+    if tries.faults and outcome.error and outcome.error.type == "TimeoutError":
+        outcome.error = outcome.error._replace(outage=True)
+    return outcome

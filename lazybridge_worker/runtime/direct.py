@@ -7,19 +7,20 @@ from collections.abc import Awaitable, Callable
 from time import monotonic, time
 from typing import Any, TypeVar
 
-from lazybridge_worker.errors import AccountFault, PassingFault
+from lazybridge_worker.errors import PassingFault, PlanPaused, Refusal
 from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.events import cut_short
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.planner import Planner
-from lazybridge_worker.flow.values import Outcome
-from lazybridge_worker.runtime.attempt import attempt, backoff_seconds, failure_from
+from lazybridge_worker.flow.values import Outcome, Usage
+from lazybridge_worker.runtime.attempt import after_tries, attempt, circumstances, failure_from, given_up
+from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Retry, decide
 from lazybridge_worker.runtime.job import Job
 from lazybridge_worker.runtime.pacing import Edit, Gates
 from lazybridge_worker.runtime.stages import Work, stated_limits
 
 T = TypeVar("T")
-RETRIES = 3  # someone is waiting for the answer
 
 
 class MemoryShelf:
@@ -50,10 +51,14 @@ os.register_at_fork(after_in_child=_gates.clear)
 
 
 async def drive(planner: Planner, perform: Callable[[Call], Awaitable[Outcome]], calls: list[Call]) -> Outcome:
-    """Perform whatever is due until the run ends. If one raises, those in flight still finish, since they are paid."""
+    """Perform whatever is due until the run ends. If one raises, those in flight still finish, since they are paid.
+
+    PlanPaused stops only its own lane, and is raised once the others have ended.
+    """
     running: set[asyncio.Future[Outcome]] = set()
     ended: asyncio.Queue[asyncio.Future[Outcome]] = asyncio.Queue()
     fault: BaseException | None = None
+    paused: PlanPaused | None = None
     try:
         while calls or running:
             if len(calls) == 1 and not running:
@@ -64,13 +69,16 @@ async def drive(planner: Planner, perform: Callable[[Call], Awaitable[Outcome]],
                 task.add_done_callback(ended.put_nowait)
                 running.add(task)
             running.remove(done := await ended.get())
-            fault = done.exception() or fault
-            calls = [] if fault else planner.feed([done.result()])
+            if isinstance(raised := done.exception(), PlanPaused):
+                paused = raised
+            elif raised:
+                fault = raised
+            calls = [] if fault or raised else planner.feed([done.result()])
     finally:
         for unfinished in running:
             unfinished.cancel()
-    if fault:
-        raise fault
+    if stop := fault or paused:
+        raise stop
     assert planner.result is not None
     return planner.result
 
@@ -82,29 +90,43 @@ async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: 
 
     run_id, observed = os.urandom(8).hex(), flow.is_observed or "watchers" in setting
     planner = flow.planner(task, seed=run_id, inside=True, observed=observed, **setting)
-    outcome = await drive(planner, perform, planner.feed())
+    try:
+        outcome = await drive(planner, perform, planner.feed())
+    except PlanPaused as paused:
+        outcome = planner.stopped(
+            "PlanPaused", failure_from(paused).message, next(iter(planner.due.values())).link.label
+        )
+        for watcher in setting.get("watchers", ()):
+            watcher(cut_short(flow.name, outcome))
     return Envelope.of(outcome, task, planner.trail.steps, flow.name, run_id)
 
 
 async def _patiently(flow: Flow, call: Call, job: Job) -> Outcome:
-    stage, began, tries = call.link.stage, monotonic(), 0
+    stage, tries, used, wasted = call.link.stage, NO_TRIES, 0.0, list[Usage]()
     assert isinstance(stage, Work)
     engine = stage.engine
     gates = [_gates.named(engine.endpoint, *stated_limits(flow, engine))] if engine else []
-    retries = RETRIES if engine is None or engine.max_retries is None else engine.max_retries
-    left, waited = call.seconds_left, 0.0
+
+    def seconds_left() -> float | None:
+        return None if call.seconds_left is None else call.seconds_left - used
+
     while True:
         try:
-            outcome = await attempt(stage, call.prompt, job, left, gates)
-            outcome.seconds += waited
-            if tries and outcome.error and outcome.error.type == "TimeoutError":  # the faults used its time up
-                outcome.error = outcome.error._replace(outage=True)
-            return outcome
-        except (PassingFault, AccountFault) as fault:
+            outcome = await attempt(stage, call.prompt, job, seconds_left(), gates)
+            break
+        except (PassingFault, Refusal) as fault:
+            used, tries = used + monotonic() - job.began, tries.after(fault, job.began, monotonic(), answered_at=0)
+            wasted += filter(None, [fault.usage])
+            around = circumstances(stage, False, seconds_left())._replace(now=time())
             # Text that was streamed cannot be taken back, so such a call is not tried again.
-            if not isinstance(fault, PassingFault) or tries == retries or job.streamed:
-                return Outcome(error=failure_from(fault), seconds=monotonic() - began, key=job.key)
-            delay = backoff_seconds(fault, engine, tries)
-        await asyncio.sleep(delay if left is None else min(delay, left))
-        tries, waited = tries + 1, monotonic() - began
-        left = None if call.seconds_left is None else call.seconds_left - waited
+            decision = Fail() if job.streamed else decide(fault, tries, around)
+            if isinstance(decision, Fail):
+                outcome = given_up(fault, decision, job.key, 0)
+                break
+        assert isinstance(decision, Retry), "a call that cannot wait is never parked"
+        await asyncio.sleep(decision.seconds)
+        used += decision.seconds
+    outcome.seconds += used
+    if wasted:
+        outcome.usage = Usage.total([outcome.usage, *wasted])
+    return after_tries(outcome, tries)

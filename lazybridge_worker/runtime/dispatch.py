@@ -1,33 +1,61 @@
 """Deciding what is sent next, inside one transaction that holds its batches' locks.
 
 Starting, resuming, joining, a judge's rejection and recovery from a crash are all the same steps: plan the run from
-its checkpoints, write a ticket for each call that is due, and send as many as the batch has room for.
+its checkpoints, issue a ticket for each call that is due, and send as many as the batch has room for.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.flow.node import Call
-from lazybridge_worker.flow.values import Usage
-from lazybridge_worker.runtime.plans import Plan, Plans
-from lazybridge_worker.store import batches, results, runs, tallies, tickets, workers
-from lazybridge_worker.store.sql import Row, Transaction, as_json
-from lazybridge_worker.store.tables import BatchState, RunState, TicketState
+from lazybridge_worker.flow.node import Call, Inline, Link
+from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.runtime import standstill
+from lazybridge_worker.runtime.changes import Changes
+from lazybridge_worker.runtime.locked_batch import LockedBatch
+from lazybridge_worker.runtime.replays import Replays, RunReplay
+from lazybridge_worker.store import checkpoints, results, runs, tallies, tickets, waits
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.runs import RunRow
+from lazybridge_worker.store.states import BatchState, RunMove, RunState
+from lazybridge_worker.store.tickets import Ticket
+from lazybridge_worker.store.waits import WaitRow
+from lazybridge_worker.store.workers import Offer
 
 MOST_STARTS = 1000  # in one transaction, so that a rerun of settled rows does not keep the lock
-FIRST_CALLS = 4  # allowed under a budget before anything is known of their cost
+SPARE_ROWS = 20  # in the window beyond twice the concurrency, so that a few bad rows never fill a small one
 
-FlowOf = Callable[[Row], Flow | None]  # a batch's flow, if this process has it
+FlowOf = Callable[[BatchRow], Flow | None]  # a batch's flow, if this process has it
+
+
+@dataclass
+class Claimant:
+    """The worker in whose process the transaction is made."""
+
+    worker: str
+    offer: Offer
+    free_slots: int
+
+
+@dataclass(slots=True)
+class Grant:
+    """A claimed ticket, with all that its call needs."""
+
+    ticket: Ticket
+    batch: BatchRow
+    prompt: Prompt | None  # unless its message has it
+    inner: list[Outcome] = field(default_factory=list)  # the calls already made inside its stage
 
 
 class Sending(NamedTuple):
     """Calls of one run, each the head of a chain."""
 
     flow: Flow
-    batch: Row
-    run: Row
+    batch: BatchRow
+    run: RunRow
     calls: list[Call]
     parent: str | None  # the ticket whose commit made them due
 
@@ -38,186 +66,180 @@ class Outgoing:
 
     sent_at: float = 0
     sendings: list[Sending] = field(default_factory=list)
+    claimed: dict[str, Grant] = field(default_factory=dict)  # ahead of their messages, which go to their claimant
     news: list[int] = field(default_factory=list)  # batches that someone may be waiting to hear of
     finished: list[int] = field(default_factory=list)
     more: list[int] = field(default_factory=list)  # batches with room and rows left over
 
 
-class Account:
-    """A locked batch, as this transaction changes it."""
-
-    def __init__(self, batch: Row) -> None:
-        self.batch = batch
-        self.state, self.reason, self.finished = batch.state, batch.reason, batch.finished
-        self.spent, self.dearest, self.paid_calls = batch.spent, batch.dearest, batch.paid_calls
-        self.out = self.held = self.stale = 0  # tickets
-        self.has_started = False  # one of its runs was seen running
-
-    def pay(self, usage: Usage) -> None:
-        self.spent += usage.cost_usd or 0
-        self.dearest = max(self.dearest, usage.cost_usd or 0)
-        self.paid_calls += 1
-        if usage.cost_usd is None and self.batch.max_cost is not None:
-            self.pause("A call's cost was not reported, so its budget cannot be kept. Continue without one.")
-        self.mind_budget()
-
-    def mind_budget(self) -> None:
-        cap = self.batch.max_cost
-        if cap is not None and self.spent >= cap:
-            self.pause(f"It has reached its budget of ${cap:g}. Raise --max-cost (max_cost= in Python) to continue.")
-
-    def pause(self, reason: str) -> None:
-        if self.state == BatchState.ACTIVE:
-            self.state, self.reason = BatchState.PAUSED, as_json(reason)
-
-    @property
-    def room(self) -> int:
-        """How many calls may be out at once. Near a budget, no more than it can pay for."""
-        if self.state != BatchState.ACTIVE:
-            return 0
-        if self.batch.max_cost is None:
-            return int(self.batch.concurrency)
-        affordable = (self.batch.max_cost - self.spent) / self.dearest if self.dearest else self.batch.concurrency
-        return max(1, int(min(self.batch.concurrency, affordable, FIRST_CALLS + self.paid_calls + self.finished)))
-
-    def changes(self) -> dict[str, Any] | None:
-        names = ("state", "reason", "finished", "spent", "dearest", "paid_calls")
-        if all(getattr(self, name) == getattr(self.batch, name) for name in names):
-            return None
-        return {"id": self.batch.id, **{name: getattr(self, name) for name in names}}
-
-
 class Dispatch:
-    def __init__(
-        self, tx: Transaction, locked: Iterable[Row], flow_of: FlowOf, plans: Plans, only: Container[str] | None = None
-    ) -> None:
-        self.tx, self.flow_of, self.plans, self.only = tx, flow_of, plans, only
-        self.accounts = {batch.id: Account(batch) for batch in locked}
+    def __init__(self, changes: Changes, flow_of: FlowOf, replays: Replays, claimant: Claimant | None = None) -> None:
+        self.changes, self.tx, self.batches = changes, changes.tx, changes.batches
         self.tallies = tallies.Increments()
+        self._flow_of, self._replays, self._claimant = flow_of, replays, claimant
         self._outgoing = Outgoing()
-        self._new_tickets: list[dict[str, Any]] = []
-        self._finished: list[dict[str, Any]] = []
+        self._ended: list[RunRow] = []
+        self._with_inner_calls: list[Grant] = []
 
-    def advance(self, ended: Mapping[int, str | None], batch_ids: Iterable[int]) -> None:
-        """Plan the runs whose stretches have ended, then fill those batches' room with held calls and new rows."""
-        accounts = [self.accounts[batch_id] for batch_id in set(batch_ids) if batch_id in self.accounts]
-        if not accounts:
-            return
-        for batch_id, state, count in tickets.count(self.tx, (account.batch.id for account in accounts)):
-            account = self.accounts[batch_id]
-            account.held += count * (state == TicketState.HELD)
-            account.stale += count * (state == TicketState.STALE)
-            account.out += count * (state != TicketState.HELD)
-        self.plan(ended)
-        for account in accounts:
-            if workers.tends(self.only, account.batch) and (flow := self.flow_of(account.batch)):
-                self._send_held(flow, account)
-                self._start_runs(flow, account)
-
-    def plan(self, parents: Mapping[int, str | None]) -> dict[int, Plan]:
-        """Bring those runs up to date, and act on what they ask for."""
+    def plan(self, parents: Mapping[int, str | None]) -> dict[int, RunReplay]:
+        """Bring those runs up to date, and act on what they ask for. A parent is the ticket that led to that."""
         wanted = []
         for run in runs.get(self.tx, parents) if parents else ():
-            batch = self.accounts[run.batch_id].batch
-            if run.state == RunState.RUNNING and run.load == batch.load and (flow := self.flow_of(batch)):
+            batch = self.batches[run.batch_id].row
+            is_current = run.state == RunState.RUNNING and run.input_version == batch.input_version
+            if is_current and (flow := self._flow_of(batch)):
                 wanted.append((flow, batch, run))
-        plans = self.plans.current(self.tx, wanted)
-        due = [tickets.ticket_id(call.key, plan.run.generation) for plan in plans for call in plan.newly_due]
-        known = tickets.get(self.tx, due)
-        for plan, (flow, batch, run) in zip(plans, wanted, strict=True):
-            account = self.accounts[batch.id]
-            account.has_started = True
-            account.finished += plan.planner.result is not None
-            self._act(flow, account, plan, parents[run.id], known)
-        self._write()
-        return {plan.run.id: plan for plan in plans}
+        replays = self._replays.current(self.tx, wanted)
+        self.changes.read(_ticket_id(call, replay) for replay in replays for call in replay.newly_due)
+        waiting = waits.of_runs(self.tx, list({batch.id for _, batch, _ in wanted if batch.waits}), list(parents))
+        for replay in replays:
+            batch_of_run, parent = self.batches[replay.run.batch_id], parents[replay.run.id]
+            batch_of_run.none_pending |= batch_of_run.row.total == 1
+            self._act(batch_of_run, replay, waiting, parent, may_claim=parent is not None)
+            batch_of_run.row.finished += replay.run.is_finished
+        self._save_ended()
+        return {replay.run.id: replay for replay in replays}
 
-    def _act(self, flow: Flow, account: Account, plan: Plan, parent: str | None, known: Mapping[str, Row]) -> None:
-        run, batch, sent = plan.run, account.batch, []
-        if result := plan.result():
-            reused = [call.key for call in plan.planner.trail.calls if call.key in plan.older]
-            self._finished.append({**results.finished(run.id, result, plan.planner.recorded, reused), "tallied": True})
-            if not run.tallied:
-                for label in plan.planner.trail.rejections:
-                    self.tallies[batch.id, label]["rejections"] += 1
-                for key in reused:
-                    tally = self.tallies[batch.id, plan.older[key]]
-                    tally["reused"] += 1
-                    tally["calls_used"] += plan.planner.recorded[key].usage.calls
-        for call in plan.newly_due:
-            ticket = tickets.ticket_id(call.key, run.generation)
-            if ticket not in known:
-                if send := account.out < account.room:
-                    sent.append(call)
-                account.out += send
-                account.held += not send
-                link = call.link
-                self._new_tickets.append(
-                    tickets.new(ticket, batch.id, run.id, link.label, link.queue, send, self.tx.now)
-                )
-        if sent:
-            self._outgoing.sendings.append(Sending(flow, batch, run, sent, parent))
+    def fill(self, batch_ids: Iterable[int]) -> None:
+        """Fill those batches' room with held calls, and then with new rows."""
+        for batch_id in set(batch_ids) & self.batches.keys():
+            batch = self.batches[batch_id]
+            if flow := self._flow_of(row := batch.row):
+                self._send_held(batch)
+                self._start_runs(flow, batch)
+                if not (row.tickets_out or row.tickets_held) and row.loaded == row.total:
+                    standstill.settle(self.changes, batch)
+                    self._send_held(batch)
 
-    def _send_held(self, flow: Flow, account: Account) -> None:
-        if not account.held or account.out >= account.room:
-            return
-        due = tickets.due(self.tx, account.batch.id, account.room - account.out)
-        account.held -= len(due)
-        account.out += len(due)
-        plans, sent, moot = self.plan(dict.fromkeys(ticket.run_id for ticket in due)), [], []
-        for ticket in due:
-            plan = plans.get(ticket.run_id)
-            if plan and (call := plan.planner.due.get(tickets.key_of(ticket.id))):
-                self._outgoing.sendings.append(Sending(flow, account.batch, plan.run, [call], None))
-                sent.append(ticket.id)
-            else:  # a worker that was given up for dead has recorded it after all
-                moot.append(ticket.id)
-        account.out -= len(moot)
-        tickets.mark_sent(self.tx, sent)
-        tickets.delete(self.tx, moot)
+    def claim_ahead(self, ticket: Ticket, link: Link, prompt: Prompt) -> None:
+        """If this process has room for the call, claim it now, which saves its delivery a transaction."""
+        claimant, batch = self._claimant, self.batches[ticket.batch_id].row
+        if claimant and claimant.free_slots > 0 and ticket.queue in claimant.offer.takes(batch.flow, batch.owner):
+            claimant.free_slots -= 1
+            self.changes.claim(ticket, claimant.worker)
+            self._outgoing.claimed[ticket.id] = self.grant(ticket, prompt, isinstance(link.stage, Inline))
 
-    def _start_runs(self, flow: Flow, account: Account) -> None:
-        batch, starts = account.batch, 0
-        none_waiting = account.has_started and batch.total == 1
-        while not none_waiting:
-            # Calls that are backing off leave their room to others, but only so many: the window stays bounded.
-            wanted = min(account.room - account.out, 2 * batch.concurrency - account.out - account.held, MOST_STARTS)
-            if wanted <= 0 and (account.out or account.held):
-                break
-            waiting = runs.waiting(self.tx, batch, max(wanted, 1), bool(account.stale))
-            if wanted <= 0 and waiting:
-                break
-            none_waiting = len(waiting) < max(wanted, 1)
-            starting = [(flow, batch, run._replace(generation=run.generation + 1)) for run in waiting]
-            started = []
-            for plan in self.plans.current(self.tx, starting, starting=True):
-                if account.out >= account.room:  # earlier rows fanned out
-                    self.plans.discard(plan)
-                    none_waiting = False
-                    continue
-                started.append({"id": plan.run.id, "generation": plan.run.generation, "state": RunState.RUNNING.value})
-                self._act(flow, account, plan, None, {})
-            runs.change(self.tx, started)
-            self._write()
-            if (starts := starts + len(waiting)) >= MOST_STARTS and not none_waiting:
-                self._outgoing.more.append(batch.id)
-                break
-        nothing_left = none_waiting and not (account.out or account.held) and batch.loaded == batch.total
-        if nothing_left and account.state != BatchState.CANCELLED:
-            account.state = BatchState.FINISHED
-            self._outgoing.finished.append(batch.id)
-
-    def _write(self) -> None:
-        tickets.add(self.tx, self._new_tickets)
-        runs.change(self.tx, self._finished)
-        self._new_tickets, self._finished = [], []
+    def grant(self, ticket: Ticket, prompt: Prompt | None, has_inner_calls: bool) -> Grant:
+        grant = Grant(ticket, self.batches[ticket.batch_id].row, prompt)
+        if has_inner_calls:
+            self._with_inner_calls.append(grant)
+        return grant
 
     def close(self) -> Outgoing:
+        self._read_inner_calls()
         self.tallies.save(self.tx)
-        batches.change(self.tx, *filter(None, (account.changes() for account in self.accounts.values())))
+        self.changes.save()
         outgoing = self._outgoing
-        outgoing.news = [
-            id_ for id_, each in self.accounts.items() if each.state != each.batch.state or each.batch.watched
-        ]
+        for batch_id, batch in self.batches.items():
+            if batch.has_moved or batch.row.watched:
+                outgoing.news.append(batch_id)
+            if batch.row.state == BatchState.FINISHED:
+                outgoing.finished.append(batch_id)
         outgoing.sent_at = self.tx.now
         return outgoing
+
+    def _act(
+        self, batch: LockedBatch, replay: RunReplay, waiting: Mapping[str, WaitRow], parent: str | None, may_claim: bool
+    ) -> None:
+        planner, run, sent = replay.planner, replay.run, list[Call]()
+        if planner.result:
+            return self._end(replay, planner.result)
+        if waiting and planner.due.keys() <= waiting.keys():
+            wait = waiting[next(iter(planner.due))]
+            return self._end(replay, planner.stopped("PlanPaused", loads(wait.reason), wait.label))
+        for call in replay.newly_due:
+            if (ticket_id := _ticket_id(call, replay)) in self.changes.tickets or call.key in waiting:
+                continue
+            ticket = self.changes.issue(ticket_id, run.batch_id, run.id, call.link)
+            if batch.room:
+                self.changes.send(ticket)
+                if may_claim and not sent:  # the other branches are left to whoever is free
+                    self.claim_ahead(ticket, call.link, call.prompt)
+                sent.append(call)
+        if sent:
+            self._outgoing.sendings.append(Sending(replay.flow, batch.row, run, sent, parent))
+
+    def _end(self, replay: RunReplay, outcome: Outcome) -> None:
+        planner, run = replay.planner, replay.run
+        reused = [call.key for call in planner.trail.calls if call.key in replay.older]
+        results.attach(run, replay.result(outcome), planner.recorded, reused)
+        move = RunMove.WAIT if planner.result is None else RunMove.FAIL if outcome.error else RunMove.SUCCEED
+        run.state = move.after(run.state)
+        self._ended.append(run)
+        if not run.is_finished:
+            self._replays.discard(replay)
+        elif not run.tallied:
+            run.tallied = True
+            for label in planner.trail.rejections:
+                self.tallies[run.batch_id, label]["rejections"] += 1
+            for key in reused:
+                tally = self.tallies[run.batch_id, replay.older[key]]
+                tally["reused"] += 1
+                tally["calls_used"] += planner.recorded[key].usage.calls
+
+    def _save_ended(self) -> None:
+        runs.save_ended(self.tx, self._ended)
+        self._ended = []
+
+    def _send_held(self, batch: LockedBatch) -> None:
+        if not (batch.row.tickets_held and batch.room):
+            return
+        self.changes.save_tickets()
+        due = self.changes.track(tickets.due(self.tx, batch.row.id, batch.room))
+        for ticket in due:
+            self.changes.send(ticket)
+        replays = self.plan(dict.fromkeys(ticket.run_id for ticket in due))
+        for ticket in due:
+            replay = replays.get(ticket.run_id)
+            if replay and (call := replay.planner.due.get(tickets.key_of(ticket.id))):
+                self._outgoing.sendings.append(Sending(replay.flow, batch.row, replay.run, [call], None))
+            else:  # a worker that was given up for dead has recorded it after all
+                self.changes.close(ticket)
+
+    def _start_runs(self, flow: Flow, batch: LockedBatch) -> None:
+        row, starts = batch.row, 0
+        while not batch.none_pending:
+            # Calls that are put off leave their room to others, but only so many: the window stays bounded.
+            in_window = row.tickets_out + row.tickets_held + row.tickets_parked
+            wanted = min(batch.room, 2 * row.concurrency + SPARE_ROWS - in_window, MOST_STARTS)
+            if wanted <= 0:
+                return
+            if starts >= MOST_STARTS:
+                return self._outgoing.more.append(row.id)
+            if row.tickets_stale:
+                self.changes.save_tickets()
+            pending = runs.pending(self.tx, row, row.selected, wanted)
+            started = self._start(flow, batch, pending)
+            if started < wanted:
+                batch.none_pending = started == len(pending) and not (row.row_limit or row.tickets_stale)
+                return
+            starts += started
+
+    def _start(self, flow: Flow, batch: LockedBatch, pending: list[RunRow]) -> int:
+        """Returns how many were started, which is fewer if the first fanned out and took the room."""
+        started = []
+        for run in pending:
+            run.generation += 1
+        for replay in self._replays.current(self.tx, [(flow, batch.row, run) for run in pending], starting=True):
+            if batch.room:
+                replay.run.state = RunMove.START.after(replay.run.state)
+                # A batch's new rows go through the common queue, or one worker would keep them all.
+                self._act(batch, replay, {}, None, may_claim=batch.row.submitted)
+                started.append(replay.run)
+            else:
+                self._replays.discard(replay)
+        runs.save_started(self.tx, [run for run in started if not run.has_result])
+        self._save_ended()
+        return len(started)
+
+    def _read_inner_calls(self) -> None:
+        grants, inner = self._with_inner_calls, defaultdict(list)
+        keys = [tickets.key_of(grant.ticket.id) for grant in grants]
+        for row in checkpoints.inside(self.tx, [grant.ticket.run_id for grant in grants], keys):
+            inner[row.parent].append(checkpoints.outcome_of(row))
+        for grant, key in zip(grants, keys, strict=True):
+            grant.inner = inner[key]
+
+
+def _ticket_id(call: Call, replay: RunReplay) -> str:
+    return tickets.ticket_id(call.key, replay.run.generation)

@@ -1,92 +1,162 @@
-"""What a worker does about a fault that another try might get past: wait, pause the batch, or give the row up."""
+"""The one fault policy, for direct and durable calls: try again, fail the row, park the call, or pause the batch.
+
+It is pure. What it needs to know of other rows is the stage's Evidence, which is kept with the batch.
+"""
 
 import math
-from dataclasses import dataclass, field
-from time import monotonic
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import gmtime, strftime
 from typing import NamedTuple
 
-from lazybridge_worker.errors import PassingFault, RateLimited, StageError
-from lazybridge_worker.models.base import Engine
-from lazybridge_worker.runtime.attempt import LONGEST_BACKOFF_SECONDS, backoff_seconds
-from lazybridge_worker.settings import number, redact
-from lazybridge_worker.store.sql import Row
+from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal, StageError
+from lazybridge_worker.runtime.evidence import Evidence
+from lazybridge_worker.settings import number
 
-RETRIES = 20
-LATELY_SECONDS = 2 * LONGEST_BACKOFF_SECONDS
+RETRIES = 20  # while the server answers other rows
+HURRIED_RETRIES = 3  # someone is waiting for the answer, or a fallback could give it
+BILLED_RETRIES = 2
+LONGEST_BACKOFF_SECONDS = 30
+FEW_ROWS = 3
 
 
-@dataclass
-class Postponed(Exception):
-    """The stage gives up its claim and its slot. The store says when it is due again."""
-
+class Retry(NamedTuple):
     seconds: float = 0
-    counts: bool = False  # as one of its retries
-    pause: str = ""
+    uses_timeout: bool = False  # waiting for one's turn does not
 
 
-class Try(NamedTuple):
-    run_id: int
-    earlier: int  # tries that came before it
-    began: float
-    batch: Row
+class Fail(NamedTuple):
+    timed_out: bool = False
 
 
-@dataclass
-class _Silence:
-    """A stretch of faults from one model, with no answer among them."""
+class Park(NamedTuple):
+    """Leave the call aside until other rows show whose fault it is, or the budget is raised."""
 
-    since: float
-    expected_by: float  # a try that begins later is a new start, not a retry
-    runs: set[int] = field(default_factory=set)
-
-
-class Faults:
-    def __init__(self) -> None:
-        self._outage_seconds = number("LAZYBRIDGE_OUTAGE_SECONDS", 120)
-        self._answered_at: dict[str, float] = {}
-        self._silences: dict[str, _Silence] = {}
-
-    def answered(self, engine: Engine) -> None:
-        endpoint = engine.endpoint
-        self._answered_at[endpoint] = monotonic()
-        self._silences.pop(endpoint, None)
-
-    def postpone(self, fault: StageError, engine: Engine | None, failed: Try) -> None:
-        """Raises Postponed, unless it is time for the row to fail."""
-        if not isinstance(fault, PassingFault):
-            raise Postponed(pause=redact(str(fault)))
-        seconds, counts = backoff_seconds(fault, engine, failed.earlier), not isinstance(fault, RateLimited)
-        if counts and failed.earlier >= self._retries(engine):
-            return
-        if engine:
-            silence = self._silence(engine, failed, seconds)
-            if monotonic() - silence.since > self._outage_seconds:
-                if counts and _are_stragglers(len(silence.runs), failed.batch):
-                    return
-                del self._silences[engine.endpoint]
-                reason = (
-                    f"{engine.model} has answered nothing for {self._outage_seconds:g} s ({fault}). Try again later."
-                )
-                raise Postponed(pause=redact(reason))
-        raise Postponed(seconds, counts)
-
-    def _retries(self, engine: Engine | None) -> float:
-        """By default a model's faults fail a row only while it is answering others."""
-        if engine and engine.max_retries is not None:
-            return engine.max_retries
-        if engine and monotonic() - self._answered_at.get(engine.endpoint, -math.inf) > LATELY_SECONDS:
-            return math.inf
-        return RETRIES
-
-    def _silence(self, engine: Engine, failed: Try, backoff: float) -> _Silence:
-        silence, now = self._silences.get(engine.endpoint), monotonic()
-        if silence is None or failed.began > silence.expected_by:
-            silence = self._silences[engine.endpoint] = _Silence(now, now)
-        silence.expected_by = max(silence.expected_by, now + backoff + LATELY_SECONDS)
-        silence.runs.add(failed.run_id)
-        return silence
+    reason: str = ""  # for a pause, should it come to that; empty for the budget
+    likeness: str = ""
+    looks_general: bool = False  # by its wording, no row's own
 
 
-def _are_stragglers(rows: int, batch: Row) -> bool:
-    """So few that the batch has no others left to start. They are to blame, and pausing would never let it end."""
-    return bool(rows < batch.total and rows <= min(max(3, batch.total // 100), (batch.concurrency + 1) // 2))
+class Pause(NamedTuple):
+    reason: str
+
+
+Decision = Retry | Fail | Park | Pause
+
+
+@dataclass(frozen=True)
+class Tries:
+    """A call's failed tries in a row. Times are the store's."""
+
+    count: int = 0
+    faults: int = 0  # not counting 429s
+    billed: int = 0  # that may have been paid for
+    strikes: int = 0  # made after the server had answered another row since the try before
+    first_began: float = 0
+    last_ended: float = 0
+    stage: str = ""  # this and the next three are set while it is parked for a refusal
+    reason: str = ""
+    likeness: str = ""
+    looks_general: bool = False
+    blamed: bool = False  # others' luck has shown that a refusal is its own
+
+    def after(self, fault: StageError, began: float, now: float, answered_at: float) -> "Tries":
+        return replace(
+            self,
+            count=self.count + 1,
+            faults=self.faults + (not isinstance(fault, RateLimited)),
+            billed=self.billed + (isinstance(fault, PassingFault) and fault.may_be_billed),
+            strikes=self.strikes + (0 < self.last_ended < answered_at),
+            first_began=self.first_began or began,
+            last_ended=now,
+        )
+
+
+NO_TRIES = Tries()
+
+
+class Circumstances(NamedTuple):
+    can_wait: bool  # the run is durable, and no fallback stands above the call
+    seconds_left: float | None = None
+    max_retries: int | None = None
+    retry_delay: float = 1.0
+    server: str = "The stage"
+    now: float = 0
+    evidence: Evidence | None = None  # a direct call has none
+    rows: int = 1
+    failed_so_before: bool = False  # this row, when its batch was last run
+
+
+def outage_seconds() -> float:
+    """Too short, and a hiccup pauses the batch; too long, and a dead server goes unnoticed."""
+    return number("LAZYBRIDGE_OUTAGE_SECONDS", 120)
+
+
+def decide(fault: StageError, tries: Tries, around: Circumstances) -> Decision:
+    """`tries` includes the one that met this fault."""
+    if isinstance(fault, AccountFault) and fault.certain:
+        return Pause(str(fault)) if around.can_wait else Fail()
+    if isinstance(fault, Refusal):
+        return _refused(Park(str(fault), fault.likeness, isinstance(fault, AccountFault)), tries, around)
+    assert isinstance(fault, PassingFault)
+    if (asked := fault.retry_after_seconds or 0) > outage_seconds():
+        return _refused(Park(_asked_to_wait(around, asked, fault), fault.kind, True), tries, around)
+    return _passing(fault, tries, around)
+
+
+def _refused(park: Park, tries: Tries, around: Circumstances) -> Decision:
+    if not around.can_wait or tries.blamed or around.failed_so_before:
+        return Fail()
+    if around.rows == 1:  # no other row will tell
+        return Pause(park.reason) if park.looks_general else Fail()
+    return park
+
+
+def _passing(fault: PassingFault, tries: Tries, around: Circumstances) -> Decision:
+    evidence, outage = around.evidence or Evidence(), outage_seconds()
+    is_answering = evidence.answered_at > 0 and evidence.answered_at > around.now - outage
+    is_queueing = isinstance(fault, RateLimited) and (around.can_wait or is_answering)
+    counted = tries.faults if around.can_wait or is_answering else tries.count
+    if tries.strikes >= RETRIES or (not is_queueing and counted > _retries(around)):
+        return Fail()
+    if around.can_wait and evidence.silent_seconds(around.now) > outage:
+        reason = f"{around.server} has answered nothing for {outage:g} s ({fault}). Try again later."
+        if evidence.failing > max(FEW_ROWS, around.rows // 100):
+            return Pause(reason)
+        return _refused(Park(reason, fault.kind, True), tries, around)
+    if tries.billed > BILLED_RETRIES and around.max_retries is None:
+        reason = f"{around.server} leaves calls unanswered that it may bill ({fault}). Try again later."
+        return Fail() if tries.strikes else _refused(Park(reason, fault.kind, True), tries, around)
+    seconds = _backoff_seconds(fault, tries, around.retry_delay)
+    if not is_queueing and around.seconds_left is not None and seconds >= around.seconds_left:
+        return Fail(timed_out=True)
+    return Retry(seconds, uses_timeout=not is_queueing)
+
+
+def _retries(around: Circumstances) -> float:
+    if around.max_retries is not None:
+        return around.max_retries
+    return math.inf if around.can_wait else HURRIED_RETRIES
+
+
+def _backoff_seconds(fault: PassingFault, tries: Tries, first_delay: float) -> float:
+    """It is spread out, so that calls do not come back together."""
+    earlier = min(max(tries.faults - 1, tries.strikes), 30)
+    delay = min(LONGEST_BACKOFF_SECONDS, first_delay * 1.5**earlier)
+    return max(delay * random.uniform(0.5, 1), (fault.retry_after_seconds or 0) * random.uniform(1, 1.2))
+
+
+def _asked_to_wait(around: Circumstances, seconds: float, fault: PassingFault) -> str:
+    until = strftime("%Y-%m-%d %H:%M UTC", gmtime(around.now + min(seconds, 1e9) + 59))
+    return f"{around.server} asks for a wait of {seconds:,.0f} s ({fault}). Start again after {until}."
+
+
+def rows_are_to_blame(refused: Sequence[Tries], answered_at: float, rows: int) -> bool:
+    """For calls that were refused alike, once their batch has nothing else to try.
+
+    An account that runs dry refuses the last calls to be made. Bad rows lie scattered among good ones.
+    """
+    overtaken = sum(tries.first_began < answered_at for tries in refused)
+    are_scattered = 2 * overtaken > len(refused) and 2 * len(refused) < rows
+    return are_scattered or len(refused) <= (1 if refused[0].looks_general else FEW_ROWS)

@@ -24,8 +24,7 @@ class Heartbeat:
     def __init__(self, database: Database) -> None:
         host = re.sub(r"[^\w.]", "_", socket.gethostname())[:40]
         self.worker = f"{os.getpid()}.{secrets.token_hex(3)}@{host}"
-        self.serves: frozenset[tuple[str, str]] = frozenset()
-        self.only: frozenset[str] | None = frozenset()  # the batches that it tends; None for all
+        self.offer = workers.Offer()
         self._database, self._lease = database, workers.lease_seconds()
         self._lock = workers.hold_lock(database, self.worker)
         self._last_beat = self._in_touch_since = monotonic()
@@ -44,7 +43,7 @@ class Heartbeat:
         return monotonic() - self._last_beat > self._lease / 2
 
     def announce(self, tx: Transaction) -> None:
-        workers.beat(tx, self.worker, self.serves, self.only)
+        workers.beat(tx, self.worker, self.offer)
 
     def _beat(self) -> None:
         with self._database.writing() as tx:

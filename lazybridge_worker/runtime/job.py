@@ -27,6 +27,7 @@ class Job:
     one_of_many: bool  # a row among others, which must not see its history
     on_text: Callable[[int, str], None] | None = None  # given each piece of a reply, with its offset
     streamed: int = 0
+    began: float = 0  # its latest try, by the monotonic clock
 
 
 current_job: ContextVar[Job] = ContextVar("current_job")

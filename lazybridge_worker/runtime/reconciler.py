@@ -2,30 +2,43 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from time import thread_time
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from lazybridge_worker.runtime.runner import Runner
+from lazybridge_worker.runtime import recovery
+from lazybridge_worker.runtime.handoff import Route
+from lazybridge_worker.runtime.runner import IN_TRANSIT_SECONDS, Runner
 from lazybridge_worker.store import batches, tickets, workers
-from lazybridge_worker.store.sql import Row, Transaction
+from lazybridge_worker.store.batches import Demand
+from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.tickets import OwnClaim
+from lazybridge_worker.store.workers import WorkerRow
 
 SWEEP_SECONDS = 0.5
-IN_TRANSIT_SECONDS = 1.0  # a message this young may not have reached the broker, or may be on its way to a claim
 
 log = logging.getLogger(__name__)
-Route = tuple[str, str, bool]  # flow, queue, urgent
 
 
-class Evidence(Protocol):
+class Queues(Protocol):
     async def inspect(self) -> tuple[float, Mapping[Route, float]]:
         """When the broker was last found emptied, and when the oldest message in each of this worker's queues was
         sent (infinity for none). With the broker out of reach, 0 and no queues."""
 
+    def follow(self, demand: Sequence[Demand]) -> None:
+        """Take from the queues that these batches, and the flows now served, call for."""
+
+
+class Findings(NamedTuple):
+    missing: set[tuple[str, float]]  # tickets whose messages were not seen, with when they were sent
+    claims: list[OwnClaim]
+    demand: list[Demand]
+    with_work: dict[int, str]
+
 
 class Reconciler:
-    def __init__(self, runner: Runner, broker: Evidence) -> None:
-        self._runner, self._broker = runner, broker
+    def __init__(self, runner: Runner, queues: Queues) -> None:
+        self._runner, self._queues = runner, queues
         self._missing: set[tuple[str, float]] = set()
         self._work_seconds = 0.0
 
@@ -39,41 +52,52 @@ class Reconciler:
 
     async def sweep(self) -> None:
         runner = self._runner
-        emptied_at, oldest = await self._broker.inspect()
-        claimed = [delivery for delivery in runner.deliveries.values() if delivery.grant]
-        in_hand, flows = set(runner.deliveries), list(runner.flows)
+        emptied_at, oldest = await self._queues.inspect()
+        deliveries, in_hand, flows = dict(runner.deliveries), set(runner.in_hand), list(runner.flows.by_hash)
 
-        def work(tx: Transaction) -> tuple[set[tuple[str, float]], list[Row], set[str]]:
+        def work(tx: Transaction) -> Findings:
             began, claimants = thread_time(), tickets.claimants(tx)
             living, gone = workers.roll_call(runner.database, tx, runner.heartbeat.trusts_leases)
             dead = list({*claimants, *gone} - {runner.heartbeat.worker, *(worker.id for worker in living)})
-            unclaimed = tickets.unclaimed(tx, max(emptied_at, tx.now - IN_TRANSIT_SECONDS))
-            missing = [
-                ticket for ticket in unclaimed if ticket.id not in in_hand and _passed(ticket, oldest, emptied_at)
-            ]
-            lost = [
-                ticket
-                for ticket in missing
-                if ticket.due_at < emptied_at or (ticket.id, ticket.due_at) in self._missing
-            ]
-            touched = [*tickets.batches_claimed_by(tx, dead), *{ticket.batch_id for ticket in lost}]
-            if touched:
-                batches.lock(tx, touched)
-                tickets.take_over(tx, dead, touched)
-                tickets.mark_lost(tx, [ticket.id for ticket in lost])
+            long_ago = max(emptied_at, tx.now - IN_TRANSIT_SECONDS)
+            unseen = [ticket for ticket in tickets.queued(tx, long_ago) if ticket.id not in in_hand]
+            missing = [ticket for ticket in unseen if recovery.is_missing(ticket, oldest, emptied_at)]
+            lost = [each for each in missing if each.due_at < emptied_at or (each.id, each.due_at) in self._missing]
+            demand = batches.demand(tx, flows)
+            recovery.repair(tx, dead, lost, self._orphans(tx, demand, living), runner.heartbeat.offer.owner or "")
             workers.forget(runner.database, tx, dead)
-            wanted = tickets.wanted_from(tx, runner.heartbeat.worker) if claimed else set()
-            with_work = batches.with_work(tx, flows)
+            claims = tickets.own_claims(tx, runner.heartbeat.worker) if runner.heartbeat.worker in claimants else []
+            awaited = [claim for claim in claims if claim.id not in in_hand and claim.due_at < long_ago]
+            suspects = {(each.id, each.due_at) for each in missing} | {(each.id, each.due_at) for each in awaited}
+            findings = Findings(suspects, claims, demand, batches.with_work(tx, flows))
             self._work_seconds = thread_time() - began
-            return {(ticket.id, ticket.due_at) for ticket in missing}, with_work, wanted
+            return findings
 
-        self._missing, with_work, wanted = await runner.writer.transact(work)
-        runner.writer.refill(batch.id for batch in with_work if workers.tends(runner.heartbeat.only, batch))
-        for delivery in claimed:
-            if delivery.handoff.ticket not in wanted:
+        found = await runner.writer.transact(work)
+        wanted = {claim.id for claim in found.claims if claim.is_wanted}
+        for ticket, delivery in deliveries.items():
+            if ticket not in wanted:
                 delivery.halt()
+        for ticket, grant in list(runner.claimed_ahead.items()):
+            if not runner.is_fresh(grant):
+                del runner.claimed_ahead[ticket]
+        for claim in found.claims:
+            if (claim.id, claim.due_at) in found.missing and (claim.id, claim.due_at) in self._missing:
+                runner.give_back(claim.id, claim.batch_id, claim.run_id)
+        self._missing, owner = found.missing, runner.heartbeat.offer.owner
+        runner.writer.refill(batch for batch, its_owner in found.with_work.items() if owner in (None, its_owner))
+        in_use = {each.flow for each in found.demand if each.owner == owner}
+        runner.flows.drop_all_but(in_use | {flow.hash for flow in runner.in_hand.values()})
+        self._queues.follow(found.demand)
 
-
-def _passed(ticket: Row, oldest: Mapping[Route, float], emptied_at: float) -> bool:
-    """Its queue is empty, or has moved past it. Age alone proves nothing: it may be deep in a backlog."""
-    return bool(ticket.due_at < max(emptied_at, oldest.get((ticket.flow, ticket.queue, bool(ticket.submitted)), 0)))
+    def _orphans(self, tx: Transaction, demand: Sequence[Demand], living: Sequence[WorkerRow]) -> dict[int, str]:
+        """Submitted runs that nobody is left to do, with their owners. A program with their flow takes them up."""
+        own, lent = self._runner.heartbeat.offer.owner, self._runner.flows.lent
+        others = [each for each in demand if each.submitted and each.flow in lent and own not in (None, each.owner)]
+        offers = [worker.offer for worker in living] if others else []
+        return {
+            batch_id: each.owner
+            for each in others
+            if not any(offer.takes(each.flow, each.owner) for offer in offers)
+            for batch_id in batches.submitted_by(tx, each.flow, each.owner)
+        }

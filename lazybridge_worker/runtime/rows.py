@@ -3,14 +3,15 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from lazybridge_worker.codec import digest, loads
+from lazybridge_worker.codec import digest, from_fields, loads
 from lazybridge_worker.flow.columns import listed, matching
 from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.planner import Planner
-from lazybridge_worker.store.sql import Row
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.runs import RunRow
 
 KEY_DIGITS = len(digest())
 
@@ -24,6 +25,10 @@ class Reading(NamedTuple):
     def of(self, cells: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
         inputs = {name: _cell(cells, column) for name, column in self.inputs.items()} if self.inputs else {}
         return _cell(cells, self.task), inputs
+
+    @staticmethod
+    def unpack(fields: dict[str, Any] | list[Any]) -> "Reading":
+        return Reading(*fields) if isinstance(fields, list) else from_fields(Reading, fields)  # format 0001 has lists
 
     def missing(self, flow: Flow, cells: Mapping[str, Any]) -> list[str]:
         """The columns that the flow's templates use and this row lacks."""
@@ -41,31 +46,46 @@ def _cell(cells: Mapping[str, Any], column: str) -> str:
     return as_text(value)
 
 
+class BatchSpec(TypedDict, total=False):
+    """What is stored of how a batch was started."""
+
+    columns: list[str]
+    column: str | None  # as it was asked for
+    reading: Any  # a Reading
+    earlier_readings: list[Any]
+    labels: list[str]
+    input: str | None  # the file's absolute path
+    command: Mapping[str, Any] | None  # what the command line noted, if it was that
+    signature: str  # this and the next are kept for a pipeline with no name of its own, to know it by
+    stages: list[str]
+
+
 @lru_cache(maxsize=256)
-def spec_of(stored: str) -> dict[str, Any]:
-    return dict(loads(stored))
+def spec_of(stored: str) -> BatchSpec:
+    spec: BatchSpec = loads(stored)
+    return spec
 
 
-def cells_of(run: Row) -> dict[str, Any]:
+def cells_of(run: RunRow) -> dict[str, Any]:
     cells: dict[str, Any] = json.loads(run.cells)  # not the faster codec, which rounds huge integers
     return cells
 
 
-def task_of(batch: Row, run: Row) -> tuple[str, dict[str, str]]:
-    return Reading(*spec_of(batch.spec)["reading"]).of(cells_of(run))
+def task_of(batch: BatchRow, run: RunRow) -> tuple[str, dict[str, str]]:
+    return Reading.unpack(spec_of(batch.spec)["reading"]).of(cells_of(run))
 
 
-def seed_of(run: Row) -> str:
+def seed_of(run: RunRow) -> str:
     """The id keeps a run's checkpoints together in the index; the identity makes its keys unique among stores."""
-    return f"{run.id:08x}{run.identity[:10]}"
+    return f"{run.id:08x}{run.sample or run.identity[:10]}"
 
 
 def seed_in(key: str) -> str:
     return key[:-KEY_DIGITS]
 
 
-def planner_for(flow: Flow, batch: Row, run: Row, **setting: Any) -> Planner:
-    reading = Reading(*spec_of(batch.spec)["reading"])
+def planner_for(flow: Flow, batch: BatchRow, run: RunRow, **setting: Any) -> Planner:
+    reading = Reading.unpack(spec_of(batch.spec)["reading"])
     return planner_of_row(flow, reading, cells_of(run), not batch.submitted, seed=seed_of(run), **setting)
 
 

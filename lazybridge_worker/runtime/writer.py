@@ -7,19 +7,23 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
+from time import monotonic, time
 from typing import Any, TypeVar
 
 from lazybridge_worker.errors import StoreUnavailable
-from lazybridge_worker.runtime.dispatch import Dispatch, FlowOf, Outgoing
+from lazybridge_worker.runtime.changes import Changes
+from lazybridge_worker.runtime.dispatch import Claimant, Dispatch, FlowOf, Outgoing
+from lazybridge_worker.runtime.group_commit import GroupCommit
 from lazybridge_worker.runtime.heartbeat import Heartbeat
-from lazybridge_worker.runtime.ledger import Entry, Ledger
 from lazybridge_worker.runtime.loop import spawn
-from lazybridge_worker.runtime.plans import Plans
+from lazybridge_worker.runtime.replays import Replays
+from lazybridge_worker.runtime.writes import TicketWrite
 from lazybridge_worker.store import batches
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import Transaction
 
 T = TypeVar("T")
+Queued = tuple[TicketWrite[Any], asyncio.Future[Any]]
 RETRY_SECONDS = 0.25
 # The loop stands still this long for a transaction. Left running, it would take the GIL at each row that the writer
 # handles, and the batch's lock would be held many times longer.
@@ -30,28 +34,38 @@ log = logging.getLogger(__name__)
 
 class Writer:
     def __init__(
-        self, database: Database, heartbeat: Heartbeat, flow_of: FlowOf, send: Callable[[Outgoing], None]
+        self,
+        database: Database,
+        heartbeat: Heartbeat,
+        flow_of: FlowOf,
+        claimant: Callable[[], Claimant],
+        send: Callable[[Outgoing], None],
     ) -> None:
         self._database, self._heartbeat, self._flow_of, self._send = database, heartbeat, flow_of, send
-        self._plans = Plans()
-        self._waiting: list[tuple[Entry, asyncio.Future[Any]]] = []
+        self._claimant, self._replays = claimant, Replays()
+        self._waiting: list[Queued] = []
         self._to_refill: set[int] = set()
         self._pump: asyncio.Task[None] | None = None
         self._work: SimpleQueue[tuple[Callable[[Transaction], Any], Future[Any]] | None] = SimpleQueue()
         self.committed_at = 0.0  # by the store's clock
+        self._clock_offset = time() - monotonic()  # until a transaction tells better
         self._thread = Thread(target=self._serve, name="lazybridge-writer", daemon=True)
         self._thread.start()
 
-    def write(self, entry: Entry) -> asyncio.Future[Any]:
+    def store_time(self, moment: float) -> float:
+        """A time on this process's monotonic clock, by the store's."""
+        return moment + self._clock_offset
+
+    def write(self, write: TicketWrite[T]) -> asyncio.Future[T | None]:
         answer = asyncio.get_running_loop().create_future()
-        self._waiting.append((entry, answer))
+        self._waiting.append((write, answer))
         self.refill(())
         return answer
 
     def refill(self, batch_ids: Iterable[int]) -> None:
         """Have the next transaction send whatever these batches have room for."""
         self._to_refill.update(batch_ids)
-        if self._pump is None:
+        if self._pump is None and self._thread.is_alive():
             self._pump = spawn(self._keep_writing())
 
     async def transact(self, work: Callable[[Transaction], T]) -> T:
@@ -84,7 +98,7 @@ class Writer:
                         answer = work(tx)
                     done.set_result(answer)
                 except Exception as error:
-                    self._plans.forget()
+                    self._replays.forget()
                     done.set_exception(error)
 
     async def _keep_writing(self) -> None:
@@ -95,14 +109,15 @@ class Writer:
             await asyncio.sleep(0)
         self._pump = None
 
-    async def _flush(self, waiting: list[tuple[Entry, asyncio.Future[Any]]], refill: list[int]) -> None:
-        entries = [entry for entry, _ in waiting]
+    async def _flush(self, waiting: list[Queued], refill: list[int]) -> None:
+        writes = [write for write, _ in waiting]
 
         def work(tx: Transaction) -> tuple[list[Any], Outgoing]:
-            locked = batches.lock(tx, {*refill, *(entry.batch_id for entry in entries)})
+            changes = Changes(tx, batches.lock(tx, {*refill, *(write.batch_id for write in writes)}))
+            self._clock_offset, claimant = tx.now - monotonic(), self._claimant()
             self._heartbeat.beat_if_late(tx)
-            dispatch = Dispatch(tx, locked, self._flow_of, self._plans, self._heartbeat.only)
-            return Ledger(dispatch, self._heartbeat.worker, entries).write(refill), dispatch.close()
+            dispatch = Dispatch(changes, self._flow_of, self._replays, claimant)
+            return GroupCommit(dispatch, claimant, writes).write(refill), dispatch.close()
 
         try:
             answers, outgoing = await self.transact(work)

@@ -5,10 +5,12 @@
 | batch      | a batch or a submitted task, its limits and bill | clients; workers under its row lock |
 | run        | a row, its state and its result                  | clients load it, workers finish it  |
 | ticket     | a stage that is due, and who has claimed it      | whoever plans, claims or sweeps     |
+| wait       | a call that waits, outside the window            | workers; starting again lifts it    |
 | checkpoint | what a call made, and what it cost               | workers; never changed but voided   |
 | tally      | totals by stage, so that `status` scans nothing  | workers, with each checkpoint       |
 | worker     | a heartbeat, and the flows served                | each worker                         |
 | entry      | users' values, conversations, shared rate limits | `Store`, `Memory` and workers       |
 
-Whoever changes a batch's runs, tickets, checkpoints or tallies first locks that batch's row.
+Whoever changes a batch's runs, tickets, waits, checkpoints or tallies first locks that batch's row. `states.py` has
+the legal moves.
 """

@@ -1,95 +1,152 @@
-"""Batches: finding, locking, restarting and deleting them."""
+"""Batches: finding, locking, saving and deleting them."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
 
 from sqlalchemy import bindparam, exists, func, select
 
-from lazybridge_worker.store.sql import Among, Row, Transaction
-from lazybridge_worker.store.tables import (
-    BatchState,
-    RunState,
-    TicketState,
-    batches,
-    checkpoints,
-    runs,
-    tallies,
-    tickets,
-)
+from lazybridge_worker.store.sql import Among, Query, Transaction
+from lazybridge_worker.store.states import BatchState, RunState
+from lazybridge_worker.store.tables import batches, checkpoints, runs, tallies, tickets, waits
+from lazybridge_worker.store.tickets import IS_HELD
 
-_ID = bindparam("id", type_=batches.c.id.type)
-_BY_ID = select(batches).where(batches.c.id == _ID)
-_BY_NAME = select(batches).where(batches.c.name == bindparam("name"))
-_LOCK_BY_NAME = _BY_NAME.with_for_update()
-_LOCK = select(batches).where(Among(batches.c.id, "ids")).order_by(batches.c.id).with_for_update()
-_LISTED = select(batches).where(~batches.c.submitted).order_by(batches.c.started_at)
-_SUBMITTED = select(batches.c.state, func.count()).where(batches.c.submitted).group_by(batches.c.state)
-_OLD = select(batches).where(batches.c.updated_at < bindparam("before"))
-_LAST_CHECKPOINT = select(func.max(checkpoints.c.id))
-_WITH_WORK = select(batches.c.id, batches.c.name, batches.c.submitted).where(
-    batches.c.state == BatchState.ACTIVE,
-    Among(batches.c.flow, "flows"),
-    exists().where(runs.c.batch_id == batches.c.id, runs.c.load == batches.c.load, runs.c.state == RunState.WAITING)
-    | ~exists().where(tickets.c.batch_id == batches.c.id)
+
+@dataclass(slots=True)
+class BatchRow:
+    """`BatchTable` explains the columns. The defaults are those of a batch that has no rows yet."""
+
+    id: int
+    name: str
+    submitted: bool
+    pipeline: str
+    sample: str
+    started_at: float
+    updated_at: float
+    flow: str = ""
+    owner: str = ""
+    spec: str = "{}"
+    digest: str = ""
+    input_version: int = 0
+    total: int = 0
+    loaded: int = 0
+    row_limit: int | None = None
+    reuse_below: int = 0
+    state: BatchState = BatchState.ACTIVE
+    reason: str = '""'
+    concurrency: int = 1
+    rpm: float | None = None
+    tpm: float | None = None
+    max_cost: float | None = None
+    spent: float = 0
+    reserved: float = 0
+    tickets_out: int = 0
+    tickets_held: int = 0
+    tickets_parked: int = 0
+    tickets_stale: int = 0
+    waits: int = 0
+    evidence: str = "{}"
+    finished: int = 0
+    watched: bool = False
+
+    @property
+    def selected(self) -> int:
+        """How many of its first rows are to run."""
+        return self.row_limit or self.total
+
+
+@dataclass(slots=True, frozen=True)
+class Demand:
+    """Says that some batch of this flow and owner is active."""
+
+    flow: str
+    owner: str
+    submitted: bool
+
+
+COLUMNS = tuple(field.name for field in fields(BatchRow))
+
+_c = batches.c
+_ID = bindparam("id", type_=_c.id.type)
+_ALL, _NAMED = select(batches), _c.name == bindparam("name")
+_ACTIVE = (_c.state == BatchState.ACTIVE) & Among(_c.flow, "flows")
+_BY_ID = Query(BatchRow, _ALL.where(_c.id == _ID))
+_BY_NAME = Query(BatchRow, _ALL.where(_NAMED))
+_LOCK_BY_NAME = Query(BatchRow, _ALL.where(_NAMED).with_for_update())
+_LOCK = Query(BatchRow, _ALL.where(Among(_c.id, "ids")).order_by(_c.id).with_for_update())
+_LISTED = _ALL.where(~_c.submitted).order_by(_c.started_at)
+_EVERY = Query(BatchRow, _LISTED)
+_NAMED_LIKE = Query(BatchRow, _LISTED.where(func.substr(_c.name, 1, bindparam("length")) == bindparam("start")))
+_SUBMITTED = select(_c.state, func.count()).where(_c.submitted).group_by(_c.state)
+_OLD = Query(BatchRow, _ALL.where(_c.updated_at < bindparam("before")))
+_DEMAND = Query(Demand, _ALL.where(_ACTIVE).distinct())
+_SUBMITTED_BY = select(_c.id).where(_ACTIVE, _c.submitted, _c.owner == bindparam("of_owner"))
+_WITH_WORK = select(_c.id, _c.owner).where(
+    _ACTIVE,
+    (_c.tickets_out + _c.tickets_held == 0)
+    | exists().where(tickets.c.batch_id == _c.id, IS_HELD, tickets.c.due_at <= bindparam("now"))
     | exists().where(
-        tickets.c.batch_id == batches.c.id, tickets.c.state == TicketState.HELD, tickets.c.due_at <= bindparam("now")
+        runs.c.batch_id == _c.id, runs.c.input_version == _c.input_version, runs.c.state == RunState.PENDING
     ),
 )
 _DELETE = (
     checkpoints.delete().where(checkpoints.c.run_id.in_(select(runs.c.id).where(runs.c.batch_id == _ID))),
-    *(table.delete().where(table.c.batch_id == _ID) for table in (runs, tickets, tallies)),
-    batches.delete().where(batches.c.id == _ID),
+    *(table.delete().where(table.c.batch_id == _ID) for table in (runs, tickets, waits, tallies)),
+    batches.delete().where(_c.id == _ID),
 )
 
 
-def get(tx: Transaction, batch_id: int) -> Row:
+def get(tx: Transaction, batch_id: int) -> BatchRow | None:
     return tx.row(_BY_ID, id=batch_id)
 
 
-def named(tx: Transaction, name: str) -> Row:
+def named(tx: Transaction, name: str) -> BatchRow | None:
     return tx.row(_BY_NAME, name=name)
 
 
-def listed(tx: Transaction) -> list[Row]:
-    return tx.rows(_LISTED)
+def named_like(tx: Transaction, start: str) -> list[BatchRow]:
+    return tx.rows(_NAMED_LIKE, start=start, length=len(start))
+
+
+def listed(tx: Transaction) -> list[BatchRow]:
+    return tx.rows(_EVERY)
 
 
 def count_submitted(tx: Transaction) -> dict[str, int]:
-    return dict(tx.rows(_SUBMITTED))
+    return tx.mapping(_SUBMITTED)
 
 
-def lock(tx: Transaction, ids: Iterable[int]) -> list[Row]:
+def lock(tx: Transaction, ids: Iterable[int]) -> list[BatchRow]:
     return tx.rows(_LOCK, ids=list(ids))
 
 
-def lock_named(tx: Transaction, name: str) -> Row:
-    return tx.row(_LOCK_BY_NAME, name=name)
+def lock_or_create(tx: Transaction, name: str, submitted: bool, pipeline: str, sample: str) -> BatchRow:
+    blank = BatchRow(0, name, submitted, pipeline, sample, tx.now, tx.now)
+    tx.insert(batches, [{column: getattr(blank, column) for column in COLUMNS[1:]}], on="name")
+    return tx.row(_LOCK_BY_NAME, name=name) or lock_or_create(tx, name, submitted, pipeline, sample)
 
 
-def lock_or_create(tx: Transaction, name: str, **columns: Any) -> Row:
-    """A new batch has load 0: no rows yet."""
-    counters = ("load", "total", "loaded", "reuse_below", "spent", "dearest", "paid_calls", "finished")
-    blank = {**dict.fromkeys(counters, 0), "digest": "", "flow": "", "reason": '""', "watched": False}
-    times = {"started_at": tx.now, "updated_at": tx.now}
-    tx.insert(batches, [{"name": name, "state": BatchState.ACTIVE, **blank, **times, **columns}], on="name")
-    return lock_named(tx, name)
+def save(tx: Transaction, changed: Sequence[BatchRow], columns: Sequence[str]) -> None:
+    for batch in changed:
+        batch.updated_at = tx.now
+    names = ("id", "updated_at", *columns)
+    tx.update(batches, [{name: getattr(batch, name) for name in names} for batch in changed])
 
 
-def change(tx: Transaction, *changes: dict[str, Any]) -> None:
-    """Each has an `id`, and the same columns to set."""
-    tx.update(batches, [{**columns, "updated_at": tx.now} for columns in changes])
+def demand(tx: Transaction, flows: Iterable[str]) -> list[Demand]:
+    return tx.rows(_DEMAND, flows=list(flows))
 
 
-def next_checkpoint_id(tx: Transaction) -> int:
-    return int(tx.value(_LAST_CHECKPOINT) or 0) + 1
+def submitted_by(tx: Transaction, flow: str, owner: str) -> list[int]:
+    """The active ones."""
+    return tx.column(_SUBMITTED_BY, flows=[flow], of_owner=owner)
 
 
-def with_work(tx: Transaction, flows: Iterable[str]) -> list[Row]:
-    """Those that may have something to send, or nothing left to do."""
-    return tx.rows(_WITH_WORK, flows=list(flows), now=tx.now)
+def with_work(tx: Transaction, flows: Iterable[str]) -> dict[int, str]:
+    """The owner of each batch that may have something to send, or has come to a standstill."""
+    return tx.mapping(_WITH_WORK, flows=list(flows), now=tx.now)
 
 
-def idle_since(tx: Transaction, before: float) -> list[Row]:
+def idle_since(tx: Transaction, before: float) -> list[BatchRow]:
     return tx.rows(_OLD, before=before)
 
 

@@ -43,7 +43,7 @@ class Entries:
 
     def everything(self) -> dict[str, Any]:
         with self._database.reading() as tx:
-            return {loads(key): loads(value) for key, value in tx.rows(_ALL)}
+            return {loads(key): loads(value) for key, value in tx.mapping(_ALL).items()}
 
     def change(self, key: str, edit: Callable[[Any], tuple[Any, T]]) -> T:
         with self._database.writing() as tx:

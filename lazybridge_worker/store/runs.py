@@ -1,48 +1,106 @@
 """Runs: one for each row of a batch."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import bindparam, func, or_, select
 
-from lazybridge_worker.store.sql import Among, Row, Transaction
-from lazybridge_worker.store.tables import RunState, TicketState, runs, tickets
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.sql import Among, Query, Transaction
+from lazybridge_worker.store.states import Move, RunMove, RunState, TicketState
+from lazybridge_worker.store.tables import runs, tickets
 
-_IN_BATCH = (runs.c.batch_id == bindparam("batch")) & (runs.c.load == bindparam("of_load"))
-_LIMIT = bindparam("limit", type_=runs.c.position.type)
-_FROM = runs.c.position >= bindparam("start")
-_BY_IDS = select(runs).where(Among(runs.c.id, "ids"))
-_BY_IDENTITIES = select(runs).where(Among(runs.c.identity, "identities"))
-_IDS = select(runs.c.identity, runs.c.id).where(Among(runs.c.identity, "identities"))
-_PAGE = select(runs).where(_IN_BATCH, _FROM).order_by(runs.c.position).limit(_LIMIT)
-_FAILED = select(runs.c.id, runs.c.position, runs.c.result).where(_IN_BATCH, runs.c.state == RunState.FAILED, _FROM)
-_FAILED = _FAILED.order_by(runs.c.position).limit(_LIMIT)
+
+@dataclass(slots=True)
+class RunRow:
+    """`RunTable` explains the columns."""
+
+    id: int
+    identity: str
+    batch_id: int
+    input_version: int
+    sample: str | None
+    position: int
+    state: RunState
+    generation: int
+    tallied: bool
+    cause: str | None
+    detours: str | None
+    result: str | None
+    cells: str
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state in (RunState.DONE, RunState.FAILED)
+
+    @property
+    def has_result(self) -> bool:
+        """That of a waiting run says how far it has come, and why it stopped."""
+        return self.state not in (RunState.PENDING, RunState.RUNNING)
+
+
+@dataclass(slots=True)
+class FailedRun:
+    id: int
+    position: int
+    result: str
+
+
+@dataclass(slots=True)
+class CauseCount:
+    cause: str
+    rows: int
+    first: int
+
+
+_c = runs.c
+_IN_BATCH = (_c.batch_id == bindparam("batch")) & (_c.input_version == bindparam("version"))
+_SELECTED = _IN_BATCH & (_c.position < bindparam("end"))
+_FROM, _LIMIT = _c.position >= bindparam("start"), bindparam("limit", type_=_c.position.type)
+_IN_ORDER = select(runs).where(_SELECTED).order_by(_c.position).limit(_LIMIT)
+_BY_IDS = Query(RunRow, select(runs).where(Among(_c.id, "ids")))
+_BY_IDENTITIES = Query(RunRow, select(runs).where(Among(_c.identity, "identities")))
+_IDS = select(_c.identity, _c.id).where(Among(_c.identity, "identities"))
+_CAUSE = select(_c.cause).where(_c.id == bindparam("run"))
+_PAGE = Query(RunRow, _IN_ORDER.where(_FROM))
+_FAILED = Query(FailedRun, _IN_ORDER.where(_c.state == RunState.FAILED, _FROM))
 _STILL_CALLING = select(tickets.c.run_id).where(
     tickets.c.batch_id == bindparam("batch"), tickets.c.state == TicketState.STALE
 )
-_WAITING = select(runs).where(_IN_BATCH, runs.c.state == RunState.WAITING).order_by(runs.c.position).limit(_LIMIT)
-_WAITING_AND_FREE = _WAITING.where(runs.c.id.not_in(_STILL_CALLING))
-_COUNT = select(func.count()).where(_IN_BATCH, runs.c.state == bindparam("of_state"))
-_MOVE = runs.update().where(_IN_BATCH, runs.c.state == bindparam("of_state")).values(state=RunState.WAITING)
-_RESTART = runs.update().where(_IN_BATCH).values(state=RunState.WAITING, tallied=False)
-_CAUSES = select(runs.c.cause, func.count().label("rows"), func.min(runs.c.position).label("first"))
-_CAUSES = _CAUSES.where(_IN_BATCH, runs.c.state == RunState.FAILED).group_by(runs.c.cause)
+_PENDING = Query(RunRow, _IN_ORDER.where(_c.state == RunState.PENDING))
+_PENDING_AND_FREE = Query(RunRow, _IN_ORDER.where(_c.state == RunState.PENDING, _c.id.not_in(_STILL_CALLING)))
+_COUNT = select(func.count()).where(_SELECTED, _c.state == bindparam("of_state"))
+_CAUSES = select(_c.cause, func.count().label("rows"), func.min(_c.position).label("first"))
+_BY_CAUSE = Query(CauseCount, _CAUSES.where(_SELECTED, _c.state == RunState.FAILED).group_by(_c.cause))
+# Naming the state so keeps the database on the small index of detours, and off that of all done rows.
+_DETOURS = select(_c.detours, func.count()).where(_SELECTED, _c.detours.is_not(None), _c.state + "" == RunState.DONE)
+_BY_DETOURS = _DETOURS.group_by(_c.detours)
+
+
+def _moving(move: Move[RunState]) -> Any:
+    return runs.update().where(_SELECTED, or_(*(_c.state == state for state in move.origins))).values(state=move.target)
+
+
+_RETRY, _INTERRUPT = _moving(RunMove.RETRY), _moving(RunMove.INTERRUPT)
+_RESET = runs.update().where(_SELECTED).values(state=RunMove.RESET.target, tallied=False)
+_RESAMPLE = _RESET.where(_FROM).values(sample=bindparam("drawn"))
 
 
 def _listed_again(new: Any) -> Mapping[str, Any]:
-    return {name: new[name] for name in ("load", "position", "state", "tallied", "cells")}
+    return {name: new[name] for name in ("input_version", "position", "state", "tallied", "cells")}
 
 
-def _of(batch: Row) -> dict[str, int]:
-    return {"batch": batch.id, "of_load": batch.load}
+def _first(batch: BatchRow, rows: int) -> dict[str, int]:
+    return {"batch": batch.id, "version": batch.input_version, "end": rows}
 
 
-def add(tx: Transaction, batch: Row, start: int, rows: Iterable[tuple[str, str]]) -> None:
+def add(tx: Transaction, batch: BatchRow, start: int, rows: Iterable[tuple[str, str]]) -> None:
     """Store (identity, cells) pairs from that position on. A row seen before keeps its id, and so its checkpoints."""
     fixed = {
         "batch_id": batch.id,
-        "load": batch.load,
-        "state": RunState.WAITING.value,
+        "input_version": batch.input_version,
+        "state": RunState.PENDING.value,
         "generation": 0,
         "tallied": False,
     }
@@ -53,49 +111,72 @@ def add(tx: Transaction, batch: Row, start: int, rows: Iterable[tuple[str, str]]
     tx.insert(runs, added, "identity", _listed_again)
 
 
-def get(tx: Transaction, ids: Iterable[int]) -> list[Row]:
+def get(tx: Transaction, ids: Iterable[int]) -> list[RunRow]:
     return tx.rows(_BY_IDS, ids=list(ids))
 
 
-def identified(tx: Transaction, identities: Iterable[str]) -> list[Row]:
+def identified(tx: Transaction, identities: Iterable[str]) -> list[RunRow]:
     return tx.rows(_BY_IDENTITIES, identities=list(identities))
 
 
 def rename(tx: Transaction, names: Mapping[str, str]) -> None:
     """Give runs the identities that theirs map to, where those are free. Their checkpoints go with them."""
-    known = dict(tx.rows(_IDS, identities=[*names, *names.values()]))
+    known = tx.mapping(_IDS, identities=[*names, *names.values()])
     moves = [{"id": known[old], "identity": new} for old, new in names.items() if old in known and new not in known]
     tx.update(runs, moves)
 
 
-def page(tx: Transaction, batch: Row, start: int, limit: int) -> list[Row]:
-    return tx.rows(_PAGE, **_of(batch), start=start, limit=limit)
+def page(tx: Transaction, batch: BatchRow, start: int, limit: int) -> list[RunRow]:
+    return tx.rows(_PAGE, **_first(batch, batch.total), start=start, limit=limit)
 
 
-def failed(tx: Transaction, batch: Row, start: int, limit: int) -> list[Row]:
-    return tx.rows(_FAILED, **_of(batch), start=start, limit=limit)
+def failed(tx: Transaction, batch: BatchRow, start: int, end: int, limit: int) -> list[FailedRun]:
+    return tx.rows(_FAILED, **_first(batch, end), start=start, limit=limit)
 
 
-def waiting(tx: Transaction, batch: Row, limit: int, any_stale: bool) -> list[Row]:
+def pending(tx: Transaction, batch: BatchRow, end: int, limit: int) -> list[RunRow]:
     """The next to start. One whose superseded call is still out waits for it, since its reply may be of use."""
-    return tx.rows(_WAITING_AND_FREE if any_stale else _WAITING, **_of(batch), limit=limit)
+    return tx.rows(_PENDING_AND_FREE if batch.tickets_stale else _PENDING, **_first(batch, end), limit=limit)
 
 
-def change(tx: Transaction, changes: Sequence[Mapping[str, Any]]) -> None:
-    tx.update(runs, changes)
+def last_cause(tx: Transaction, run_id: int) -> str | None:
+    cause: str | None = tx.value(_CAUSE, run=run_id)
+    return cause
 
 
-def put_back(tx: Transaction, batch: Row, state: RunState) -> int:
-    return tx.run(_MOVE, **_of(batch), of_state=state)
+def save_started(tx: Transaction, started: Sequence[RunRow]) -> None:
+    tx.update(runs, [{"id": run.id, "state": run.state, "generation": run.generation} for run in started])
 
 
-def put_all_back(tx: Transaction, batch: Row) -> None:
-    tx.run(_RESTART, **_of(batch))
+def save_ended(tx: Transaction, ended: Sequence[RunRow]) -> None:
+    names = ("id", "state", "generation", "tallied", "cause", "detours", "result")
+    tx.update(runs, [{name: getattr(run, name) for name in names} for run in ended])
 
 
-def count(tx: Transaction, batch: Row, state: RunState) -> int:
-    return int(tx.value(_COUNT, **_of(batch), of_state=state))
+def retry_failed(tx: Transaction, batch: BatchRow) -> None:
+    tx.run(_RETRY, **_first(batch, batch.selected))
 
 
-def causes(tx: Transaction, batch: Row) -> list[Row]:
-    return sorted(tx.rows(_CAUSES, **_of(batch)), key=lambda group: (-group.rows, group.first))
+def interrupt_all(tx: Transaction, batch: BatchRow) -> None:
+    tx.run(_INTERRUPT, **_first(batch, batch.total))
+
+
+def reset_all(tx: Transaction, batch: BatchRow) -> None:
+    tx.run(_RESET, **_first(batch, batch.total))
+
+
+def resample(tx: Transaction, batch: BatchRow, start: int, end: int, sample: str) -> None:
+    """Reset those rows, and have them find none of their earlier checkpoints."""
+    tx.run(_RESAMPLE, **_first(batch, end), start=start, drawn=sample)
+
+
+def count(tx: Transaction, batch: BatchRow, end: int, state: RunState) -> int:
+    return int(tx.value(_COUNT, **_first(batch, end), of_state=state))
+
+
+def count_by_cause(tx: Transaction, batch: BatchRow, end: int) -> list[CauseCount]:
+    return sorted(tx.rows(_BY_CAUSE, **_first(batch, end)), key=lambda group: (-group.rows, group.first))
+
+
+def count_by_detours(tx: Transaction, batch: BatchRow, end: int) -> dict[str, int]:
+    return tx.mapping(_BY_DETOURS, **_first(batch, end))

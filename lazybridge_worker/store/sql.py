@@ -1,10 +1,11 @@
 """Core statements, compiled once and run on the driver's own cursor, each on a whole set of rows."""
 
-from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields
 from functools import cache
+from itertools import starmap
 from time import time
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from sqlalchemy import ColumnElement, Dialect, Double, Table, Text, bindparam, cast, column, extract, func, select, true
 from sqlalchemy.dialects import postgresql, sqlite
@@ -14,9 +15,17 @@ from sqlalchemy.types import NullType
 
 from lazybridge_worker.codec import dumps
 
-Row = Any  # a named tuple with the statement's columns
+R = TypeVar("R")
 Upsert = Callable[[Any], Mapping[str, Any]]  # given the row that collided, the columns to set
 CLOCK = select(cast(extract("epoch", func.clock_timestamp()), Double))
+
+
+class Query(Generic[R]):
+    """A SELECT whose rows are of one dataclass. It reads just the columns that the class names."""
+
+    def __init__(self, row_type: type[R], statement: Any) -> None:
+        columns = [statement.selected_columns[field.name] for field in fields(row_type)]  # type: ignore[arg-type]
+        self.row_type, self.statement = row_type, statement.with_only_columns(*columns, maintain_column_froms=True)
 
 
 class Among(ColumnElement[bool]):
@@ -64,16 +73,24 @@ class Transaction:
         self._cursor.execute(text, fixed | values)
         return int(self._cursor.rowcount)
 
-    def rows(self, statement: ClauseElement, /, **values: Any) -> list[Row]:
-        self.run(statement, **values)
-        return list(map(_row_type(statement)._make, self._cursor.fetchall()))
+    def rows(self, query: Query[R], /, **values: Any) -> list[R]:
+        self.run(query.statement, **values)
+        return list(starmap(query.row_type, self._cursor.fetchall()))
 
-    def row(self, statement: ClauseElement, /, **values: Any) -> Row:
-        return next(iter(self.rows(statement, **values)), None)
+    def row(self, query: Query[R], /, **values: Any) -> R | None:
+        return next(iter(self.rows(query, **values)), None)
+
+    def column(self, statement: ClauseElement, /, **values: Any) -> list[Any]:
+        self.run(statement, **values)
+        return [value for (value,) in self._cursor.fetchall()]
 
     def value(self, statement: ClauseElement, /, **values: Any) -> Any:
-        row = self.row(statement, **values)
-        return row and row[0]
+        return next(iter(self.column(statement, **values)), None)
+
+    def mapping(self, statement: ClauseElement, /, **values: Any) -> dict[Any, Any]:
+        """From its first column to its second."""
+        self.run(statement, **values)
+        return dict(self._cursor.fetchall())
 
     def insert(
         self, table: Table, rows: Sequence[Mapping[str, Any]], on: str = "", upsert: Upsert | None = None
@@ -98,11 +115,6 @@ class Transaction:
 def _compiled(statement: ClauseElement, dialect: Dialect) -> tuple[str, dict[str, Any]]:
     compiled: Any = statement.compile(dialect=dialect)
     return str(compiled), {name: value for name, value in compiled.params.items() if value is not None}
-
-
-@cache
-def _row_type(statement: Any) -> Any:
-    return namedtuple("Row", [str(name) for name in statement.exported_columns.keys()], rename=True)  # noqa: SIM118
 
 
 def _given(table: Table, names: Sequence[str]) -> Any:

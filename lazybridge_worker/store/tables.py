@@ -3,34 +3,19 @@
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import BigInteger, CheckConstraint, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, CheckConstraint, Double, Index, Integer, MetaData, Table, Text, text
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
+
+from lazybridge_worker.store.states import BatchState, RunState, TicketState
 
 metadata = MetaData()
 Id: Any = BigInteger().with_variant(Integer, "sqlite")
 NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 
 
-class BatchState(StrEnum):
-    ACTIVE = "active"  # → paused, cancelled, finished
-    PAUSED = "paused"  # → active when started again; finished if the calls in flight were its last
-    CANCELLED = "cancelled"  # → active when started again
-    FINISHED = "finished"  # → active when started again with failed rows or with changes
-
-
-class RunState(StrEnum):
-    WAITING = "waiting"  # → running once there is room; done or failed at once if checkpoints settle it
-    RUNNING = "running"  # → done, failed; waiting after an edit or a cancel
-    DONE = "done"  # → waiting after an edit
-    FAILED = "failed"  # → waiting when the batch is started again
-
-
-class TicketState(StrEnum):
-    HELD = "held"  # in the store only → queued, once it is due and there is room
-    QUEUED = "queued"  # a message was sent → claimed; held if the message is lost or the batch paused
-    CLAIMED = "claimed"  # → deleted by its commit; held after a fault or its worker's death; stale after an edit
-    STALE = "stale"  # still running for a superseded run → deleted, advancing nothing
+def only_where(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": text(condition), "postgresql_where": text(condition)}
 
 
 def one_of(states: type[StrEnum]) -> CheckConstraint:
@@ -41,13 +26,13 @@ class Model(SQLModel, registry=registry(metadata=metadata)):
     """Keeps these tables out of the metadata that users' own SQLModel classes share."""
 
 
-class Identity(Model, table=True):
+class IdentityTable(Model, table=True):
     __tablename__ = "lazybridge_identity"
 
     id: str = Field(primary_key=True)
 
 
-class Batch(Model, table=True):
+class BatchTable(Model, table=True):
     __tablename__ = "lazybridge_batch"
     __table_args__ = (Index("lazybridge_batch_state", "state"), one_of(BatchState), NEVER_REUSE_IDS)
 
@@ -56,12 +41,14 @@ class Batch(Model, table=True):
     submitted: bool  # one task from `submit`, not rows
     pipeline: str
     flow: str  # the hash of the flow that its runs follow
+    owner: str  # names the command or program whose own workers do it; empty if it is left to a fleet
     sample: str  # part of every row's identity; `fresh` draws another
     spec: str = Field(sa_type=Text)  # JSON: columns, step labels, and how the command line started it
     digest: str  # of the rows
-    load: int  # raised when the rows change; runs of earlier loads are kept only for their checkpoints
+    input_version: int  # raised when the rows change; runs of earlier versions are kept only for their checkpoints
     total: int
-    loaded: int
+    loaded: int  # rows stored so far
+    row_limit: int | None  # only so many of its first rows are to run
     reuse_below: int = Field(sa_type=Id)  # checkpoints with lower ids were made before the last edit
     state: str
     reason: str  # JSON: why it is paused
@@ -70,19 +57,25 @@ class Batch(Model, table=True):
     tpm: float | None = Field(sa_type=Double)
     max_cost: float | None = Field(sa_type=Double)
     spent: float = Field(sa_type=Double)
-    dearest: float = Field(sa_type=Double)  # the most that one call has cost since the last edit
-    paid_calls: int  # since the last edit
+    reserved: float = Field(sa_type=Double)  # for calls in flight; this and the next four sum up its tickets
+    tickets_out: int  # queued, claimed or stale
+    tickets_held: int
+    tickets_parked: int
+    tickets_stale: int
+    waits: int
+    evidence: str = Field(sa_type=Text)  # JSON: what each stage's calls have cost, and how its server has answered
     finished: int  # runs since `started_at`
     watched: bool  # someone is streaming it
     started_at: float = Field(sa_type=Double)
     updated_at: float = Field(sa_type=Double)
 
 
-class Run(Model, table=True):
+class RunTable(Model, table=True):
     __tablename__ = "lazybridge_run"
     __table_args__ = (
-        Index("lazybridge_run_position", "batch_id", "load", "position"),
-        Index("lazybridge_run_state", "batch_id", "load", "state", "position"),
+        Index("lazybridge_run_position", "batch_id", "input_version", "position"),
+        Index("lazybridge_run_state", "batch_id", "input_version", "state", "position"),
+        Index("lazybridge_run_detours", "batch_id", "input_version", "position", **only_where("detours IS NOT NULL")),
         one_of(RunState),
         NEVER_REUSE_IDS,
     )
@@ -90,19 +83,26 @@ class Run(Model, table=True):
     id: int = Field(primary_key=True, sa_type=Id)
     identity: str = Field(unique=True)
     batch_id: int = Field(sa_type=Id)
-    load: int
+    input_version: int
+    sample: str | None  # in its checkpoints' keys, once this row alone has been run afresh
     position: int
     state: str
     generation: int  # raised each time it starts; part of each ticket's id, so old messages match nothing
     tallied: bool  # its reused calls and rejections are in the tallies
-    cause: str | None  # JSON: what its error is grouped by
+    cause: str | None  # JSON: what its latest error is grouped by
+    detours: str | None  # JSON: the faults that its answer was reached past
     result: str | None = Field(sa_type=Text)  # JSON that refers to checkpoints
     cells: str = Field(sa_type=Text)  # JSON: the row's own columns
 
 
-class Ticket(Model, table=True):
+class TicketTable(Model, table=True):
     __tablename__ = "lazybridge_ticket"
-    __table_args__ = (Index("lazybridge_ticket_batch", "batch_id"), one_of(TicketState), {"sqlite_with_rowid": False})
+    __table_args__ = (
+        Index("lazybridge_ticket_batch", "batch_id"),
+        Index("lazybridge_ticket_due", "batch_id", "due_at", **only_where("state = 'held'")),
+        one_of(TicketState),
+        {"sqlite_with_rowid": False},
+    )
 
     id: str = Field(primary_key=True)  # KEY-GENERATION; also the Celery task's id
     batch_id: int = Field(sa_type=Id)
@@ -112,12 +112,25 @@ class Ticket(Model, table=True):
     state: str
     worker: str | None
     due_at: float = Field(sa_type=Double)  # held: not before this; queued: when it was sent
-    tries: int  # passing faults in a row
+    tries: str | None = Field(sa_type=Text)  # JSON: its failed tries, and the refusal that it is parked for
+    seconds: float = Field(sa_type=Double)  # of its timeout, used up by those tries
+    reserved: float = Field(sa_type=Double)  # of the budget
     deaths: int  # of workers that had claimed it
     alone: bool  # no other user code is running beside it
 
 
-class Checkpoint(Model, table=True):
+class WaitTable(Model, table=True):
+    __tablename__ = "lazybridge_wait"
+    __table_args__ = (Index("lazybridge_wait_run", "batch_id", "run_id"),)
+
+    key: str = Field(primary_key=True)  # of the checkpoint that the call will have
+    batch_id: int = Field(sa_type=Id)
+    run_id: int = Field(sa_type=Id)
+    label: str
+    reason: str = Field(sa_type=Text)  # JSON
+
+
+class CheckpointTable(Model, table=True):
     __tablename__ = "lazybridge_checkpoint"
     __table_args__ = (Index("lazybridge_checkpoint_run", "run_id", "id"), NEVER_REUSE_IDS)
 
@@ -133,7 +146,7 @@ class Checkpoint(Model, table=True):
     outcome: str = Field(sa_type=Text)
 
 
-class Tally(Model, table=True):
+class TallyTable(Model, table=True):
     __tablename__ = "lazybridge_tally"
 
     batch_id: int = Field(primary_key=True, sa_type=Id)
@@ -150,15 +163,15 @@ class Tally(Model, table=True):
     cost_usd: float = Field(sa_type=Double)
 
 
-class Worker(Model, table=True):
+class WorkerTable(Model, table=True):
     __tablename__ = "lazybridge_worker"
 
     id: str = Field(primary_key=True)
-    serves: str = Field(sa_type=Text)  # JSON: [flow, queue] pairs, and the only batches that it tends
+    serves: str = Field(sa_type=Text)  # JSON: its flows' queues, and its owner
     seen_at: float = Field(sa_type=Double)
 
 
-class Entry(Model, table=True):
+class EntryTable(Model, table=True):
     __tablename__ = "lazybridge_entry"
 
     key: str = Field(primary_key=True)
@@ -169,5 +182,6 @@ def _table(model: Any) -> Table:
     return metadata.tables[str(model.__tablename__)]
 
 
-identities, batches, runs, tickets, checkpoints = map(_table, (Identity, Batch, Run, Ticket, Checkpoint))
-tallies, workers, entries = map(_table, (Tally, Worker, Entry))
+identities, batches, runs, tickets = map(_table, (IdentityTable, BatchTable, RunTable, TicketTable))
+waits, checkpoints, tallies = map(_table, (WaitTable, CheckpointTable, TallyTable))
+workers, entries = map(_table, (WorkerTable, EntryTable))

@@ -2,19 +2,36 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import bindparam, select
 
 from lazybridge_worker.flow.values import Usage
-from lazybridge_worker.store.sql import Row, Transaction
+from lazybridge_worker.store.sql import Query, Transaction
 from lazybridge_worker.store.tables import tallies
 
 SINCE_EDIT = ("made", "reused", "calls_used", "rejections", "seconds")
 COUNTERS = (*SINCE_EDIT, "calls", "unpriced", "input_tokens", "output_tokens", "cost_usd")
 
+
+@dataclass(slots=True)
+class TallyRow:
+    label: str
+    made: int
+    reused: int
+    calls_used: int
+    rejections: int
+    seconds: float
+    calls: int
+    unpriced: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float
+
+
 _OF_BATCH = tallies.c.batch_id == bindparam("batch")
-_GET = select(tallies).where(_OF_BATCH)
+_GET = Query(TallyRow, select(tallies).where(_OF_BATCH))
 _RESTART = tallies.update().where(_OF_BATCH).values(dict.fromkeys(SINCE_EDIT, 0))
 
 
@@ -41,7 +58,7 @@ class Increments(defaultdict[tuple[int, str], dict[str, Any]]):
         tx.insert(tallies, rows, "batch_id label", _added)
 
 
-def get(tx: Transaction, batch_id: int) -> list[Row]:
+def get(tx: Transaction, batch_id: int) -> list[TallyRow]:
     return tx.rows(_GET, batch=batch_id)
 
 

@@ -2,19 +2,44 @@
 
 import fcntl
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import exists, select
 
-from lazybridge_worker.codec import loads
+from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.settings import number
 from lazybridge_worker.store.database import Database
-from lazybridge_worker.store.sql import Among, Row, Transaction, as_json
+from lazybridge_worker.store.sql import Among, Query, Transaction, as_json
 from lazybridge_worker.store.tables import tickets, workers
 
-_ALL = select(workers)
+
+@dataclass(frozen=True)
+class Offer:
+    """What a worker does. One with an owner was started by a command or a program, and does only that one's work."""
+
+    owner: str | None = None
+    queues: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by flow
+
+    def takes(self, flow: str, owner: str) -> Sequence[str]:
+        """The queues that it takes of such a batch."""
+        return self.queues.get(flow, ()) if self.owner in (None, owner) else ()
+
+
+@dataclass(slots=True)
+class WorkerRow:
+    id: str
+    serves: str
+    seen_at: float
+
+    @property
+    def offer(self) -> Offer:
+        return from_fields(Offer, loads(self.serves))
+
+
+_ALL = Query(WorkerRow, select(workers))
 _LEAVE = workers.delete().where(Among(workers.c.id, "ids"), ~exists().where(tickets.c.worker == workers.c.id))
 
 
@@ -27,9 +52,8 @@ def _renewed(new: Any) -> Mapping[str, Any]:
     return {"serves": new.serves, "seen_at": new.seen_at}
 
 
-def beat(tx: Transaction, worker: str, serves: Iterable[tuple[str, str]], only: Iterable[str] | None) -> None:
-    offer = as_json([list(serves), None if only is None else list(only)])
-    tx.insert(workers, [{"id": worker, "serves": offer, "seen_at": tx.now}], "id", _renewed)
+def beat(tx: Transaction, worker: str, offer: Offer) -> None:
+    tx.insert(workers, [{"id": worker, "serves": as_json(vars(offer)), "seen_at": tx.now}], "id", _renewed)
 
 
 def _lock_path(database: Database, worker: str) -> Path:
@@ -64,7 +88,7 @@ def _holds_lock(database: Database, worker: str) -> bool | None:
     return False
 
 
-def roll_call(database: Database, tx: Transaction, trust_leases: bool = True) -> tuple[list[Row], list[str]]:
+def roll_call(database: Database, tx: Transaction, trust_leases: bool = True) -> tuple[list[WorkerRow], list[str]]:
     """The living, and the ids of the dead."""
     living, dead, oldest = [], [], tx.now - lease_seconds()
     for worker in tx.rows(_ALL):
@@ -78,15 +102,9 @@ def roll_call(database: Database, tx: Transaction, trust_leases: bool = True) ->
     return living, dead
 
 
-def tends(only: Container[str] | None, batch: Row) -> bool:
-    """A worker that was started for certain batches must not spend money on one that somebody left unfinished."""
-    return only is None or bool(batch and (batch.submitted or batch.name in only))
-
-
-def served(database: Database, tx: Transaction, flow: str, batch: Row = None) -> set[str]:
-    """The flow's queues that live workers take for that batch or, with none, for any."""
-    offers = (loads(worker.serves) for worker in roll_call(database, tx)[0])
-    return {queue for serves, only in offers if tends(only, batch) for each, queue in serves if each == flow}
+def served(database: Database, tx: Transaction, flow: str, owner: str = "") -> set[str]:
+    """The flow's queues that live workers take for that owner's batches."""
+    return {queue for worker in roll_call(database, tx)[0] for queue in worker.offer.takes(flow, owner)}
 
 
 def forget(database: Database, tx: Transaction, ids: list[str]) -> None:

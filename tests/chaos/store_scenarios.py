@@ -45,9 +45,9 @@ def stall_with_locks_held(workers, rig):
 
 
 def fetchers(rig):
-    """The most workers that wait for a message at once, over half a second."""
+    """The most workers that wait on the flow's queues at once, over half a second. Each also waits on its inbox."""
     with rig.redis.client() as client:
-        return max(time.sleep(0.01) or client.info("clients")["blocked_clients"] for _ in range(50))
+        return max(time.sleep(0.01) or client.info("clients")["blocked_clients"] for _ in range(50)) - 2
 
 
 def cut_one_worker_off(rig):

@@ -11,8 +11,8 @@ from lazybridge_worker import LLMEngine
 from lazybridge_worker.codec import loads
 from lazybridge_worker.queue.broker import Broker
 from lazybridge_worker.runtime.dispatch import Dispatch
-from lazybridge_worker.runtime.ledger import Commit
 from lazybridge_worker.runtime.writer import Writer
+from lazybridge_worker.runtime.writes import Commit
 from tests.support.fleet_pipelines import chain
 
 __all__ = ["chain"]
@@ -53,7 +53,7 @@ def trapped_push(broker, queue, message):
 
 
 def trapped_close(dispatch):
-    if dispatch.accounts and awaited_replies:
+    if dispatch.batches and awaited_replies:
         spring("holding its locks", signal.SIGSTOP)
     return close(dispatch)
 

@@ -2,6 +2,7 @@ import secrets
 
 import pytest
 
+from lazybridge_worker import BatchPaused
 from lazybridge_worker.client import deployment
 
 
@@ -41,5 +42,20 @@ def run_rows(request):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("lazybridge_worker.runtime.attempt.LONGEST_BACKOFF_SECONDS", 0.02)
-    monkeypatch.setattr("lazybridge_worker.runtime.faults.RETRIES", 2)
+    monkeypatch.setattr("lazybridge_worker.runtime.faults.LONGEST_BACKOFF_SECONDS", 0.02)
+    monkeypatch.setattr("lazybridge_worker.runtime.faults.outage_seconds", lambda: 1)
+
+
+@pytest.fixture
+def outage_of(run):
+    """What a composition says of an outage that lasts. A direct call fails with it, and a durable run pauses."""
+
+    def outage_of(composition, task):
+        try:
+            error = run(composition, task).error
+        except BatchPaused as paused:
+            return str(paused)
+        assert error.retryable
+        return error.message
+
+    return outage_of

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lazybridge_worker import Agent, AgentTeam, TeamAgent
+from lazybridge_worker import Agent, AgentTeam, BatchPaused, TeamAgent
 from lazybridge_worker.agents import mcp
 from lazybridge_worker.testing import ScriptedModel, call_tool
 from tests.compositions.cast import DONE, assign, caller
@@ -70,11 +70,11 @@ def test_a_command_that_dies_is_started_again_unseen_by_the_model_and_is_stopped
     wait_until(lambda: has_ended(first.text) and has_ended(second.text))
 
 
-def test_a_server_that_dies_for_good_fails_the_run_and_the_model_is_not_told(run, down):
+def test_a_server_that_dies_for_good_stops_the_run_and_the_model_is_not_told(outage_of, down):
     model = ScriptedModel([call_tool("crash"), "Sorry, the tool is down."])
     with serving(down) as url:
-        env = run(Agent(model, mcps=[url]), "x")
-    assert (env.error.type, env.error.retryable, len(model.requests)) == ("MCPError", True, 1)
+        assert "MCP" in outage_of(Agent(model, mcps=[url]), "x")
+    assert len(model.requests) == 1
 
 
 def test_a_row_that_met_a_gateways_error_goes_on_from_that_call_when_it_is_run_again(url, down, key):
@@ -87,7 +87,8 @@ def test_a_row_that_met_a_gateways_error_goes_on_from_that_call_when_it_is_run_a
     model = ScriptedModel(script)
     agent = Agent(model, mcps=[url])
     try:
-        assert agent.submit("x", key=key).result(30).error.type == "MCPError"
+        with pytest.raises(BatchPaused, match="MCP"):
+            agent.submit("x", key=key).result(30)
     finally:
         down.unlink()
     assert (agent.submit("x", key=key).result(30).text(), len(model.requests)) == ("5", 2)
@@ -125,7 +126,7 @@ def test_resources_links_and_structured_content_reach_the_model(url):
 
 def test_a_command_does_not_outlive_the_program_that_used_it():
     program = (
-        "import sys; from lazybridge_worker import Agent; from lazybridge_worker.testing import *\n"
+        "import sys; from lazybridge_worker import BatchPaused, Agent; from lazybridge_worker.testing import *\n"
         "script = lambda sent: sent.exchanges[0].results[0].text if sent.exchanges else call_tool('pid')\n"
         "print(Agent(ScriptedModel(script), mcps=[sys.argv[1:]])('x'))"
     )
@@ -134,9 +135,10 @@ def test_a_command_does_not_outlive_the_program_that_used_it():
     wait_until(lambda: has_ended(ended.stdout))
 
 
-def test_a_server_that_cannot_be_reached_fails_the_run_before_any_spend(run, closed_url):
-    env = run(caller(tools=[], mcps=[closed_url]), "x")
-    assert (env.error.type, env.error.retryable, env.metadata.cost_usd) == ("MCPError", True, 0)
+def test_a_server_that_cannot_be_reached_stops_the_run_before_any_spend(outage_of, closed_url):
+    agent = caller(tools=[], mcps=[closed_url])
+    assert "MCP" in outage_of(agent, "x")
+    assert agent.engine.requests == []
 
 
 def test_a_command_that_does_not_exist_is_not_tried_again(tmp_path):

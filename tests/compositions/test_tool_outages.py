@@ -26,10 +26,10 @@ def test_a_tool_is_tried_again_after_a_passing_fault(run, fault):
 
 
 @pytest.mark.parametrize("fault", PASSING)
-def test_an_outage_that_lasts_fails_the_run_and_is_never_shown_to_the_model(run, fault):
+def test_an_outage_that_lasts_is_never_shown_to_the_model(outage_of, fault):
     agent = caller(call_tool("lookup"), tools=[failing(fault, 1000)])
-    env = run(agent, "x")
-    assert (env.error.retryable, env.output, len(agent.engine.requests)) == (True, "", 1)
+    assert "down" in outage_of(agent, "x")
+    assert len(agent.engine.requests) == 1
 
 
 def test_an_outage_is_not_hidden_by_what_stands_between_it_and_the_model():

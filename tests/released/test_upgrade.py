@@ -84,7 +84,7 @@ def test_the_same_calls_find_their_batches_and_runs_and_pay_only_for_what_is_mis
     for case in cases("list", "file"):
         # A list with no name was given a random one, which is all that finds it.
         is_findable = case.named or case.way == "file"
-        handles[case] = case.batch() if is_findable else case.agent.resume(released[case]["name"])
+        handles[case] = case.batch(max_cost=None) if is_findable else case.agent.resume(released[case]["name"])
     runs = {case: case.submit(key_of(released[case])) for case in cases("submit")}
     answers = {case: case.agent(case.rows[0]["prompt"]) for case in cases("call")}
     answers |= {case: run.result(PATIENCE_SECONDS) for case, run in runs.items()}

@@ -43,7 +43,7 @@ def test_a_write_that_can_never_work_is_no_outage(store_url):
             with pytest.raises(StoreRefused, match="constraint"), database.writing() as tx:
                 tx.insert(entries, rows)
         with pytest.raises(StoreRefused, match="missing"), database.reading() as tx:
-            tx.rows(select(literal_column("missing")))
+            tx.run(select(literal_column("missing")))
         Entries(database).change("b", lambda _: (2, None))
         assert Entries(database).everything() == {"b": 2}
 
@@ -62,7 +62,7 @@ def test_a_long_statement_is_not_cut_and_nor_is_the_wait_for_its_locks(url):
         with database.writing() as tx:
             change(tx, "a", lambda _: (1, None))
             waiting = pool.submit(Entries(database).change, "a", lambda old: (old + 1, old))
-            tx.rows(SLEEP, seconds=2.5)
+            tx.run(SLEEP, seconds=2.5)
         assert waiting.result() == 1
 
 

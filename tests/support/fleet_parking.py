@@ -6,22 +6,22 @@ One kill then falls on every boundary, for both an odd row's route and an even r
 import asyncio
 from collections import Counter
 
-from lazybridge_worker.runtime.runner import Runner
+from lazybridge_worker.runtime.delivery import Delivery
 from tests.support import fleet_compositions
 
-call, calls = Runner._call, Counter()
+call, calls = Delivery._call, Counter()
 
 
-async def call_or_park(runner, delivery, *arguments):
+async def call_or_park(delivery, *arguments):
     run, row = delivery.handoff.run_id, delivery.handoff.row
     if calls[run] == (row - 1) // 2:
         await asyncio.Event().wait()
     calls[run] += 1
-    return await call(runner, delivery, *arguments)
+    return await call(delivery, *arguments)
 
 
 def __getattr__(name):
     return getattr(fleet_compositions, name)
 
 
-Runner._call = call_or_park
+Delivery._call = call_or_park

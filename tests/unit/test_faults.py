@@ -1,51 +1,64 @@
-"""What a worker does about passing faults, on a simulated clock."""
-
-from types import SimpleNamespace
+"""The fault policy, on a simulated clock."""
 
 import pytest
 
-from lazybridge_worker import Agent, Memory, PassingFault
-from lazybridge_worker.agents import state
-from lazybridge_worker.runtime import faults
-from lazybridge_worker.testing import ScriptedModel
+from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal
+from lazybridge_worker.runtime.evidence import Evidence
+from lazybridge_worker.runtime.faults import NO_TRIES, Circumstances, Fail, Park, Pause, Retry, decide
+
+DOWN, BUSY = PassingFault("InternalServerError", "500"), RateLimited("429")
+SILENT = PassingFault("APITimeoutError", "no answer", may_be_billed=True)
 
 
-def keep_failing(monkeypatch, seconds_a_try, rows, others_succeed=False):
-    """How it ends for rows, of a thousand, whose every try fails: "paused" or "failed", and after how many tries."""
-    clock, engine, policy = [1000.0], ScriptedModel("x").replace(retry_delay=1), faults.Faults()
-    monkeypatch.setattr(faults, "monotonic", lambda: clock[0])
-    for earlier in range(100):
-        began, clock[0] = clock[0], clock[0] + seconds_a_try
+def keep_failing(fault, seconds_a_try=0.1, rows=1, others_succeed=False, **around):
+    """The first decision other than to retry, and at which try, when that many of a thousand rows always fail."""
+    now, evidence, tries = 1000.0, Evidence(), [NO_TRIES] * rows
+    for count in range(1, 1000):
+        began, now = now, now + seconds_a_try
         if others_succeed:
-            policy.answered(engine)
-        for row in range(rows):
-            failed = faults.Try(row, earlier, began, SimpleNamespace(total=1000, concurrency=100))
-            try:
-                policy.postpone(PassingFault("InternalServerError", "500"), engine, failed)
-                return "failed", earlier + 1
-            except faults.Postponed as postponed:
-                if postponed.pause:
-                    return "paused", earlier + 1
-                backoff = postponed.seconds
-        clock[0] += backoff
-    return "never", 100
+            evidence.note_answer(began)
+        for row, earlier in enumerate(tries):
+            tries[row] = earlier.after(fault, began, now, evidence.answered_at)
+            evidence.note_fault(began, now, earlier.last_ended)
+            given = Circumstances(**{"can_wait": True, "now": now, "evidence": evidence, "rows": 1000, **around})
+            if not isinstance(decision := decide(fault, tries[row], given), Retry):
+                return type(decision), count
+        now += decision.seconds
+    return Retry, count
 
 
 @pytest.mark.parametrize(("seconds_a_try", "most_tries"), [(0.1, 18), (70, 3), (600, 2)])
-def test_an_outage_pauses_however_slowly_its_faults_arrive(monkeypatch, seconds_a_try, most_tries):
-    for rows, ending in ((200, "paused"), (2, "failed")):
-        ended, tries = keep_failing(monkeypatch, seconds_a_try, rows)
-        assert ended == ending
+def test_an_outage_is_noticed_however_slowly_its_faults_arrive(seconds_a_try, most_tries):
+    for rows, ending in ((200, Pause), (2, Park)):
+        ended, tries = keep_failing(DOWN, seconds_a_try, rows)
+        assert ended is ending
         assert tries <= most_tries
 
 
-def test_a_row_fails_after_its_retries_while_others_succeed(monkeypatch):
-    assert keep_failing(monkeypatch, 0.1, 50, others_succeed=True) == ("failed", 21)
+@pytest.mark.parametrize(("fault", "tries"), [(DOWN, 21), (BUSY, 21), (SILENT, 3)])
+def test_a_row_fails_after_its_retries_while_others_succeed(fault, tries):
+    assert keep_failing(fault, rows=50, others_succeed=True) == (Fail, tries)
 
 
-def test_programs_with_their_own_memories_do_not_share_a_queue_but_do_share_checkpoints(monkeypatch):
-    mine = Agent("gpt-4o-mini", memory=Memory())
-    monkeypatch.setattr(state, "THIS_PROGRAM", "another")
-    theirs = Agent("gpt-4o-mini", memory=Memory())
-    assert mine.flow.hash != theirs.flow.hash
-    assert mine.node.signature == theirs.node.signature
+def test_a_stated_number_of_retries_holds_in_an_outage_but_not_for_429s():
+    assert keep_failing(DOWN, rows=200, max_retries=1) == (Fail, 2)
+    assert keep_failing(BUSY, rows=200, max_retries=1)[0] is Pause
+
+
+@pytest.mark.parametrize(
+    ("fault", "tries"),
+    [
+        (DOWN, 4),
+        (BUSY, 4),
+        (SILENT, 3),
+        (RateLimited("daily", 86_400), 1),
+        (Refusal("BadRequestError", "no"), 1),
+        (AccountFault("AuthenticationError", "no", certain=True), 1),
+    ],
+)
+def test_a_call_that_cannot_wait_is_never_parked_and_pauses_nothing(fault, tries):
+    assert keep_failing(fault, rows=200, can_wait=False) == (Fail, tries)
+
+
+def test_a_fallback_is_not_set_off_by_429s_while_the_server_answers():
+    assert keep_failing(BUSY, others_succeed=True, can_wait=False) == (Fail, 21)

@@ -50,7 +50,7 @@ def test_json_is_exact(tmp_path, capsys):
 )
 def test_what_a_format_cannot_hold_becomes_a_visible_escape(tmp_path, extension, expected):
     path = written(tmp_path / f"out.{extension}", ["a\0b\ud83d"], column="\ud83d")
-    assert list(read_rows(path)) == [{r"\ud83d": expected}]
+    assert list(read_rows(path, [r"\ud83d"])) == [{r"\ud83d": expected}]
 
 
 def test_csv_formulas_stay_text_and_negative_numbers_are_left_alone(tmp_path):

@@ -53,7 +53,7 @@ def no_settings(monkeypatch, tmp_path):
         {"service_tier": "flex"},
         {"extra_body": [1]},
         {"extra_body": {"stream": True}},
-        {"extra_body": {"when": object()}},
+        {"extra_body": {"when": print}},
         {"extra_headers": {"X-A": "two\nlines"}},
         {"extra_headers": {"X A": "b"}},
     ],

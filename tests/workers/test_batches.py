@@ -147,7 +147,7 @@ def test_costs_add_up_and_other_columns_are_kept_exactly(standin):
     }
     assert status.cost_usd == pytest.approx(N * ROW_COST) == sum(record["cost_usd"] for record in records)
     brief().batch([{**row, "id": 0} for row in rows], name="b", column="question").wait()
-    assert {record["id"] for record in batch.records()} == {0}
+    assert {record["id"] for record in open_batch("b").records()} == {0}
     assert standin.stats()["calls"] == 3 * N
 
 

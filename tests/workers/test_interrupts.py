@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from pathlib import Path
+from textwrap import indent
 
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -106,7 +107,7 @@ def test_ctrl_c_in_a_script_pauses_the_batch_and_leaves_the_handler_as_it_was(cl
 signal.signal(signal.SIGINT, signal.default_int_handler)
 batch = start("b")
 with contextlib.suppress(KeyboardInterrupt):
-    exec({wait!r})
+{indent(wait, "    ")}
 assert batch.status().state == "paused"
 assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 Path("open").touch()

@@ -10,11 +10,14 @@ from cachetools import LRUCache
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.planner import Planner
-from lazybridge_worker.flow.values import Usage
-from lazybridge_worker.runtime.rows import planner_for
+from lazybridge_worker.flow.values import Outcome, Usage
+from lazybridge_worker.runtime.rows import planner_for, seed_of
 from lazybridge_worker.store import checkpoints
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.checkpoints import CheckpointRow
 from lazybridge_worker.store.results import Result
-from lazybridge_worker.store.sql import Row, Transaction
+from lazybridge_worker.store.runs import RunRow
+from lazybridge_worker.store.sql import Transaction
 
 KEPT_BYTES = 96_000_000
 READ_TOGETHER = 100  # runs
@@ -22,12 +25,13 @@ CALL_BYTES = 1500  # what a planner holds for each call, besides its text
 WORTH_KEEPING = 6  # calls; a shorter run is replayed in less time than its planner is worth in memory
 
 log = logging.getLogger(__name__)
+Wanted = tuple[Flow, BatchRow, RunRow]
 
 
 @dataclass(slots=True)
-class Plan:
+class RunReplay:
     flow: Flow
-    run: Row
+    run: RunRow
     planner: Planner
     newly_due: list[Call] = field(default_factory=list)
     seen: int = 0  # the highest checkpoint id that it was fed
@@ -35,7 +39,7 @@ class Plan:
     older: dict[str, str] = field(default_factory=dict)  # key → label, for checkpoints from before the last edit
     wasted: list[Usage] = field(default_factory=list)  # paid for by tries that were set aside
 
-    def feed(self, rows: Sequence[Row], reuse_below: int) -> None:
+    def feed(self, rows: Sequence[CheckpointRow], reuse_below: int) -> None:
         outcomes, seen = [], self.seen
         retried_at = max((row.id for row in rows if checkpoints.VOID in row.key), default=0)
         for row in rows:
@@ -43,7 +47,8 @@ class Plan:
                 continue
             self.seen = max(self.seen, row.id)
             if checkpoints.VOID in row.key:
-                self.wasted.append(checkpoints.usage_of(row))
+                if row.key.startswith(seed_of(self.run)):  # or it was for an earlier sample
+                    self.wasted.append(checkpoints.usage_of(row))
                 continue
             outcomes.append(checkpoints.outcome_of(row))
             self.text_bytes += len(row.outcome)
@@ -62,47 +67,51 @@ class Plan:
     def calls(self) -> int:
         return len(self.planner.recorded) + len(self.planner.due)
 
-    def result(self) -> Result | None:
-        outcome = self.planner.result
-        if outcome and self.wasted:
+    def result(self, outcome: Outcome) -> Result:
+        if self.wasted:
             outcome = replace(outcome, usage=Usage.total([outcome.usage, *self.wasted]))
-        return Result(outcome, self.planner.trail.steps) if outcome else None
+        return Result(outcome, self.planner.trail.steps)
 
 
-def _weight(plan: Plan) -> int:
-    return min(KEPT_BYTES // 2, plan.calls * CALL_BYTES + plan.text_bytes + 2 * len(plan.run.cells))
+def _weight(replay: RunReplay) -> int:
+    return min(KEPT_BYTES // 2, replay.calls * CALL_BYTES + replay.text_bytes + 2 * len(replay.run.cells))
 
 
-class Plans:
+class Replays:
     def __init__(self) -> None:
-        self._kept: MutableMapping[tuple[int, int], Plan] = LRUCache(KEPT_BYTES, getsizeof=_weight)
+        self._kept: MutableMapping[tuple[int, int], RunReplay] = LRUCache(KEPT_BYTES, getsizeof=_weight)
 
-    def current(self, tx: Transaction, wanted: Sequence[tuple[Flow, Row, Row]], starting: bool = False) -> list[Plan]:
-        """A plan for each (flow, batch, run). A run that is starting for the first time has nothing to read."""
+    def current(self, tx: Transaction, wanted: Sequence[Wanted], starting: bool = False) -> list[RunReplay]:
+        """A replay for each (flow, batch, run). A run that is starting for the first time has nothing to read."""
         groups = (wanted[start : start + READ_TOGETHER] for start in range(0, len(wanted), READ_TOGETHER))
-        return [plan for group in groups for plan in self._read(tx, group, starting)]
+        return [replay for group in groups for replay in self._read(tx, group, starting)]
 
-    def _read(self, tx: Transaction, wanted: Sequence[tuple[Flow, Row, Row]], starting: bool) -> list[Plan]:
-        plans = [self._take(flow, run) or Plan(flow, run, planner_for(flow, batch, run)) for flow, batch, run in wanted]
-        cold = [plan.run.id for plan in plans if not plan.seen and not (starting and plan.run.generation == 1)]
-        warm = [plan for plan in plans if plan.seen]
-        since = min((plan.seen for plan in warm), default=0)
+    def _read(self, tx: Transaction, wanted: Sequence[Wanted], starting: bool) -> list[RunReplay]:
+        replays = [
+            self._take(flow, run) or RunReplay(flow, run, planner_for(flow, batch, run)) for flow, batch, run in wanted
+        ]
+        cold = [
+            replay.run.id for replay in replays if not replay.seen and not (starting and replay.run.generation == 1)
+        ]
+        warm = [replay for replay in replays if replay.seen]
+        since = min((replay.seen for replay in warm), default=0)
         rows = defaultdict(list)
-        for row in checkpoints.since(tx, cold, 0) + checkpoints.since(tx, [plan.run.id for plan in warm], since):
+        for row in checkpoints.since(tx, cold, 0) + checkpoints.since(tx, [replay.run.id for replay in warm], since):
             rows[row.run_id].append(row)
-        for plan, (_, batch, run) in zip(plans, wanted, strict=True):
-            plan.feed(rows[run.id], batch.reuse_below)
-            if plan.planner.result is None and plan.calls >= WORTH_KEEPING:
-                self._kept[run.id, run.generation] = plan
-        return plans
+        for replay, (_, batch, run) in zip(replays, wanted, strict=True):
+            replay.run = run
+            replay.feed(rows[run.id], batch.reuse_below)
+            if replay.planner.result is None and replay.calls >= WORTH_KEEPING:
+                self._kept[run.id, run.generation] = replay
+        return replays
 
-    def discard(self, plan: Plan) -> None:
+    def discard(self, replay: RunReplay) -> None:
         """For one whose due calls were not acted on."""
-        self._take(plan.flow, plan.run)
+        self._take(replay.flow, replay.run)
 
-    def _take(self, flow: Flow, run: Row) -> Plan | None:
-        plan = self._kept.pop((run.id, run.generation), None)
-        return plan if plan and plan.flow is flow else None  # the caller may have built the pipeline again
+    def _take(self, flow: Flow, run: RunRow) -> RunReplay | None:
+        replay = self._kept.pop((run.id, run.generation), None)
+        return replay if replay and replay.flow is flow else None  # the caller may have built the pipeline again
 
     def forget(self) -> None:
         """After a transaction fails, they may know of checkpoints that were never kept."""

@@ -1,0 +1,66 @@
+"""Keeping a batch under its budget: each call's likely cost is reserved before the call is made."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from lazybridge_worker.runtime.evidence import Evidence
+from lazybridge_worker.runtime.faults import Park, Retry
+from lazybridge_worker.store.batches import BatchRow
+
+ASSUMED_OUTPUT_TOKENS = 500
+MARGIN = 2  # calls in flight may cost this many times what is likely before the budget is passed
+DOUBT = 100  # added to the margin, and fading with the square of the calls seen
+FIRST_CALLS = 4
+
+
+class Quote(NamedTuple):
+    """A model call's price, as far as it can be told beforehand."""
+
+    of_input: float
+    with_usual_reply: float
+
+
+def likely_cost(quote: Quote | None, evidence: Evidence) -> float:
+    """A function has no quote, though it may report a cost."""
+    if quote is None:
+        return evidence.dearest
+    return max(evidence.dearest, quote.of_input) if evidence.calls else quote.with_usual_reply
+
+
+def is_free(quote: Quote | None, evidence: Evidence) -> bool:
+    return bool(evidence.calls) and not likely_cost(quote, evidence)
+
+
+def reserve(batch: BatchRow, quote: Quote | None, evidence: Evidence) -> float | Retry | Park:
+    """How much to set aside for the call, or what to do with it instead.
+
+    A stage's first call takes the whole budget, since nothing says yet what its replies cost.
+    """
+    if batch.max_cost is None or is_free(quote, evidence):
+        return 0.0
+    likely = likely_cost(quote, evidence)
+    if likely and is_spent(batch):
+        return Park()
+    if _is_all_reserved(batch):
+        return Retry()
+    return likely * (MARGIN + DOUBT / (evidence.calls + 1) ** 2) if evidence.calls else batch.max_cost
+
+
+def is_spent(batch: BatchRow) -> bool:
+    return batch.max_cost is not None and batch.spent >= batch.max_cost
+
+
+def _is_all_reserved(batch: BatchRow) -> bool:
+    return batch.max_cost is not None and batch.reserved > 0 and batch.spent + batch.reserved >= batch.max_cost
+
+
+def room(batch: BatchRow, stages: Collection[Evidence], were_out: int) -> int:
+    """How many calls are worth sending. It only spares workers those that `reserve` would turn back."""
+    assert batch.max_cost is not None
+    if _is_all_reserved(batch):
+        return 0
+    most = FIRST_CALLS + 2 * were_out
+    if not is_spent(batch) and (cost := sum(stage.calls * stage.dearest for stage in stages)):
+        mean_cost = cost / sum(stage.calls for stage in stages)
+        most = min(most, int((batch.max_cost - batch.spent) / (MARGIN * mean_cost)))
+    return max(1, min(most, batch.concurrency))

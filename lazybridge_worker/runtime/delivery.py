@@ -1,0 +1,236 @@
+"""One delivery of one stage in a worker: its calls, and the commit of each."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from time import monotonic
+from typing import NamedTuple
+
+from lazybridge_worker.codec import from_fields, loads
+from lazybridge_worker.errors import PassingFault, Refusal, StageError
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.node import Call, Inline, Link
+from lazybridge_worker.flow.planner import Planner
+from lazybridge_worker.flow.scope import Scope, Setting
+from lazybridge_worker.flow.values import FREE, Outcome, Prompt, Usage
+from lazybridge_worker.runtime import budget
+from lazybridge_worker.runtime.attempt import after_tries, attempt, circumstances, failure_from, given_up
+from lazybridge_worker.runtime.budget import Quote
+from lazybridge_worker.runtime.changes import tries_of
+from lazybridge_worker.runtime.direct import drive
+from lazybridge_worker.runtime.dispatch import Grant
+from lazybridge_worker.runtime.evidence import Evidence, stage_name
+from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry
+from lazybridge_worker.runtime.handoff import Handoff
+from lazybridge_worker.runtime.job import Job, Shelf
+from lazybridge_worker.runtime.pacing import Gate, Gates
+from lazybridge_worker.runtime.rows import seed_in
+from lazybridge_worker.runtime.stages import ModelCall, Work, stated_limits
+from lazybridge_worker.runtime.writer import Writer
+from lazybridge_worker.runtime.writes import Commit, Fault, Following, Release, Reserve, Try, Wait
+from lazybridge_worker.store import checkpoints, tickets
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Postponed(Exception):
+    """The stage gives up its claim and its slot. The store says when it is due again."""
+
+    then: Retry | Park | Wait = Retry()  # noqa: RUF009 (a named tuple is immutable)
+
+    @property
+    def seconds(self) -> float:
+        return self.then.seconds if isinstance(self.then, Retry) else 0
+
+
+class Facilities(NamedTuple):
+    """What all of a worker's deliveries share."""
+
+    writer: Writer
+    gates: Gates
+    shelf: Shelf
+    stream: Callable[[int, str, int, str], None]  # the batch, the call's key, an offset, and the text there
+    new_attempt: Callable[[], str]
+
+
+class Delivery:
+    def __init__(self, facilities: Facilities, handoff: Handoff, flow: Flow, link: Link, grant: Grant) -> None:
+        self.handoff, self.halted = handoff, False
+        self._facilities, self._writer, self._flow, self._link = facilities, facilities.writer, flow, link
+        self._about = handoff.ticket, handoff.batch_id, handoff.run_id
+        self._key, self._batch, self._inner = tickets.key_of(handoff.ticket), grant.batch, grant.inner
+        prompt = handoff.prompt or grant.prompt
+        assert prompt
+        self._prompt = prompt
+        self._tries, self._seconds = tries_of(grant.ticket), grant.ticket.seconds  # of its timeout, used up
+        self._made: Try | None = None
+        self._permits: set[asyncio.Future[None]] = set()
+
+    def halt(self) -> None:
+        """It is to start no more calls."""
+        self.halted = True
+        for permit in self._permits:
+            if not permit.done():
+                permit.set_result(None)
+
+    async def perform(self) -> Outcome:
+        """Raises Postponed if a call is put off."""
+        stage, handoff, used = self._link.stage, self.handoff, self._seconds
+        left = None if handoff.seconds_left is None else handoff.seconds_left - used
+        if isinstance(stage, Inline):
+            outcome = await self._perform_inside(stage, left)
+        else:
+            outcome, self._made = await self._call(self._link, self._prompt, self._key, left, handoff.has_fallback)
+        outcome.seconds += used
+        return outcome
+
+    async def commit(self, outcome: Outcome, then: Link | None) -> Handoff | None:
+        """The next link's hand-off, if this delivery is to send it."""
+        handoff, stage, following = self.handoff, self._link.stage, None
+        outcome.key = self._key
+        if then and not outcome.error:
+            handed = self._prompt.after(outcome, stage.reads_context)
+            key = then.key(seed_in(self._key), handed)
+            following = Following(tickets.ticket_id(key, tickets.generation_of(handoff.ticket)), then, handed)
+        paid = FREE if isinstance(stage, Inline) else outcome.usage
+        batch = await self._writer.write(self._commit(self._link, self._prompt, outcome, paid, self._made, following))
+        if not (batch and following):
+            return None
+        return handoff._replace(
+            ticket=following.ticket,
+            owner=batch.owner,
+            sent_at=self._writer.committed_at,
+            seconds_left=None if handoff.seconds_left is None else handoff.seconds_left - outcome.seconds,
+            prompt=following.prompt,
+        )
+
+    async def release(self, then: Retry | Park | Wait) -> None:
+        await self._writer.write(Release(*self._about, then, self._tries, self._seconds))
+        if isinstance(then, Retry) and then.seconds:  # or it would wait for the next sweep
+            asyncio.get_running_loop().call_later(then.seconds + 0.002, self._writer.refill, [self.handoff.batch_id])
+
+    async def _perform_inside(self, stage: Inline, seconds_left: float | None) -> Outcome:
+        async def perform(call: Call) -> Outcome:
+            outcome, made = await self._call(
+                call.link, call.prompt, call.key, call.seconds_left, call.scope.setting.has_fallback
+            )
+            batch = await self._writer.write(self._commit(call.link, call.prompt, outcome, outcome.usage, made))
+            if not batch:
+                raise Postponed
+            self._batch, self._tries = batch, NO_TRIES
+            return outcome
+
+        setting = Setting(
+            seed_in(self._key), inside=True, deadline=seconds_left, has_fallback=self.handoff.has_fallback
+        )
+        scope = Scope(setting, names=(self._link.label,) if self._link.label else ())
+        planner = Planner(stage.plan_inside(scope, self._prompt, self._key), scope.trail)
+        earlier = (replace(outcome, seconds=0) for outcome in self._inner)  # their time is in the ticket's
+        try:
+            return replace(await drive(planner, perform, planner.feed(earlier)))
+        except Postponed:
+            self._seconds += max((call.scope.trail.seconds for call in planner.due.values()), default=0)
+            raise
+
+    async def _call(
+        self, link: Link, prompt: Prompt, key: str, seconds_left: float | None, has_fallback: bool
+    ) -> tuple[Outcome, Try]:
+        stage, batch, name = link.stage, self._batch, stage_name(link)
+        assert isinstance(stage, Work)
+        reserved = await self._reserve(name, stage, prompt) if batch.max_cost is not None else 0
+        if self.halted:
+            raise Postponed
+        job = Job(key, self._facilities.shelf, not batch.submitted)
+        if stage.engine and batch.watched:
+            job.on_text = partial(self._facilities.stream, batch.id, key)
+        try:
+            outcome = await attempt(stage, prompt, job, seconds_left, self._gates(stage), self._wait_for)
+        except (PassingFault, Refusal) as fault:
+            made = Try(name, self._writer.store_time(job.began), reserved)
+            if isinstance(fault, PassingFault) and fault.may_be_billed:
+                made.unbilled = _quote(stage, prompt)
+            outcome = await self._meet(fault, made, link, prompt, job, seconds_left, has_fallback)
+            return outcome, Try(name, made.began, reserved)
+        made = Try(name, self._writer.store_time(job.began), reserved)
+        made.was_answered = bool(outcome.usage.calls) or not outcome.error
+        made.shows_cost = made.was_answered or not stage.engine
+        if outcome.error and outcome.error.type == "TimeoutError" and (seconds_left or 0) > 0:
+            made.unbilled = _quote(stage, prompt)
+        return after_tries(outcome, self._tries), made
+
+    async def _meet(
+        self,
+        fault: StageError,
+        made: Try,
+        link: Link,
+        prompt: Prompt,
+        job: Job,
+        seconds_left: float | None,
+        has_fallback: bool,
+    ) -> Outcome:
+        """The row's failure. Raises Postponed if it is not time for that."""
+        handoff, seconds, failure = self.handoff, monotonic() - job.began, failure_from(fault)
+        log.info("batch %r row %d stage %r: %s", handoff.batch, handoff.row, self._link.label, failure)
+        assert isinstance(link.stage, Work)
+        around = circumstances(link.stage, not has_fallback, None if seconds_left is None else seconds_left - seconds)
+        failed = Outcome(error=failure, key=job.key)
+        bill = self._commit(link, prompt, failed, fault.usage, None) if fault.usage else None
+        write = Fault(*self._about, fault, failure._replace(stage=link.label), made, self._tries, around, bill)
+        decision, self._tries = await self._writer.write(write) or (Retry(), self._tries)
+        if isinstance(decision, Fail):
+            return given_up(fault, decision, job.key, seconds)
+        if isinstance(decision, Retry) and decision.uses_timeout:
+            self._seconds += seconds + decision.seconds
+        raise Postponed(Retry() if isinstance(decision, Pause) else decision)
+
+    async def _reserve(self, name: str, stage: Work, prompt: Prompt) -> float:
+        quote = _quote(stage, prompt)
+        if budget.is_free(quote, from_fields(Evidence, loads(self._batch.evidence).get(name, {}))):
+            return 0
+        answer = await self._writer.write(Reserve(*self._about, name, quote))
+        if not isinstance(answer, float):
+            raise Postponed(Retry() if answer is None else answer)
+        return answer
+
+    def _gates(self, stage: Work) -> list[Gate]:
+        batch, gates = self._batch, self._facilities.gates
+        if not stage.engine:
+            return []
+        of_batch = [gates.named(f"batch {batch.id}", batch.rpm, batch.tpm)] if batch.rpm or batch.tpm else []
+        return [*of_batch, gates.named(f"model {stage.engine.endpoint}", *stated_limits(self._flow, stage.engine))]
+
+    async def _wait_for(self, permit: asyncio.Future[None]) -> None:
+        self._permits.add(permit)
+        if self.halted:
+            self.halt()
+        await permit
+        self._permits.discard(permit)
+        if self.halted:
+            raise Postponed
+
+    def _commit(
+        self,
+        link: Link,
+        prompt: Prompt,
+        outcome: Outcome,
+        paid: Usage,
+        made: Try | None,
+        following: Following | None = None,
+    ) -> Commit:
+        parent, token = None if outcome.key == self._key else self._key, self._facilities.new_attempt()
+        earlier_tries = self._tries.count - bool(self._tries.count and outcome.error and outcome.error.outage)
+        checkpoint = checkpoints.new(
+            self.handoff.run_id, link.label, prompt, outcome, paid, token, earlier_tries, parent
+        )
+        return Commit(*self._about, checkpoint, self._link.label, paid, outcome, made, following)
+
+
+def _quote(stage: Work, prompt: Prompt) -> Quote | None:
+    if not isinstance(stage, ModelCall):
+        return None
+    engine, tokens = stage.engine, stage.input_tokens(prompt)
+    usual = min(budget.ASSUMED_OUTPUT_TOKENS, engine.max_tokens or budget.ASSUMED_OUTPUT_TOKENS)
+    return Quote(engine.cost(tokens, 0) or 0, engine.cost(tokens, usual) or 0)

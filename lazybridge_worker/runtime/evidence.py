@@ -1,0 +1,42 @@
+"""What a batch has learned of one stage: what its calls cost, and whether its server answers them."""
+
+from dataclasses import dataclass
+
+from lazybridge_worker.flow.node import Link
+
+FORGET_SECONDS = 900  # a try that begins this long after the last fault is a new start, not part of that silence
+
+
+def stage_name(link: Link) -> str:
+    """Two stages on one server can differ in a setting that it refuses, and in cost."""
+    return f"{link.label} {link.stage.signature[:8]}"
+
+
+@dataclass
+class Evidence:
+    """Times are the store's, and 0 for never."""
+
+    calls: int = 0  # whose cost is known
+    dearest: float = 0
+    answered_at: float = 0  # the latest start of a call that was answered
+    silent_since: float = 0  # the first fault since any answer
+    faulted_at: float = 0  # the latest
+    failing: int = 0  # calls that have met a fault in this silence
+    parked_at: float = 0  # the earliest refusal whose call is still parked
+
+    def note_cost(self, cost: float) -> None:
+        self.calls += 1
+        self.dearest = max(self.dearest, cost)
+
+    def note_answer(self, began: float) -> None:
+        self.answered_at = max(self.answered_at, began)
+        self.silent_since = self.failing = 0
+
+    def note_fault(self, began: float, now: float, its_last_fault: float) -> None:
+        if not self.silent_since or began > self.faulted_at + FORGET_SECONDS:
+            self.silent_since, self.failing = now, 0
+        self.failing += its_last_fault < self.silent_since
+        self.faulted_at = now
+
+    def silent_seconds(self, now: float) -> float:
+        return now - self.silent_since if self.silent_since else 0

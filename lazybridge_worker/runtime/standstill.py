@@ -1,0 +1,55 @@
+"""A batch with no call out and none to send. It finishes, pauses with the reason, or blames its parked rows."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from lazybridge_worker.codec import loads
+from lazybridge_worker.runtime.changes import Changes, tries_of
+from lazybridge_worker.runtime.faults import rows_are_to_blame
+from lazybridge_worker.runtime.locked_batch import LockedBatch
+from lazybridge_worker.store import runs, tickets, waits
+from lazybridge_worker.store.tickets import Ticket
+
+
+def settle(changes: Changes, batch: LockedBatch) -> None:
+    tx, row = changes.tx, batch.row
+    changes.save_tickets()
+    pending = [] if batch.none_pending else runs.pending(tx, row, row.total, 1)
+    can_start_more = any(run.position < row.selected for run in pending)
+    if not (pending or row.tickets_parked or row.waits):
+        batch.finish()
+    elif not batch.is_active:
+        return
+    elif row.tickets_parked:
+        _judge_parked(changes, batch, can_start_more)
+    elif can_start_more:
+        return
+    elif row.waits:
+        wait = waits.count_by_stage(tx, row.id)[0]
+        batch.pause(f"Its remaining rows wait, as at {wait.label or row.pipeline!r}: {loads(wait.reason)}")
+    else:
+        batch.pause(f"Its last run was limited to the first {row.selected:,} rows. Start it again for the rest.")
+
+
+def _judge_parked(changes: Changes, batch: LockedBatch, window_is_full: bool) -> None:
+    row, alike = batch.row, defaultdict[tuple[str, str], list[Ticket]](list)
+    for ticket in changes.track(tickets.parked(changes.tx, row.id)):
+        tries = tries_of(ticket)
+        if not tries.reason:
+            return batch.pause(
+                f"It has reached its budget of ${row.max_cost or 0:g}. "
+                "Raise --max-cost (max_cost= in Python) to continue."
+            )
+        alike[tries.stage, tries.likeness].append(ticket)
+    for (stage, _), refused in alike.items():
+        answered_at = batch.evidence(stage).answered_at
+        if not window_is_full and rows_are_to_blame(list(map(tries_of, refused)), answered_at, row.selected):
+            for ticket in refused:
+                blame(changes, ticket)
+    if not row.tickets_held:
+        batch.pause(tries_of(max(alike.values(), key=len)[0]).reason)
+
+
+def blame(changes: Changes, ticket: Ticket) -> None:
+    """It has one more try, and the next refusal fails its row."""
+    changes.wake(ticket, replace(tries_of(ticket), reason="", blamed=True))

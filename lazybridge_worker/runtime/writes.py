@@ -1,0 +1,97 @@
+"""What a delivery asks its worker's writer to record. Each is safe to repeat, since a commit's reply can be lost."""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from lazybridge_worker.errors import StageError
+from lazybridge_worker.flow.node import Link
+from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
+from lazybridge_worker.runtime.budget import Quote
+from lazybridge_worker.runtime.dispatch import Grant
+from lazybridge_worker.runtime.faults import Circumstances, Decision, Park, Retry, Tries
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.checkpoints import NewCheckpoint
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(slots=True)
+class TicketWrite(Generic[Answer]):
+    """Any may be answered with None: there is nothing more to do for this ticket."""
+
+    ticket: str
+    batch_id: int
+    run_id: int
+
+
+@dataclass(slots=True)
+class Claim(TicketWrite[Grant | Retry]):
+    """Answered with Retry if the batch is not active."""
+
+    needs_prompt: bool
+    has_inner_calls: bool
+
+
+@dataclass(slots=True)
+class Reserve(TicketWrite[float | Retry | Park]):
+    stage: str
+    quote: Quote | None
+
+
+@dataclass(slots=True)
+class Try:
+    """One try at one call."""
+
+    stage: str  # as its evidence is named
+    began: float
+    reserved: float
+    was_answered: bool = False
+    shows_cost: bool = False  # what it cost is a guide to the stage's other calls
+    unbilled: Quote | None = None  # set if it may be billed, at a cost that nobody stated
+
+
+class Following(NamedTuple):
+    """The next link of a chain."""
+
+    ticket: str
+    link: Link
+    prompt: Prompt
+
+
+@dataclass(slots=True)
+class Commit(TicketWrite[BatchRow]):
+    """Answered with the batch if the delivery is to go on: to the next link or, for an inner call, with its stage."""
+
+    checkpoint: NewCheckpoint
+    label: str  # that it is billed to
+    paid: Usage
+    outcome: Outcome
+    made: Try | None  # None for a stage that is made of inner calls
+    following: Following | None
+
+
+@dataclass(slots=True)
+class Fault(TicketWrite[tuple[Decision, Tries]]):
+    """The ticket stays claimed, since other calls inside its stage may still be out."""
+
+    fault: StageError
+    failure: Failure
+    made: Try
+    earlier: Tries
+    around: Circumstances
+    bill: Commit | None  # for a failed reply that stated its cost
+
+
+class Wait(NamedTuple):
+    reason: str
+
+
+@dataclass(slots=True)
+class Release(TicketWrite[None]):
+    then: Retry | Park | Wait
+    tries: Tries
+    seconds: float  # of its timeout, used up by now
+
+
+class Alone(TicketWrite[None]):
+    """Says that this claim is about to run with no other user code beside it."""
