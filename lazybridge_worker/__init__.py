@@ -35,7 +35,7 @@ from lazybridge_worker.errors import (
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import Event
 from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.runtime.job import idempotency_key
+from lazybridge_worker.runtime.stage_context import idempotency_key
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.batch import Batch, delete_older_than, list_batches, open_batch

@@ -27,8 +27,8 @@ from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.runtime.direct import call_now
-from lazybridge_worker.runtime.job import check_not_importing
 from lazybridge_worker.runtime.loop import block_on, start
+from lazybridge_worker.runtime.stage_context import check_not_importing
 from lazybridge_worker.runtime.stages import check_engines
 
 if TYPE_CHECKING:
@@ -80,11 +80,11 @@ class Composable(Lowerable):
         waiting, results = enumerate(prepared), dict[int, Envelope]()
 
         async def work() -> None:
-            for place, task in waiting:
-                results[place] = await self._perform(task, place)
+            for index, task in waiting:
+                results[index] = await self._perform(task, index)
 
         await asyncio.gather(*(work() for _ in range(min(concurrency or 100, len(prepared)))))
-        return [results[place] for place in range(len(prepared))]
+        return [results[index] for index in range(len(prepared))]
 
     def submit(self, task: Any = None, /, *, key: str | None = None, **inputs: Any) -> Run:
         """Run it durably, on Celery. The same key and task find the same run."""
@@ -197,24 +197,24 @@ class Composable(Lowerable):
     def _takes_inputs(self) -> bool:
         return len(self.node.inputs) > 1
 
-    async def _perform(self, task: Task, place: int | None = None, **setting: Any) -> Envelope:
-        """`place` is set for one task of many."""
+    async def _perform(self, task: Task, index: int | None = None, **setting: Any) -> Envelope:
+        """`index` is set for one task of many."""
         check_not_importing()
         if self.checkpointing:
             if setting:
                 raise UsageError("A plan with a checkpoint_key streams through submit(task).stream().")
-            return await (await asyncio.to_thread(self._submit, task, None, place)).aresult()
+            return await (await asyncio.to_thread(self._submit, task, None, index)).aresult()
         if not self.flow.checked:
             check_engines(self.flow)
-        return await call_now(self.flow, task.text, place is not None, inputs=task.inputs, **setting)
+        return await call_now(self.flow, task.text, index is not None, inputs=task.inputs, **setting)
 
-    def _submit(self, task: Task, key: str | None, place: int | None = None) -> Run:
+    def _submit(self, task: Task, key: str | None, index: int | None = None) -> Run:
         from lazybridge_worker.client.run import submit
 
         check_not_importing()
         anew_if_done = False
         if key is None and (durable := self.checkpointing):
-            key = f"{durable.key}/{digest(task.text, place)}" if durable.fork or place is not None else durable.key
+            key = f"{durable.key}/{digest(task.text, index)}" if durable.fork or index is not None else durable.key
             anew_if_done = not durable.resume
         return submit(self.flow, task.text, task.inputs, key, self._narrate, anew_if_done)
 

@@ -14,7 +14,7 @@ from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.history import SESSION, Turn
 from lazybridge_worker.flow.node import Node
-from lazybridge_worker.flow.shapes import END, Graph, Move, Named
+from lazybridge_worker.flow.shapes import END, Graph, GraphStep, Named
 from lazybridge_worker.flow.shapes import Sequence as Chain
 from lazybridge_worker.flow.templates import Bind
 from lazybridge_worker.flow.values import Outcome, Prompt
@@ -75,7 +75,7 @@ class Pipe(Awaited):
         gates = [*(link.when for link in self._links[1:]), None]
         if not any(gates):
             return Chain(*steps)
-        return Graph([Move(step.name, step, gate) for step, gate in zip(steps, gates, strict=True)], len(steps))
+        return Graph([GraphStep(step.name, step, gate) for step, gate in zip(steps, gates, strict=True)], len(steps))
 
 
 def compose(

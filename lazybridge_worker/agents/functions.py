@@ -16,7 +16,7 @@ from lazybridge_worker.flow.payloads import already_valid, encode, kind_of
 from lazybridge_worker.flow.schemas import adapter_of
 from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
-from lazybridge_worker.runtime.stages import Action
+from lazybridge_worker.runtime.stages import FunctionStage
 from lazybridge_worker.runtime.threads import invoke
 from lazybridge_worker.settings import redact
 
@@ -39,9 +39,9 @@ def name_of(function: Any) -> str:
     return name.strip("<>") if isinstance(name, str) and name else type(function).__name__
 
 
-def user_stage(role: str, act: Callable[[Prompt], Awaitable[Outcome]], *code: Any) -> Action:
+def user_stage(role: str, act: Callable[[Prompt], Awaitable[Outcome]], *code: Any) -> FunctionStage:
     """A stage that changes when that code does."""
-    return Action(act, [role, fingerprint(code)])
+    return FunctionStage(act, [role, fingerprint(code)])
 
 
 def envelope_of(prompt: Prompt) -> Envelope:
@@ -66,12 +66,12 @@ def declared_kind(function: Any) -> str:
     return ""
 
 
-def function_stage(function: Any, takes: Any = None, label: str | None = None, as_str: bool = False) -> Action:
+def function_stage(function: Any, takes: Any = None, label: str | None = None, as_str: bool = False) -> FunctionStage:
     """It is given the text, or an instance if it `takes` a model; and `context=` if it has such a parameter."""
     is_agent = is_foreign_agent(function)
     identity = f"version {label}" if label else foreign_fingerprint(function) if is_agent else fingerprint(function)
     if is_agent:
-        return Action(lambda prompt: _ask_foreign(function, prompt), identity, reads_context=True)
+        return FunctionStage(lambda prompt: _ask_foreign(function, prompt), identity, reads_context=True)
     parameters = _parameters(function)
     wants_context, declared = "context" in parameters[1:], declared_kind(function)
     first = hints_of(function).get(parameters[0]) if parameters else None
@@ -90,7 +90,7 @@ def function_stage(function: Any, takes: Any = None, label: str | None = None, a
             return Outcome(value)
         return Outcome(str(value)) if as_str and not is_envelope(value) else outcome_of(value, declared)
 
-    return Action(act, [identity, parser and kind_of(takes), as_str], reads_context=wants_context)
+    return FunctionStage(act, [identity, parser and kind_of(takes), as_str], reads_context=wants_context)
 
 
 def outcome_of(value: Any, declared: str = "") -> Outcome:

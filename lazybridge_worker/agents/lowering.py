@@ -22,7 +22,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.flow.verdicts import APPROVED, REJECTED, value_approves
 from lazybridge_worker.flow.wrappers import Deadline
 from lazybridge_worker.models.base import Engine
-from lazybridge_worker.runtime.stages import Action, ModelCall
+from lazybridge_worker.runtime.stages import FunctionStage, ModelCall
 from lazybridge_worker.runtime.threads import invoke
 
 
@@ -194,4 +194,4 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
         return Outcome(*encode(value if replacement is None else replacement, kind))
 
     schema = json.dumps(adapter_of(output).json_schema()) if typed else ""
-    return Validate(node, Action(act, ["validate", kind, fingerprint((output, validator))]), retries + 1, schema)
+    return Validate(node, FunctionStage(act, ["validate", kind, fingerprint((output, validator))]), retries + 1, schema)

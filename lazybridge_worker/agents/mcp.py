@@ -12,7 +12,7 @@ from lazybridge_worker.errors import AccountFault, PassingFault, PlanCompileErro
 from lazybridge_worker.flow.tool_loop import Toolbox
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.loop import await_on_shared_loop, spawn
-from lazybridge_worker.runtime.stages import Action
+from lazybridge_worker.runtime.stages import FunctionStage
 
 T = TypeVar("T")
 IDLE_SECONDS = 30
@@ -42,7 +42,7 @@ def toolbox(server: Any) -> Toolbox:
             raise StageError("ToolError", _text_of(result))
         return Outcome(_text_of(result))
 
-    return Toolbox(Action(contents, ["mcp tools", identity]), Action(call, ["mcp call", identity]))
+    return Toolbox(FunctionStage(contents, ["mcp tools", identity]), FunctionStage(call, ["mcp call", identity]))
 
 
 def _text_of(result: Any) -> str:

@@ -24,7 +24,7 @@ from lazybridge_worker.agents.state import OUTPUT, VALUE, Memory, Store, history
 from lazybridge_worker.agents.steps import Sentinel, Step, from_prev
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.node import Node
-from lazybridge_worker.flow.shapes import Graph, Move, Named, ReadField
+from lazybridge_worker.flow.shapes import Graph, GraphStep, Named, ReadField
 from lazybridge_worker.flow.shapes import Sequence as Chain
 from lazybridge_worker.flow.templates import Bind, Frame, Part, Ref, StepOr
 from lazybridge_worker.flow.tool_loop import Tool
@@ -65,7 +65,7 @@ class Plan(Awaited):
         for parallel, names in groupby(self._named, lambda name: self._named[name].parallel):
             band = list(names)
             self._bands += [band] if parallel else [[name] for name in band]
-        self._places = {name: place for place, band in enumerate(self._bands) for name in band}
+        self._indexes = {name: index for index, band in enumerate(self._bands) for name in band}
         if not any(isinstance(step.target, str) for step in steps):
             _ = self.node  # so that its mistakes are raised now
 
@@ -94,7 +94,7 @@ class Plan(Awaited):
             first = self._named[band[0]]
             sees_errors = any(map(_sees_errors, (first.routes or {}).values()))
             moves.append(
-                Move(
+                GraphStep(
                     band[0], Band(*steps) if first.parallel else steps[0], routes[0], first.after_branches, sees_errors
                 )
             )
@@ -117,7 +117,7 @@ def _sees_errors(predicate: Any) -> bool:
 
 class _Lowering:
     def __init__(self, plan: Plan, tools: dict[str, Any], store: Store) -> None:
-        self.steps, self.bands, self.places = plan._named, plan._bands, plan._places
+        self.steps, self.bands, self.indexes = plan._named, plan._bands, plan._indexes
         self.tools, self.store = tools, store
         self.jumps = any(step.routes or step.routes_by for step in plan.steps)
 
@@ -156,9 +156,9 @@ class _Lowering:
                     f"Step '{name}' routes to '{target}', which is parallel. Route to a step before it."
                 )
         if after := step.after_branches:
-            if self.places[self._known(name, after)] <= self.places[name]:
+            if self.indexes[self._known(name, after)] <= self.indexes[name]:
                 raise PlanCompileError(f"after_branches= of step '{name}' must name a later step, not '{after}'.")
-            if self.bands[self.places[after]][0] != after:
+            if self.bands[self.indexes[after]][0] != after:
                 raise PlanCompileError(f"after_branches= of step '{name}' names '{after}', in the middle of a band.")
         if step.routes_by:
             field = self._output(name).model_fields[step.routes_by]
@@ -208,8 +208,8 @@ class _Lowering:
             return Ref(item.source)
         if item.source in ("agent", "memory"):
             return self._state(name, item)
-        band = self.bands[self.places[self._known(name, item.name)]]
-        if self.places[item.name] >= self.places[name]:
+        band = self.bands[self.indexes[self._known(name, item.name)]]
+        if self.indexes[item.name] >= self.indexes[name]:
             raise PlanCompileError(f"Step '{name}' refers to '{item.name}', which has not run by then. Reorder them.")
         if item.source == "step":
             return Ref("step", (item.name,))
@@ -224,9 +224,9 @@ class _Lowering:
             own = getattr(agent, "store", None)
             store = own if isinstance(own, Store) else self.store
             stored = reading(
-                lambda: (store.shelf.get(OUTPUT + item.name) or [""])[0], ["agent", item.name], store.place
+                lambda: (store.key_values.get(OUTPUT + item.name) or [""])[0], ["agent", item.name], store.location
             )
-            if not (found and (self.jumps or self.places[found] < self.places[name])):
+            if not (found and (self.jumps or self.indexes[found] < self.indexes[name])):
                 stored.preflight = partial(self._check_agent, name, item.name, store)
             return StepOr(found, stored) if found else stored  # this run's own output first, never another row's
         if not isinstance(memory := getattr(agent, "memory", None), Memory):
@@ -243,11 +243,11 @@ class _Lowering:
             )
 
     def _check_types(self, name: str) -> None:
-        step, place, source = self.steps[name], self.places[name], None
+        step, index, source = self.steps[name], self.indexes[name], None
         if isinstance(step.task, Sentinel) and step.task.source == "step":
             source = self._known(name, step.task.name)
-        elif step.task == from_prev and place and not self.jumps and not self.steps[self.bands[place - 1][0]].parallel:
-            source = self.bands[place - 1][0]
+        elif step.task == from_prev and index and not self.jumps and not self.steps[self.bands[index - 1][0]].parallel:
+            source = self.bands[index - 1][0]
         made = source and self._output(source)
         if (
             inspect.isclass(made)

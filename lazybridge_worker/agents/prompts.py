@@ -105,17 +105,17 @@ def _check_path(step: str, field: Field, source: Earlier) -> None:
             f"Write {{{field.key}}}, or give that step an output_schema=."
         )
     part = schema = _schema(source.output)
-    for place in field.path:
+    for index in field.path:
         if "properties" in part and not part.get("additionalProperties"):
-            if str(place) not in part["properties"]:
+            if str(index) not in part["properties"]:
                 raise PlanCompileError(
-                    f"Step '{step}' uses {field.written}, but there is no field {place!r}. "
+                    f"Step '{step}' uses {field.written}, but there is no field {index!r}. "
                     f"The fields are {listed(part['properties'])}."
                 )
-            part = _resolved(part["properties"][str(place)], schema)
-        elif isinstance(part.get("items"), dict) and str(place).lstrip("-").isdigit():
+            part = _resolved(part["properties"][str(index)], schema)
+        elif isinstance(part.get("items"), dict) and str(index).lstrip("-").isdigit():
             part = _resolved(part["items"], schema)
         elif part.get("type") in ("string", "number", "integer", "boolean", "array") and "prefixItems" not in part:
-            raise PlanCompileError(f"Step '{step}' uses {field.written}, but a JSON {part['type']} has no {place!r}.")
+            raise PlanCompileError(f"Step '{step}' uses {field.written}, but a JSON {part['type']} has no {index!r}.")
         else:
             return

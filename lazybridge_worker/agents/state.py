@@ -11,9 +11,9 @@ from lazybridge_worker.flow.history import Conversation, Recall, Transcript, tra
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import decode, encode
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.runtime.direct import MemoryShelf
-from lazybridge_worker.runtime.job import Shelf, current_job
-from lazybridge_worker.runtime.stages import THIS_PROGRAM, Action
+from lazybridge_worker.runtime.direct import MemoryKeyValues
+from lazybridge_worker.runtime.stage_context import KeyValues, current_stage
+from lazybridge_worker.runtime.stages import THIS_PROGRAM, FunctionStage
 from lazybridge_worker.runtime.threads import invoke
 
 VALUE, OUTPUT, TURNS = "value ", "output ", "turns "  # what a shelf's keys start with
@@ -23,20 +23,20 @@ class Store:
     """Values by key, with their types. In memory, or with `db` in a SQLite file or at a PostgreSQL URL."""
 
     def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
-        self.shelf: Shelf = MemoryShelf()
-        self.place = THIS_PROGRAM
+        self.key_values: KeyValues = MemoryKeyValues()
+        self.location = THIS_PROGRAM
         if db is not None:
             from lazybridge_worker.store.database import Database  # SQLAlchemy is slow to import
-            from lazybridge_worker.store.entries import Entries
+            from lazybridge_worker.store.entries import StoredKeyValues
 
             database = Database(os.fspath(db))
-            self.shelf, self.place = Entries(database), database.id
+            self.key_values, self.location = StoredKeyValues(database), database.id
 
     def write(self, key: str, value: Any) -> None:
-        self.shelf.change(VALUE + key, lambda _: (list(encode(value)), None))
+        self.key_values.change(VALUE + key, lambda _: (list(encode(value)), None))
 
     def read(self, key: str, default: Any = None) -> Any:
-        stored = self.shelf.get(VALUE + key)
+        stored = self.key_values.get(VALUE + key)
         return default if stored is None else decode(*stored)
 
     def read_all(self) -> dict[str, Any]:
@@ -46,7 +46,7 @@ class Store:
         return list(self._stored())
 
     def delete(self, key: str) -> None:
-        self.shelf.change(VALUE + key, lambda _: (None, None))
+        self.key_values.change(VALUE + key, lambda _: (None, None))
 
     def compare_and_swap(self, key: str, expected: Any, new: Any) -> bool:
         """Write only if the value is still `expected` (None for no value), and say whether it was."""
@@ -54,7 +54,7 @@ class Store:
         def swap(stored: Any) -> tuple[Any, bool]:
             return (list(encode(new)), True) if (stored and decode(*stored)) == expected else (stored, False)
 
-        return self.shelf.change(VALUE + key, swap)
+        return self.key_values.change(VALUE + key, swap)
 
     def text(self) -> str:
         """As it appears in `sources=`."""
@@ -62,7 +62,9 @@ class Store:
 
     def _stored(self) -> dict[str, list[str]]:
         return {
-            key.removeprefix(VALUE): value for key, value in self.shelf.everything().items() if key.startswith(VALUE)
+            key.removeprefix(VALUE): value
+            for key, value in self.key_values.everything().items()
+            if key.startswith(VALUE)
         }
 
 
@@ -76,23 +78,23 @@ class Memory:
 
     @property
     def turns(self) -> list[tuple[str, str]]:
-        return [(user, assistant) for user, assistant in _turns(self.store.shelf, self.key, self.max_turns)]
+        return [(user, assistant) for user, assistant in _turns(self.store.key_values, self.key, self.max_turns)]
 
     def add(self, user: str, assistant: str) -> None:
-        _add_turns(self.store.shelf, self.key, [[user, assistant]], None)
+        _add_turns(self.store.key_values, self.key, [[user, assistant]], None)
 
     def clear(self) -> None:
-        self.store.shelf.change(TURNS + self.key, lambda _: (None, None))
+        self.store.key_values.change(TURNS + self.key, lambda _: (None, None))
 
     def text(self) -> str:
-        return transcript(_turns(self.store.shelf, self.key, self.max_turns))
+        return transcript(_turns(self.store.key_values, self.key, self.max_turns))
 
 
-def _turns(shelf: Shelf, key: str, most: int | None) -> list[list[str]]:
-    return [turn[:2] for turn in (shelf.get(TURNS + key) or [])[-(most or 0) :]]
+def _turns(key_values: KeyValues, key: str, most: int | None) -> list[list[str]]:
+    return [turn[:2] for turn in (key_values.get(TURNS + key) or [])[-(most or 0) :]]
 
 
-def _add_turns(shelf: Shelf, key: str, turns: list[list[str]], writer: str | None) -> None:
+def _add_turns(key_values: KeyValues, key: str, turns: list[list[str]], writer: str | None) -> None:
     """Each is marked with its writer, so that a stage repeated after a crash adds nothing twice."""
 
     def add(stored: Any) -> tuple[Any, None]:
@@ -100,32 +102,32 @@ def _add_turns(shelf: Shelf, key: str, turns: list[list[str]], writer: str | Non
         repeated = writer and any(turn[2] == writer for turn in stored)
         return stored if repeated else [*stored, *([*turn, writer] for turn in turns)], None
 
-    shelf.change(TURNS + key, add)
+    key_values.change(TURNS + key, add)
 
 
-def _shelf_of(memory: Memory | None) -> Shelf:
+def _shelf_of(memory: Memory | None) -> KeyValues:
     """With no Memory, turns are kept by the run's own surroundings: the store if it is durable."""
-    return memory.store.shelf if memory else current_job.get().shelf
+    return memory.store.key_values if memory else current_stage.get().key_values
 
 
 def _recall(memory: Memory | None) -> Recall:
-    most, place = (memory.max_turns, memory.store.place) if memory else (None, "")
+    most, location = (memory.max_turns, memory.store.location) if memory else (None, "")
 
     async def read(prompt: Prompt) -> Outcome:
         return Outcome(data=await invoke(_turns, _shelf_of(memory), prompt.text, most))
 
-    return Recall(Action(read, ["recall", most], place=place), memory and memory.store, most)
+    return Recall(FunctionStage(read, ["recall", most], location=location), memory and memory.store, most)
 
 
 def conversation(body: Node, memory: Memory | None, key: str | None, unkeyed: Node | None = None) -> Node:
     async def write(prompt: Prompt) -> Outcome:
-        job = current_job.get()
+        job = current_stage.get()
         if job.one_of_many:
             return Outcome(data=True)
         await invoke(_add_turns, _shelf_of(memory), prompt.text, prompt.data or [], job.key)
         return Outcome()
 
-    return Conversation(body, _recall(memory), Action(write, "remember"), key, unkeyed)
+    return Conversation(body, _recall(memory), FunctionStage(write, "remember"), key, unkeyed)
 
 
 def history_of(memory: Memory) -> Node:
@@ -137,23 +139,23 @@ _written: WeakKeyDictionary[Store, set[str]] = WeakKeyDictionary()  # the keys t
 
 def may_hold_output(store: Store, agent: str) -> bool:
     """Whether an agent of that name was built on this store, or has left an output in it."""
-    return OUTPUT + agent in _written.get(store, ()) or store.shelf.get(OUTPUT + agent) is not None
+    return OUTPUT + agent in _written.get(store, ()) or store.key_values.get(OUTPUT + agent) is not None
 
 
-def writing(store: Store, key: str, rows_too: bool = True) -> Action:
+def writing(store: Store, key: str, rows_too: bool = True) -> FunctionStage:
     _written.setdefault(store, set()).add(key)
 
     async def act(prompt: Prompt) -> Outcome:
-        if rows_too or not current_job.get().one_of_many:
-            await invoke(store.shelf.change, key, lambda _: ([prompt.text, prompt.kind], None))
+        if rows_too or not current_stage.get().one_of_many:
+            await invoke(store.key_values.change, key, lambda _: ([prompt.text, prompt.kind], None))
         return Outcome()
 
-    return Action(act, ["write", key], place=store.place)
+    return FunctionStage(act, ["write", key], location=store.location)
 
 
-def reading(read: Callable[[], Any], identity: Any, place: str = "") -> Action:
+def reading(read: Callable[[], Any], identity: Any, location: str = "") -> FunctionStage:
     async def act(_: Prompt) -> Outcome:
         value = await invoke(read)
         return Outcome(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
 
-    return Action(act, ["read", identity], place=place)
+    return FunctionStage(act, ["read", identity], location=location)

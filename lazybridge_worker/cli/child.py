@@ -55,7 +55,7 @@ class Parent:
 def work(parent: Parent, targets: list[Target]) -> int:
     flows = [target.load() for target in targets]
     _import_sdks(flows)
-    from lazybridge_worker.cli.serving import serve
+    from lazybridge_worker.cli.in_process import serve
 
     orders = parent.orders()
     for target, flow, expected in zip(targets, flows, orders.pop("hashes"), strict=True):
@@ -77,7 +77,7 @@ def _import_sdks(flows: list[Flow]) -> None:
 
 
 def monitor(parent: Parent) -> int:
-    from lazybridge_worker.cli.serving import serve_flower
+    from lazybridge_worker.cli.in_process import serve_flower
 
     start_logging("ERROR")
     serve_flower(**parent.orders(), on_ready=parent.answer)

@@ -69,14 +69,14 @@ def run(
 
     The same command again resumes: it retries failed rows, and pays only for what is new or has changed.
     """
-    from lazybridge_worker.cli import running
+    from lazybridge_worker.cli import run_command
 
-    pipeline, rows = Target.parse(target), running.Rows(source, column, limit, fresh, name)
+    pipeline, rows = Target.parse(target), run_command.Rows(source, column, limit, fresh, name)
     if dry_run:
-        return running.dry_run(pipeline, rows, as_json)
+        return run_command.dry_run(pipeline, rows, as_json)
     limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
-    sitting = running.Sitting(detach, flower_port if flower else None, as_json)
-    raise Exit(sitting.run(pipeline, rows, output, workers, limits))
+    command = run_command.BatchCommand(detach, flower_port if flower else None, as_json)
+    raise Exit(command.run(pipeline, rows, output, workers, limits))
 
 
 @app.command(short_help="Continue a batch from its stored rows and options.")
@@ -95,10 +95,12 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Continue a batch, retrying its failed rows. What is not given stays as it was."""
-    from lazybridge_worker.cli.running import Sitting
+    from lazybridge_worker.cli.run_command import BatchCommand
 
     limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
-    raise Exit(Sitting(detach, flower_port if flower else None, as_json).resume(batch, target, output, workers, limits))
+    raise Exit(
+        BatchCommand(detach, flower_port if flower else None, as_json).resume(batch, target, output, workers, limits)
+    )
 
 
 @app.command()
@@ -108,7 +110,7 @@ def status(
     watch: Annotated[bool, Option("--watch", help="Keep it up to date while the batch is active.")] = False,
 ) -> None:
     """List the batches, or show one by stage."""
-    from lazybridge_worker.cli.reporting import report
+    from lazybridge_worker.cli.status_command import report
 
     report(batch, as_json, watch)
 
@@ -182,7 +184,7 @@ def worker(
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Option(case_sensitive=False)] = "info",
 ) -> None:
     """Serve these pipelines as a long-lived Celery worker."""
-    from lazybridge_worker.cli.working import work
+    from lazybridge_worker.cli.worker_command import work
 
     raise Exit(work([Target.parse(each) for each in targets], concurrency, processes, queue or [], log_level.upper()))
 
@@ -196,7 +198,7 @@ def flower(
     ] = None,
 ) -> None:
     """Watch the workers and their stages in Flower."""
-    from lazybridge_worker.cli.serving import serve_flower
+    from lazybridge_worker.cli.in_process import serve_flower
 
     start_logging("WARNING")
     serve_flower(address, port, lambda: say(f"Flower is ready at http://{address}:{port}"), basic_auth)

@@ -13,8 +13,8 @@ from lazybridge_worker.agents.agent import Agent
 from lazybridge_worker.agents.composable import Composable
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.runtime.blame import is_library, place_of
-from lazybridge_worker.runtime.job import importing_target
+from lazybridge_worker.runtime.stage_context import importing_target
+from lazybridge_worker.runtime.user_code import is_library, users_line_of
 
 
 class Target(NamedTuple):
@@ -68,7 +68,7 @@ class Target(NamedTuple):
             return _import_file(Path(self.source)) if self._is_file else import_module(self.source)
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-            place = place_of(error)
+            place = users_line_of(error)
             raise UsageError(f"Cannot import {self._shown}{place and f' ({place})'}: {cause}") from None
         finally:
             importing_target.reset(importing)

@@ -13,7 +13,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from lazybridge_worker.client.progress import STATE_STYLES, counted, duration, error_line, plain, rows_of, table
+from lazybridge_worker.display.progress import STATE_STYLES, counted, duration, error_line, plain, rows_of, table
 from lazybridge_worker.flow.display import dollars
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lazybridge_worker.client import deployment as deployments
-from lazybridge_worker.client.handle import Handle, Request
+from lazybridge_worker.client.handle import Asked, Handle
 from lazybridge_worker.client.intake import Intake, Source
 from lazybridge_worker.client.interrupts import pausing_if_interrupted
 from lazybridge_worker.client.launch import Launch, Limits
@@ -139,7 +139,7 @@ class Batch(Handle):
     def _showing_progress(self) -> AbstractContextManager[object]:
         if self.progress is False:
             return nullcontext()
-        from lazybridge_worker.client.progress import showing_progress  # Rich is slow to import
+        from lazybridge_worker.display.progress import showing_progress  # Rich is slow to import
 
         return showing_progress(self.status, self.progress)
 
@@ -176,9 +176,9 @@ def start_batch(
     with closing(intake.spool):
         stored = _named(name)
         checked = Limits(**{"max_cost": stored.max_cost if stored else None, **limits})
-        launch, request = _prepare(flow, checked, command), Request(limit, command.owner if command else None)
+        launch, asked = _prepare(flow, checked, command), Asked(limit, command.owner if command else None)
         batch = launch.rows(name, intake, checked, limit, fresh, command.notes if command else None)
-        return Batch(deployments.current(), batch, flow, request)
+        return Batch(deployments.current(), batch, flow, asked)
 
 
 def resume_batch(flow: Flow, name: str, limits: Mapping[str, Any], command: Command | None = None) -> Batch:
@@ -186,7 +186,7 @@ def resume_batch(flow: Flow, name: str, limits: Mapping[str, Any], command: Comm
     stored = open_batch(name)._as_started
     changed = replace(Limits.of(stored), **limits)
     batch = _prepare(flow, changed, command).stored_rows(stored, changed, command.notes if command else None)
-    return Batch(deployments.current(), batch, flow, Request(None, command.owner if command else None))
+    return Batch(deployments.current(), batch, flow, Asked(None, command.owner if command else None))
 
 
 def _prepare(flow: Flow, limits: Limits, command: Command | None) -> Launch:

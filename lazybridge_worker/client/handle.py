@@ -19,9 +19,9 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime import control
 from lazybridge_worker.runtime.changes import Changes
-from lazybridge_worker.runtime.job import current_job
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.rows import planner_for, task_of
+from lazybridge_worker.runtime.stage_context import current_stage
 from lazybridge_worker.store import batches, checkpoints
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.results import Result
@@ -37,7 +37,7 @@ CHORE_SECONDS = 1.0
 _heard: WeakKeyDictionary[Flow, set[tuple[str, int]]] = WeakKeyDictionary()  # the runs that its watchers were told of
 
 
-class Request(NamedTuple):
+class Asked(NamedTuple):
     """What the caller that started a batch asked for."""
 
     limit: int | None = None  # only so many of its first rows
@@ -46,13 +46,13 @@ class Request(NamedTuple):
 
 class Handle:
     def __init__(
-        self, deployment: Deployment, batch: BatchRow, flow: Flow | None = None, request: Request | None = None
+        self, deployment: Deployment, batch: BatchRow, flow: Flow | None = None, asked: Asked | None = None
     ) -> None:
         """With no request it was only looked up, and follows whatever is run under its name."""
         self.name: str = batch.name
         self._deployment, self._database, self._id = deployment, deployment.database, batch.id
-        self._flow, self._as_started, self._request = flow, batch, request
-        self._limit = request.limit if request else None
+        self._flow, self._as_started, self._asked = flow, batch, asked
+        self._limit = asked.limit if asked else None
         self._chores_at = monotonic()
 
     def status(self) -> Status:
@@ -83,7 +83,7 @@ class Handle:
     def _batch(self, tx: Transaction) -> BatchRow:
         if not (batch := batches.get(tx, self._id)):
             raise UsageError(f"'{self.name}' has been deleted.")
-        if self._request:
+        if self._asked:
             check_not_replaced(self._as_started, batch)
         return batch
 
@@ -109,7 +109,7 @@ class Handle:
         return answer
 
     def _deadline(self, timeout: float | None) -> float:
-        if current_job.get(None):
+        if current_stage.get(None):
             raise UsageError(
                 "A stage must not wait for other durable work, which may need its slot. Call the agent directly."
             )
@@ -129,15 +129,15 @@ class Handle:
 
     def _keep_it_served(self) -> None:
         """Its fleet may have gone, or a later command may have taken it over and then ended."""
-        deployment, flow, request = self._deployment, self._flow, self._request
+        deployment, flow, asked = self._deployment, self._flow, self._asked
         with self._database.reading() as tx:
             batch = self._batch(tx)
             if batch.state != BatchState.ACTIVE or deployment.has_workers(tx, batch):
                 return
-        if flow and request:
-            owner = deployment.provide_worker(flow) if request.command_owner is None else request.command_owner
+        if flow and asked:
+            owner = deployment.provide_worker(flow) if asked.command_owner is None else asked.command_owner
             if owner and owner != batch.owner:
-                return Launch(deployment, flow, owner).take_back(batch, request.limit)
+                return Launch(deployment, flow, owner).take_back(batch, asked.limit)
         deployment.check_for_strangers(batch)
 
     def _refuse_if_paused(self, batch: BatchRow) -> None:

@@ -45,7 +45,7 @@ class Pages:
             check_not_replaced(self.batch, now)
             self.batch, page = now, runs.page(tx, now, self.position, min(self._size, self.end - self.position))
             if only_finished:
-                page = page[: next((place for place, run in enumerate(page) if not run.has_result), None)]
+                page = page[: next((index for index, run in enumerate(page) if not run.has_result), None)]
             read = list(zip(page, results.read(tx, page), strict=True))
         if read:
             size = sum(len(run.cells) + len(result.outcome.text) * (1 + len(result.steps)) for run, result in read)

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from lazybridge_worker.client import deployment as deployments
-from lazybridge_worker.client.handle import POLL_SECONDS, Handle, Request
+from lazybridge_worker.client.handle import POLL_SECONDS, Asked, Handle
 from lazybridge_worker.client.launch import Launch
 from lazybridge_worker.client.names import name_under_key, submitted_name
 from lazybridge_worker.errors import UsageError
@@ -139,7 +139,7 @@ def submit(
     key = secrets.token_hex(8) if key is None else key
     deployment = deployments.current()
     batch = Launch(deployment, flow, deployment.provide_worker(flow)).task(key, task, inputs, anew_if_done)
-    return _handle(Run(deployment, batch, flow, Request()), key, narrate)
+    return _handle(Run(deployment, batch, flow, Asked()), key, narrate)
 
 
 def find(flow: Flow, key: str, narrate: Narrator) -> Run:

@@ -7,7 +7,7 @@ from lazybridge_worker.codec import digest
 from lazybridge_worker.flow.checks import Checks
 from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.planner import Planner
-from lazybridge_worker.flow.scope import DEFAULT_QUEUE, Scope, Setting
+from lazybridge_worker.flow.scope import DEFAULT_QUEUE, PlanSetting, Scope
 from lazybridge_worker.flow.shapes import announced
 from lazybridge_worker.flow.values import ROW, Prompt
 from lazybridge_worker.flow.wrappers import Observe, OnQueue
@@ -20,8 +20,10 @@ class Flow:
         self.stages = [node for node in self.nodes if isinstance(node, Stage)]
         self.numbers = {stage: number for number, stage in enumerate(self.stages)}
         self.queues = sorted({DEFAULT_QUEUE, *(node.queue for node in self.nodes if isinstance(node, OnQueue))})
-        places = [stage.place for stage in self.stages if stage.place]
-        self.hash = digest(name, node.signature, self.queues, *places)[:16]  # equal hashes may take each other's work
+        locations = [stage.location for stage in self.stages if stage.location]
+        self.hash = digest(name, node.signature, self.queues, *locations)[
+            :16
+        ]  # equal hashes may take each other's work
         self.labels = list(dict.fromkeys(node.labels()))
         self.is_observed = any(isinstance(node, Observe) for node in self.nodes)
         self.checked = False  # its engines have what they need
@@ -31,7 +33,7 @@ class Flow:
         return Checks(self.node)
 
     def planner(self, task: str, **setting: Any) -> Planner:
-        scope = Scope(Setting(**setting))
+        scope = Scope(PlanSetting(**setting))
         prompt = Prompt(task, ROW)
         planning = (
             announced(self.node, scope, prompt, self.name, True)

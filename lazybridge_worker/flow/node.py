@@ -62,13 +62,14 @@ class Fork(NamedTuple):
 
 
 class Node:
+    tag = ""  # stands for the class in signatures, if it has been renamed since keys were stored
     verbatim: Sequence[str] = ()  # the user's text that it sends with no braces filled, such as a system prompt
     preflight: Callable[[], None] | None = None  # raises UsageError if a run should not start now
 
     def __init__(self, *children: Node, shape: Any = None) -> None:
         """`shape` is JSON for whatever, besides its children, decides what the node does."""
         self.children = children
-        self.signature: str = digest(type(self).__name__, shape, [child.signature for child in children])
+        self.signature: str = digest(self.tag or type(self).__name__, shape, [child.signature for child in children])
         self.depth: int = 1 + max((child.depth for child in children), default=0)
         self.reads_context: bool = any(child.reads_context for child in children)
         self.inputs: tuple[str, ...] = children[0].inputs if children else ()  # named inputs wanted from a row
@@ -116,7 +117,7 @@ class Stage(Node):
 
     model = ""  # set where the stage is a call to a model
     runs_user_code = True
-    place = ""  # the server or store that it uses. That shapes no checkpoint, but a worker must have the same.
+    location = ""  # the server or store that it uses. That shapes no checkpoint, but a worker must have the same.
 
     def plan(self, scope: Scope, given: Prompt, then: Sequence[Link] = ()) -> Planning:
         link, setting = Link(self, scope.path, scope.label, scope.setting.queue), scope.setting

@@ -24,7 +24,7 @@ class _Join:
 class _Lane:
     planning: Planning
     join: _Join | None = None
-    place: int = 0
+    index: int = 0
 
 
 class Planner:
@@ -93,7 +93,7 @@ class Planner:
             if self.trail.detours:
                 self.result = replace(self.result, detours=self.trail.detours)
             return
-        join.outcomes[lane.place] = outcome
+        join.outcomes[lane.index] = outcome
         join.missing -= 1
         self._start_one(join)
         if not join.missing:

@@ -60,7 +60,7 @@ class Trail:
         return [f"{call.key}/" for call in self.calls[mark[0] :]]
 
 
-class Setting(NamedTuple):
+class PlanSetting(NamedTuple):
     """What the nodes above have set for all those below."""
 
     seed: str = ""  # starts every checkpoint key of the run
@@ -80,7 +80,7 @@ class Setting(NamedTuple):
 
 @dataclass(slots=True)
 class Scope:
-    setting: Setting
+    setting: PlanSetting
     trail: Trail = field(default_factory=Trail)
     path: str = ""  # unique to one call of a run. Its separators cannot be in a name, which is printable.
     names: tuple[str, ...] = ()

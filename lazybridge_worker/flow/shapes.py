@@ -70,12 +70,12 @@ class Sequence(Node):
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         outcome, prompt, last = passed_on(given), given, len(self.children) - 1
         links = self._links(scope, bool(given.schema))
-        for place, node in enumerate(self.children):
+        for index, node in enumerate(self.children):
             if given.schema:
-                prompt = replace(prompt, schema=given.schema if place == last else "")
-            here = scope if place == last else scope.muted()
-            if links[place] and isinstance(node, Named):
-                then = [link for link in takewhile(bool, links[place + 1 : place + MAX_LINKS]) if link]
+                prompt = replace(prompt, schema=given.schema if index == last else "")
+            here = scope if index == last else scope.muted()
+            if links[index] and isinstance(node, Named):
+                then = [link for link in takewhile(bool, links[index + 1 : index + MAX_LINKS]) if link]
                 outcome = yield from node.plan(here, prompt, then)
             else:
                 outcome = yield from node.plan(here, prompt)
@@ -88,10 +88,10 @@ class Sequence(Node):
         """A link for each step that is one stage, and so can be handed its prompt with no planning."""
         links: list[Link | None] = [None] * len(self.children)
         if not scope.setting.inside:
-            for place, node in enumerate(islice(self.children, len(links) - last_differs)):
+            for index, node in enumerate(islice(self.children, len(links) - last_differs)):
                 if isinstance(node, Named) and isinstance(node.body, Stage):
                     inner = scope.enter(node.name)
-                    links[place] = Link(node.body, inner.path, inner.label, scope.setting.queue)
+                    links[index] = Link(node.body, inner.path, inner.label, scope.setting.queue)
         return links
 
 
@@ -99,10 +99,10 @@ def side_by_side(
     scope: Scope, work: Iterable[tuple[Node, Scope, Prompt]], limit: int | None
 ) -> Generator[Fork, Any, list[Outcome]]:
     """Plan each node on a lane of its own, and wait for them all."""
-    lanes = [(node, place.branch(), prompt) for node, place, prompt in work]
-    outcomes: list[Outcome] = yield Fork([node.plan(place, prompt) for node, place, prompt in lanes], limit)
-    for _, place, _ in lanes:
-        scope.trail.merge(place.trail)
+    lanes = [(node, lane.branch(), prompt) for node, lane, prompt in work]
+    outcomes: list[Outcome] = yield Fork([node.plan(lane, prompt) for node, lane, prompt in lanes], limit)
+    for _, lane, _ in lanes:
+        scope.trail.merge(lane.trail)
     return outcomes
 
 
@@ -177,7 +177,7 @@ class ReadField(Node):
         return Outcome()
 
 
-class Move(NamedTuple):
+class GraphStep(NamedTuple):
     """One place in a graph."""
 
     name: str
@@ -190,33 +190,33 @@ class Move(NamedTuple):
 class Graph(Node):
     """Moves run in order, except where a route jumps."""
 
-    def __init__(self, moves: list[Move], max_iterations: int) -> None:
+    def __init__(self, moves: list[GraphStep], max_iterations: int) -> None:
         shape = [max_iterations, [[move.name, move.after, move.routes_errors, bool(move.route)] for move in moves]]
         super().__init__(*(node for move in moves for node in (move.node, move.route) if node), shape=shape)
         self.moves, self.max_iterations = moves, max_iterations
-        self.places = {move.name: place for place, move in enumerate(moves)} | {END: len(moves)}
+        self.indexes = {move.name: index for index, move in enumerate(moves)} | {END: len(moves)}
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         outcome, prompt, mark = passed_on(given), given, scope.trail.mark()
         visits: Counter[int] = Counter()
-        place, rejoin, done, last = 0, None, 0, len(self.moves) - 1
-        while place <= last:
+        index, rejoin, done, last = 0, None, 0, len(self.moves) - 1
+        while index <= last:
             if done == self.max_iterations:
                 message = f"The plan ran {done} steps without ending. Check its routes, or raise max_iterations."
                 redo = scope.trail.everything_since(mark)
                 return replace(outcome, error=Outcome.failed("MaxIterationsExceeded", message, scope.label, redo).error)
-            move = self.moves[place]
+            move = self.moves[index]
             done += 1
-            visits[place] += 1
-            here = (scope if place == last and not move.route else scope.muted()).again("visit", visits[place])
-            outcome = yield from move.node.plan(here, replace(prompt, schema=given.schema if place == last else ""))
+            visits[index] += 1
+            here = (scope if index == last and not move.route else scope.muted()).again("visit", visits[index])
+            outcome = yield from move.node.plan(here, replace(prompt, schema=given.schema if index == last else ""))
             target = ""
             if move.route and (move.routes_errors or not outcome.error):
                 seen = Prompt(outcome.text, outcome.key, outcome.kind, data=outcome.error and outcome.error[:3])
                 choice = yield from move.route.plan(here.aside(f"{move.name}.route"), seen)
                 if choice.error:
                     return choice
-                target = choice.text if choice.text in self.places else ""
+                target = choice.text if choice.text in self.indexes else ""
             if outcome.error and not target:
                 break
             if outcome.error:
@@ -224,6 +224,6 @@ class Graph(Node):
             handed = Outcome(str(outcome.error)) if outcome.error else outcome
             prompt = prompt.after(handed, move.node.reads_context)
             following = target or move.after or rejoin
-            place = self.places[following] if following else place + 1
+            index = self.indexes[following] if following else index + 1
             rejoin = move.after if target and target != move.after else None
         return outcome

@@ -102,10 +102,10 @@ class Bind(Node):
         rendered: list[list[Outcome]] = []
         for role, parts in zip(("task", "context", "sources"), self.templates, strict=True):
             rendered.append([])
-            for place, part in enumerate(parts, 1):
+            for index, part in enumerate(parts, 1):
                 if isinstance(part, Node):
                     seen = Prompt(given.text, given.origin, given.kind)
-                    value = yield from part.plan(scope.aside(role).again(role, place), seen)
+                    value = yield from part.plan(scope.aside(role).again(role, index), seen)
                 elif isinstance(part, Pick):
                     value = _pick(part, scope, given)
                 else:

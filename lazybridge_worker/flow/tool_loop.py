@@ -40,8 +40,8 @@ class ToolLoop(Node):
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         mark = scope.trail.mark()
         tools = {tool.name: tool for tool in self.tools}
-        for place, box in enumerate(self.boxes, 1):
-            contents = yield from box.contents.plan(scope.aside("tools").again("box", place), Prompt(""))
+        for index, box in enumerate(self.boxes, 1):
+            contents = yield from box.contents.plan(scope.aside("tools").again("box", index), Prompt(""))
             if contents.error:
                 return contents
             for name, description, parameters in contents.data or ():
@@ -62,8 +62,8 @@ class ToolLoop(Node):
                 break  # no turn is left to read the results
             calls = reply.data["calls"]
             work = [
-                (_Use(name, tools.get(name)), here.aside(f"tool {place}"), Prompt(arguments))
-                for place, (_, name, arguments) in enumerate(calls, 1)
+                (_Use(name, tools.get(name)), here.aside(f"tool {index}"), Prompt(arguments))
+                for index, (_, name, arguments) in enumerate(calls, 1)
             ]
             results = yield from side_by_side(scope, work, self.limit)
             if outage := first_of([result.error for result in results if result.error and result.error.outage]):

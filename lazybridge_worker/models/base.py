@@ -79,7 +79,7 @@ class Engine(Frozen, ABC):
     retry_delay: Amount = 1.0
     rpm: Positive | None = None
     tpm: Positive | None = None
-    place: str = ""  # tells its server from another that has the same identity
+    location: str = ""  # tells its server from another that has the same identity
     searches_web: bool = False  # whether the provider hosts a web search
 
     @property

@@ -11,8 +11,8 @@ from lazybridge_worker.models.dialect import (
     Json,
     Listener,
     Options,
+    ParsedReply,
     Tokens,
-    Turn,
     conversation,
     effort,
     stated_cost,
@@ -69,7 +69,7 @@ class Chat(Dialect):
         wanted = {"name": "output", "schema": schema, "strict": True}
         return {"response_format": {"type": "json_schema", "json_schema": wanted}}
 
-    def read(self, reply: Json) -> Turn:
+    def read(self, reply: Json) -> ParsedReply:
         choice = reply["choices"][0]
         reason = choice.get("finish_reason") or "stop"  # some servers never give one
         ending = ENDINGS.get(reason.partition(":")[0].lower(), "unknown")  # Gemini adds which filter it was
@@ -81,7 +81,7 @@ class Chat(Dialect):
         if calls:
             reasoning = {name: message[name] for name in REASONING if message.get(name) is not None}
             said = {"role": "assistant", "content": text, "tool_calls": calls, **reasoning}
-        return Turn(
+        return ParsedReply(
             text,
             [
                 ToolCall(call["id"], call["function"]["name"], call["function"].get("arguments") or "{}")
@@ -124,7 +124,7 @@ class Chat(Dialect):
 
 def _is_openais(options: Options) -> bool:
     """Whether OpenAI's own software answers, be it on Azure or behind a gateway."""
-    by_name = OPENAIS_HOSTS.search(options.place) or OPENAIS_REASONING_MODELS.match(options.model)
+    by_name = OPENAIS_HOSTS.search(options.location) or OPENAIS_REASONING_MODELS.match(options.model)
     return options.provider in ("openai", "azure") or bool(by_name)
 
 

@@ -20,7 +20,7 @@ EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "
 class Options(Protocol):
     model: str
     provider: str
-    place: str
+    location: str
     temperature: float | None
     top_p: float | None
     seed: int | None
@@ -50,7 +50,7 @@ class Bill(NamedTuple):
     cost_usd: float | None = None
 
 
-class Turn(NamedTuple):
+class ParsedReply(NamedTuple):
     text: str
     tool_calls: Sequence[ToolCall]
     said: Any
@@ -76,7 +76,7 @@ class Dialect(ABC):
         """What to add to the body to hold the answer to a schema, or None if that would harm this request."""
 
     @abstractmethod
-    def read(self, reply: Json) -> Turn: ...
+    def read(self, reply: Json) -> ParsedReply: ...
 
     @abstractmethod
     def bill(self, reply: Json) -> Bill:

@@ -130,7 +130,7 @@ class LLMEngine(Engine):
         self._dialect = self._provider.dialect
         self._caller: Caller | None = None
         self.provider, self.sdk = self._provider.name, self._dialect.sdk
-        self.place = host_and_port(self._base_url) if self._base_url else ""
+        self.location = host_and_port(self._base_url) if self._base_url else ""
         self.searches_web = self._dialect.searches_web and self.provider != "bedrock"
         self._price = Rates(*self.price) if self.price else self._listing()
         self._dialect.check(self)

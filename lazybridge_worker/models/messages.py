@@ -13,8 +13,8 @@ from lazybridge_worker.models.dialect import (
     Json,
     Listener,
     Options,
+    ParsedReply,
     Tokens,
-    Turn,
     conversation,
     effort,
     stated_cost,
@@ -94,7 +94,7 @@ class Messages(Dialect):
             return None  # its citations cannot go with a schema
         return {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
 
-    def read(self, reply: Json) -> Turn:
+    def read(self, reply: Json) -> ParsedReply:
         blocks, reason = reply["content"], reply["stop_reason"]
         calls = [
             ToolCall(block["id"], block["name"], codec.dumps(block["input"]).decode())
@@ -103,7 +103,7 @@ class Messages(Dialect):
         ]
         searches = [place for place, block in enumerate(blocks) if block["type"] == "server_tool_use"]
         answer = blocks[max(searches, default=0) :]  # what comes before a search is the model thinking aloud
-        return Turn(
+        return ParsedReply(
             "".join(block["text"] for block in answer if block["type"] == "text"),
             calls,
             blocks if calls or reason == "pause_turn" else None,

@@ -11,8 +11,8 @@ from lazybridge_worker.models.dialect import (
     Json,
     Listener,
     Options,
+    ParsedReply,
     Tokens,
-    Turn,
     conversation,
     effort,
     stated_cost,
@@ -62,7 +62,7 @@ class Responses(Dialect):
     def demand(self, options: Options, request: Request, schema: Json) -> Json | None:
         return {"text": {"format": {"type": "json_schema", "name": "output", "schema": schema, "strict": True}}}
 
-    def read(self, reply: Json) -> Turn:
+    def read(self, reply: Json) -> ParsedReply:
         items = reply["output"]
         answers = [item for item in items if item["type"] == "message" and item.get("phase") != "commentary"]
         parts = [part for item in answers for part in item["content"]]
@@ -71,7 +71,7 @@ class Responses(Dialect):
             for item in items
             if item["type"] == "function_call"
         ]
-        return Turn(
+        return ParsedReply(
             "".join(part.get("text") or part.get("refusal") or "" for part in parts),
             calls,
             items if calls else None,

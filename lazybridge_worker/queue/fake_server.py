@@ -21,7 +21,7 @@ from fakeredis._socket._fakesocket import FakeSocket
 STRANGER_LIMIT_BYTES = 16 * 2**10
 SUBSCRIBER_BACKLOG_LIMIT_BYTES = 64 * 2**20
 
-Blocked = dict["Client", Callable[[], None]]
+Blocked = dict["FakeConnection", Callable[[], None]]
 """The clients that wait in a command such as BRPOP, longest first, each with the way to try it again."""
 
 
@@ -32,13 +32,13 @@ def serve(listener: socket.socket, password: str) -> None:
 
     async def accept() -> None:
         loop = asyncio.get_running_loop()  # it turns Nagle's algorithm off
-        accepting = await loop.create_server(lambda: Client(server, blocked), sock=listener, backlog=1024)
+        accepting = await loop.create_server(lambda: FakeConnection(server, blocked), sock=listener, backlog=1024)
         await accepting.serve_forever()
 
     uvloop.run(accept())
 
 
-class Client(FakeSocket, asyncio.Protocol):
+class FakeConnection(FakeSocket, asyncio.Protocol):
     def __init__(self, server: FakeServer, blocked: Blocked) -> None:
         super().__init__(server, 0, client_class=redis.Redis, client_info={"user": "default"})
         self.loop, self.blocked = asyncio.get_running_loop(), blocked

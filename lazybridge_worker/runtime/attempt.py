@@ -15,12 +15,12 @@ from lazybridge_worker.errors import (
     StoreUnavailable,
 )
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
-from lazybridge_worker.runtime.blame import place_of
 from lazybridge_worker.runtime.faults import Circumstances, Fail, Tries
-from lazybridge_worker.runtime.job import Job, current_job
 from lazybridge_worker.runtime.loop import await_on_shared_loop, on_shared_loop, shared_loop
 from lazybridge_worker.runtime.pacing import Gate
-from lazybridge_worker.runtime.stages import ModelCall, Work
+from lazybridge_worker.runtime.stage_context import StageContext, current_stage
+from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall
+from lazybridge_worker.runtime.user_code import users_line_of
 from lazybridge_worker.settings import redact
 
 LONGEST_ERROR = 4000  # characters. It is stored for each row that fails.
@@ -33,7 +33,12 @@ async def _simply(permit: asyncio.Future[None]) -> None:
 
 
 async def attempt(
-    stage: Work, prompt: Prompt, job: Job, seconds_left: float | None, gates: Sequence[Gate], wait: Wait = _simply
+    stage: ExecutableStage,
+    prompt: Prompt,
+    context: StageContext,
+    seconds_left: float | None,
+    gates: Sequence[Gate],
+    wait: Wait = _simply,
 ) -> Outcome:
     """Raises PlanPaused, and PassingFault and Refusal for the fault policy. The model's own gate comes last."""
     estimate = 0
@@ -42,7 +47,7 @@ async def attempt(
             estimate = estimate or stage.input_tokens(prompt) + int(gate.output_tokens)
             await await_on_shared_loop(_take_turn(gate, estimate, wait))
     try:
-        outcome = await _perform(stage, prompt, job, seconds_left)
+        outcome = await _perform(stage, prompt, context, seconds_left)
     except RateLimited as fault:
         if gates and on_shared_loop():
             gates[-1].refused(fault, estimate)
@@ -58,13 +63,15 @@ async def _take_turn(gate: Gate, tokens: int, wait: Wait) -> None:
     await wait(gate.join(tokens))
 
 
-async def _perform(stage: Work, prompt: Prompt, job: Job, seconds_left: float | None) -> Outcome:
-    job.began, token = monotonic(), current_job.set(job)
+async def _perform(
+    stage: ExecutableStage, prompt: Prompt, context: StageContext, seconds_left: float | None
+) -> Outcome:
+    context.began, token = monotonic(), current_stage.set(context)
     try:
         if seconds_left is None:
-            outcome = await stage.perform(prompt, job)
+            outcome = await stage.perform(prompt, context)
         else:
-            outcome = await _within(seconds_left, stage, prompt, job)
+            outcome = await _within(seconds_left, stage, prompt, context)
     except (PassingFault, Refusal, PlanPaused, GeneratorExit):
         raise
     except StoreUnavailable as error:
@@ -78,19 +85,19 @@ async def _perform(stage: Work, prompt: Prompt, job: Job, seconds_left: float | 
             outcome.usage = error.usage
     finally:
         with suppress(ValueError):  # a coroutine that is collected is closed in another context
-            current_job.reset(token)
+            current_stage.reset(token)
     if outcome.error:
         outcome.error = outcome.error._replace(message=_shortened(outcome.error.message))
-    outcome.seconds, outcome.key = round(monotonic() - job.began, 4), job.key
+    outcome.seconds, outcome.key = round(monotonic() - context.began, 4), context.key
     return outcome
 
 
-async def _within(seconds: float, stage: Work, prompt: Prompt, job: Job) -> Outcome:
+async def _within(seconds: float, stage: ExecutableStage, prompt: Prompt, context: StageContext) -> Outcome:
     limit = asyncio.timeout(seconds)
     try:
         if seconds > 0:
             async with limit:
-                return await stage.perform(prompt, job)
+                return await stage.perform(prompt, context)
     except TimeoutError:
         if not limit.expired():
             raise
@@ -101,7 +108,7 @@ def failure_from(error: BaseException) -> Failure:
     kind = error.kind if isinstance(error, StageError) else type(error).__name__
     retryable = isinstance(error, PassingFault) or kind == "TimeoutError"
     outage = isinstance(error, PassingFault | AccountFault | StoreUnavailable)
-    return Failure(kind, _shortened(redact(str(error) or kind)), retryable, where=place_of(error), outage=outage)
+    return Failure(kind, _shortened(redact(str(error) or kind)), retryable, where=users_line_of(error), outage=outage)
 
 
 def _shortened(message: str) -> str:
@@ -113,7 +120,7 @@ def _shortened(message: str) -> str:
     return f"{message[:kept]}{gap}{message[-kept:]}"
 
 
-def circumstances(stage: Work, can_wait: bool, seconds_left: float | None) -> Circumstances:
+def circumstances(stage: ExecutableStage, can_wait: bool, seconds_left: float | None) -> Circumstances:
     if engine := stage.engine:
         return Circumstances(can_wait, seconds_left, engine.max_retries, engine.retry_delay, engine.model)
     return Circumstances(can_wait, seconds_left)

@@ -13,7 +13,7 @@ from lazybridge_worker.errors import PassingFault, Refusal, StageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call, Inline, Link
 from lazybridge_worker.flow.planner import Planner
-from lazybridge_worker.flow.scope import Scope, Setting
+from lazybridge_worker.flow.scope import PlanSetting, Scope
 from lazybridge_worker.flow.values import FREE, Outcome, Prompt, Usage
 from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.attempt import after_tries, attempt, circumstances, failure_from, given_up
@@ -24,10 +24,10 @@ from lazybridge_worker.runtime.dispatch import Grant
 from lazybridge_worker.runtime.evidence import Evidence, stage_name
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry
 from lazybridge_worker.runtime.handoff import Handoff
-from lazybridge_worker.runtime.job import Job, Shelf
 from lazybridge_worker.runtime.pacing import Gate, Gates
 from lazybridge_worker.runtime.rows import seed_in
-from lazybridge_worker.runtime.stages import ModelCall, Work, stated_limits
+from lazybridge_worker.runtime.stage_context import KeyValues, StageContext
+from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, stated_limits
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.runtime.writes import Commit, Fault, Following, Release, Reserve, Try, Wait
 from lazybridge_worker.store import checkpoints, tickets
@@ -51,7 +51,7 @@ class Facilities(NamedTuple):
 
     writer: Writer
     gates: Gates
-    shelf: Shelf
+    key_values: KeyValues
     stream: Callable[[int, str, int, str], None]  # the batch, the call's key, an offset, and the text there
     new_attempt: Callable[[], str]
 
@@ -123,7 +123,7 @@ class Delivery:
             self._batch, self._tries = batch, NO_TRIES
             return outcome
 
-        setting = Setting(
+        setting = PlanSetting(
             seed_in(self._key), inside=True, deadline=seconds_left, has_fallback=self.handoff.has_fallback
         )
         scope = Scope(setting, names=(self._link.label,) if self._link.label else ())
@@ -139,22 +139,22 @@ class Delivery:
         self, link: Link, prompt: Prompt, key: str, seconds_left: float | None, has_fallback: bool
     ) -> tuple[Outcome, Try]:
         stage, batch, name = link.stage, self._batch, stage_name(link)
-        assert isinstance(stage, Work)
+        assert isinstance(stage, ExecutableStage)
         reserved = await self._reserve(name, stage, prompt) if batch.max_cost is not None else 0
         if self.halted:
             raise Postponed
-        job = Job(key, self._facilities.shelf, not batch.submitted)
+        context = StageContext(key, self._facilities.key_values, not batch.submitted)
         if stage.engine and batch.watched:
-            job.on_text = partial(self._facilities.stream, batch.id, key)
+            context.on_text = partial(self._facilities.stream, batch.id, key)
         try:
-            outcome = await attempt(stage, prompt, job, seconds_left, self._gates(stage), self._wait_for)
+            outcome = await attempt(stage, prompt, context, seconds_left, self._gates(stage), self._wait_for)
         except (PassingFault, Refusal) as fault:
-            made = Try(name, self._writer.store_time(job.began), reserved)
+            made = Try(name, self._writer.store_time(context.began), reserved)
             if isinstance(fault, PassingFault) and fault.may_be_billed:
                 made.unbilled = _quote(stage, prompt)
-            outcome = await self._meet(fault, made, link, prompt, job, seconds_left, has_fallback)
+            outcome = await self._meet(fault, made, link, prompt, context, seconds_left, has_fallback)
             return outcome, Try(name, made.began, reserved)
-        made = Try(name, self._writer.store_time(job.began), reserved)
+        made = Try(name, self._writer.store_time(context.began), reserved)
         made.was_answered = bool(outcome.usage.calls) or not outcome.error
         made.shows_cost = made.was_answered or not stage.engine
         if outcome.error and outcome.error.type == "TimeoutError" and (seconds_left or 0) > 0:
@@ -167,26 +167,26 @@ class Delivery:
         made: Try,
         link: Link,
         prompt: Prompt,
-        job: Job,
+        context: StageContext,
         seconds_left: float | None,
         has_fallback: bool,
     ) -> Outcome:
         """The row's failure. Raises Postponed if it is not time for that."""
-        handoff, seconds, failure = self.handoff, monotonic() - job.began, failure_from(fault)
+        handoff, seconds, failure = self.handoff, monotonic() - context.began, failure_from(fault)
         log.info("batch %r row %d stage %r: %s", handoff.batch, handoff.row, self._link.label, failure)
-        assert isinstance(link.stage, Work)
+        assert isinstance(link.stage, ExecutableStage)
         around = circumstances(link.stage, not has_fallback, None if seconds_left is None else seconds_left - seconds)
-        failed = Outcome(error=failure, key=job.key)
+        failed = Outcome(error=failure, key=context.key)
         bill = self._commit(link, prompt, failed, fault.usage, None) if fault.usage else None
         write = Fault(*self._about, fault, failure._replace(stage=link.label), made, self._tries, around, bill)
         decision, self._tries = await self._writer.write(write) or (Retry(), self._tries)
         if isinstance(decision, Fail):
-            return given_up(fault, decision, job.key, seconds)
+            return given_up(fault, decision, context.key, seconds)
         if isinstance(decision, Retry) and decision.uses_timeout:
             self._seconds += seconds + decision.seconds
         raise Postponed(Retry() if isinstance(decision, Pause) else decision)
 
-    async def _reserve(self, name: str, stage: Work, prompt: Prompt) -> float:
+    async def _reserve(self, name: str, stage: ExecutableStage, prompt: Prompt) -> float:
         quote = _quote(stage, prompt)
         if budget.is_free(quote, from_fields(Evidence, loads(self._batch.evidence).get(name, {}))):
             return 0
@@ -195,7 +195,7 @@ class Delivery:
             raise Postponed(Retry() if answer is None else answer)
         return answer
 
-    def _gates(self, stage: Work) -> list[Gate]:
+    def _gates(self, stage: ExecutableStage) -> list[Gate]:
         batch, gates = self._batch, self._facilities.gates
         if not stage.engine:
             return []
@@ -228,7 +228,7 @@ class Delivery:
         return Commit(*self._about, checkpoint, self._link.label, paid, outcome, made, following)
 
 
-def _quote(stage: Work, prompt: Prompt) -> Quote | None:
+def _quote(stage: ExecutableStage, prompt: Prompt) -> Quote | None:
     if not isinstance(stage, ModelCall):
         return None
     engine, tokens = stage.engine, stage.input_tokens(prompt)

@@ -16,14 +16,14 @@ from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.values import Outcome, Usage
 from lazybridge_worker.runtime.attempt import after_tries, attempt, circumstances, failure_from, given_up
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Retry, decide
-from lazybridge_worker.runtime.job import Job
 from lazybridge_worker.runtime.pacing import Edit, Gates
-from lazybridge_worker.runtime.stages import Work, stated_limits
+from lazybridge_worker.runtime.stage_context import StageContext
+from lazybridge_worker.runtime.stages import ExecutableStage, stated_limits
 
 T = TypeVar("T")
 
 
-class MemoryShelf:
+class MemoryKeyValues:
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -46,7 +46,7 @@ async def _share_in_process(name: str, edit: Edit) -> Any:
     return _meters.change(name, lambda stored: edit(stored, time()))
 
 
-_meters, _conversations, _gates = MemoryShelf(), MemoryShelf(), Gates(_share_in_process)
+_meters, _conversations, _gates = MemoryKeyValues(), MemoryKeyValues(), Gates(_share_in_process)
 os.register_at_fork(after_in_child=_gates.clear)
 
 
@@ -86,7 +86,7 @@ async def drive(planner: Planner, perform: Callable[[Call], Awaitable[Outcome]],
 async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: Any) -> Envelope:
     async def perform(call: Call) -> Outcome:
         on_text = call.hear if call.scope.setting.streaming else None
-        return await _patiently(flow, call, Job(call.key, _conversations, one_of_many, on_text))
+        return await _patiently(flow, call, StageContext(call.key, _conversations, one_of_many, on_text))
 
     run_id, observed = os.urandom(8).hex(), flow.is_observed or "watchers" in setting
     planner = flow.planner(task, seed=run_id, inside=True, observed=observed, **setting)
@@ -101,9 +101,9 @@ async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: 
     return Envelope.of(outcome, task, planner.trail.steps, flow.name, run_id)
 
 
-async def _patiently(flow: Flow, call: Call, job: Job) -> Outcome:
+async def _patiently(flow: Flow, call: Call, context: StageContext) -> Outcome:
     stage, tries, used, wasted = call.link.stage, NO_TRIES, 0.0, list[Usage]()
-    assert isinstance(stage, Work)
+    assert isinstance(stage, ExecutableStage)
     engine = stage.engine
     gates = [_gates.named(engine.endpoint, *stated_limits(flow, engine))] if engine else []
 
@@ -112,16 +112,19 @@ async def _patiently(flow: Flow, call: Call, job: Job) -> Outcome:
 
     while True:
         try:
-            outcome = await attempt(stage, call.prompt, job, seconds_left(), gates)
+            outcome = await attempt(stage, call.prompt, context, seconds_left(), gates)
             break
         except (PassingFault, Refusal) as fault:
-            used, tries = used + monotonic() - job.began, tries.after(fault, job.began, monotonic(), answered_at=0)
+            used, tries = (
+                used + monotonic() - context.began,
+                tries.after(fault, context.began, monotonic(), answered_at=0),
+            )
             wasted += filter(None, [fault.usage])
             around = circumstances(stage, False, seconds_left())._replace(now=time())
             # Text that was streamed cannot be taken back, so such a call is not tried again.
-            decision = Fail() if job.streamed else decide(fault, tries, around)
+            decision = Fail() if context.streamed else decide(fault, tries, around)
             if isinstance(decision, Fail):
-                outcome = given_up(fault, decision, job.key, 0)
+                outcome = given_up(fault, decision, context.key, 0)
                 break
         assert isinstance(decision, Retry), "a call that cannot wait is never parked"
         await asyncio.sleep(decision.seconds)

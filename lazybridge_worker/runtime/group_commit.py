@@ -43,20 +43,20 @@ class GroupCommit:
     def write(self, refill: Iterable[int]) -> list[Any]:
         """The answers, in the writes' order."""
         answers: list[Any] = [None] * len(self._writes)
-        for place, write in enumerate(self._writes):
+        for index, write in enumerate(self._writes):
             if write.batch_id in self._changes.batches:  # or it has been deleted
-                answers[place] = self._answer(write)
-                if type(answers[place]) is Grant and type(write) is Claim and write.needs_prompt:
-                    self._without_prompts.append((place, answers[place]))
+                answers[index] = self._answer(write)
+                if type(answers[index]) is Grant and type(write) is Claim and write.needs_prompt:
+                    self._without_prompts.append((index, answers[index]))
         checkpoints.add(self._tx, self._checkpoints)
         waits.add(self._tx, self._waits)
         replays = self._dispatch.plan({grant.ticket.run_id: None for _, grant in self._without_prompts} | self._to_plan)
-        for place, grant in self._without_prompts:
+        for index, grant in self._without_prompts:
             replay = replays.get(grant.ticket.run_id)
             if replay and (call := replay.planner.due.get(tickets.key_of(grant.ticket.id))):
                 grant.prompt = call.prompt
             else:  # its run went on without it
-                answers[place] = None
+                answers[index] = None
                 self._close(grant.ticket, plan_next=False)
         self._dispatch.fill([*self._to_fill, *refill])
         return answers

@@ -45,7 +45,11 @@ class Runner:
         self._sender, self._free_slots, self._isolation, self._stopping = sender, free_slots, Isolation(), False
         prefix, attempts = self.heartbeat.worker.partition("@")[0], count()
         self._facilities = Facilities(
-            self.writer, self.gates, entries.Entries(database), sender.stream, lambda: f"{prefix}.{next(attempts)}"
+            self.writer,
+            self.gates,
+            entries.StoredKeyValues(database),
+            sender.stream,
+            lambda: f"{prefix}.{next(attempts)}",
         )
 
     def claimant(self) -> Claimant:

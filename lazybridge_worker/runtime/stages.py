@@ -13,8 +13,8 @@ from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.models.answers import Answers
 from lazybridge_worker.models.base import Engine, Exchange, Request, ToolResult, ToolSpec
-from lazybridge_worker.runtime.job import Job
 from lazybridge_worker.runtime.loop import await_on_shared_loop
+from lazybridge_worker.runtime.stage_context import StageContext
 
 CHARACTERS_PER_TOKEN = 4
 PROGRAM_SETTING = "LAZYBRIDGE_PROGRAM"  # a command passes it to its own worker processes
@@ -23,29 +23,31 @@ THIS_PROGRAM = os.environ.get(PROGRAM_SETTING) or secrets.token_hex(8)  # the pl
 _limits: WeakKeyDictionary[Flow, dict[int, tuple[float | None, float | None]]] = WeakKeyDictionary()
 
 
-class Work(Stage):
+class ExecutableStage(Stage):
     engine: Engine | None = None
 
-    async def perform(self, prompt: Prompt, job: Job) -> Outcome:
+    async def perform(self, prompt: Prompt, context: StageContext) -> Outcome:
         raise NotImplementedError
 
 
-class Action(Work):
+class FunctionStage(ExecutableStage):
+    tag = "Action"
+
     def __init__(
         self,
         act: Callable[[Prompt], Awaitable[Outcome]],
         identity: Any,
         reads_context: bool = False,
-        place: str = "",
+        location: str = "",
     ) -> None:
         super().__init__(shape=identity)
-        self.act, self.reads_context, self.place = act, reads_context, place
+        self.act, self.reads_context, self.location = act, reads_context, location
 
-    async def perform(self, prompt: Prompt, job: Job) -> Outcome:
+    async def perform(self, prompt: Prompt, context: StageContext) -> Outcome:
         return await self.act(prompt)
 
 
-class ModelCall(Work):
+class ModelCall(ExecutableStage):
     """One turn of a model."""
 
     engine: Engine
@@ -55,7 +57,7 @@ class ModelCall(Work):
         engine._freeze()
         super().__init__(shape=[engine.identity(), web_search])
         self.engine, self.model, self.web_search, self.cache = engine, engine.model, web_search, cache
-        self.reads_context, self.place = True, engine.place
+        self.reads_context, self.location = True, engine.location
         self.verbatim = [engine.system]
         self._answers = Answers(engine)
 
@@ -80,16 +82,16 @@ class ModelCall(Work):
         characters = len(self.engine.system) + len(prompt.text) + len(str(prompt.extras()))
         return characters // CHARACTERS_PER_TOKEN + 1
 
-    async def perform(self, prompt: Prompt, job: Job) -> Outcome:
+    async def perform(self, prompt: Prompt, context: StageContext) -> Outcome:
         if not prompt.text or prompt.text.isspace():
             return Outcome.failed("EmptyPrompt", "The prompt is empty, so no call was made.")
 
         def on_text(text: str) -> None:
-            if job.on_text:
-                job.on_text(job.streamed, text)
-                job.streamed += len(text)
+            if context.on_text:
+                context.on_text(context.streamed, text)
+                context.streamed += len(text)
 
-        engine, asking = self.engine, self._answers.to(self.request(prompt), on_text if job.on_text else None)
+        engine, asking = self.engine, self._answers.to(self.request(prompt), on_text if context.on_text else None)
         reply = await await_on_shared_loop(asking)
         outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, engine.model, engine.provider)
         if reply.said is not None:
@@ -112,7 +114,7 @@ def check_engines(flow: Flow) -> None:
 
 def check_shareable(flow: Flow) -> None:
     """For a flow that is to run in several processes."""
-    if any(stage.place == THIS_PROGRAM for stage in flow.stages):
+    if any(stage.location == THIS_PROGRAM for stage in flow.stages):
         raise UsageError(
             "Workers in other processes cannot see a Store or Memory that is kept in this process's memory. "
             "Give it a Store(db=...)."

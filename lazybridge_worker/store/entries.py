@@ -33,7 +33,7 @@ def change(tx: Transaction, key: str, edit: Callable[[Any], tuple[Any, T]]) -> T
     return answer
 
 
-class Entries:
+class StoredKeyValues:
     def __init__(self, database: Database) -> None:
         self._database = database
 

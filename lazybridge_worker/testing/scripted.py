@@ -62,7 +62,7 @@ class ScriptedModel(Engine):
         usage = Usage(100, 50, self._cost_usd, 1)
         if isinstance(said, tuple):
             calls = [said] if isinstance(said, ToolCall) else said
-            calls = [call._replace(id=f"call_{len(request.exchanges)}_{place}") for place, call in enumerate(calls)]
+            calls = [call._replace(id=f"call_{len(request.exchanges)}_{index}") for index, call in enumerate(calls)]
             return Reply("", usage, calls, [list(call) for call in calls])
         text = written(said)[0]
         if on_text:

@@ -9,7 +9,7 @@ from sqlalchemy import text
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.store.database import REVISION, VERSION_TABLE, Database
-from lazybridge_worker.store.entries import Entries
+from lazybridge_worker.store.entries import StoredKeyValues
 from lazybridge_worker.store.migrations import scripts
 from lazybridge_worker.store.spool import Spool
 from lazybridge_worker.store.tables import metadata
@@ -50,7 +50,7 @@ def test_every_commit_is_synced(database):
 
 
 def test_changes_to_an_entry_do_not_overlap(database):
-    entries, key = Entries(database), "a\0\ud83d"
+    entries, key = StoredKeyValues(database), "a\0\ud83d"
     with ThreadPoolExecutor(4) as pool:
         seen = list(pool.map(lambda _: entries.change(key, lambda count: ((count or 0) + 1, count)), range(40)))
     assert set(seen) == {None, *range(1, 40)}

@@ -16,7 +16,7 @@ from lazybridge_worker.client import deployment
 from lazybridge_worker.errors import StoreRefused, StoreUnavailable, UsageError
 from lazybridge_worker.store import postgres
 from lazybridge_worker.store.database import Database
-from lazybridge_worker.store.entries import Entries, change
+from lazybridge_worker.store.entries import StoredKeyValues, change
 from lazybridge_worker.store.tables import entries
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer
@@ -44,43 +44,43 @@ def test_a_write_that_can_never_work_is_no_outage(store_url):
                 tx.insert(entries, rows)
         with pytest.raises(StoreRefused, match="missing"), database.reading() as tx:
             tx.run(select(literal_column("missing")))
-        Entries(database).change("b", lambda _: (2, None))
-        assert Entries(database).everything() == {"b": 2}
+        StoredKeyValues(database).change("b", lambda _: (2, None))
+        assert StoredKeyValues(database).everything() == {"b": 2}
 
 
 def test_what_is_too_large_for_postgres_is_no_outage(url, monkeypatch):
     with closing(Database(url)) as database:
         with pytest.raises(StoreRefused, match="index row"):
-            Entries(database).change(" ".join(map(str, range(100_000))), lambda _: (1, None))
+            StoredKeyValues(database).change(" ".join(map(str, range(100_000))), lambda _: (1, None))
         monkeypatch.setattr(postgres, "MOST_CHARACTERS", 1000)
         with pytest.raises(StoreRefused, match="too large"):
-            Entries(database).change("a", lambda _: ("x" * 1000, None))
+            StoredKeyValues(database).change("a", lambda _: ("x" * 1000, None))
 
 
 def test_a_long_statement_is_not_cut_and_nor_is_the_wait_for_its_locks(url):
     with closing(Database(url)) as database, ThreadPoolExecutor() as pool:
         with database.writing() as tx:
             change(tx, "a", lambda _: (1, None))
-            waiting = pool.submit(Entries(database).change, "a", lambda old: (old + 1, old))
+            waiting = pool.submit(StoredKeyValues(database).change, "a", lambda old: (old + 1, old))
             tx.run(SLEEP, seconds=2.5)
         assert waiting.result() == 1
 
 
 def test_a_connection_that_stalls_halfway_through_a_statement_is_dropped_and_loses_its_locks(url):
     with Proxy(url) as proxy, closing(Database(proxy.url)) as stalling, closing(Database(url)) as other:
-        Entries(other).change("a", lambda _: ("old", None))
+        StoredKeyValues(other).change("a", lambda _: ("old", None))
         proxy.stall_at(b"halfway")
         with pytest.raises(StoreUnavailable, match="stalled"):
-            Entries(stalling).change("a", lambda _: ("halfway", None))
-        assert Entries(other).change("a", lambda old: ("new", old)) == "old"
-        assert Entries(stalling).get("a") == "new"
+            StoredKeyValues(stalling).change("a", lambda _: ("halfway", None))
+        assert StoredKeyValues(other).change("a", lambda old: ("new", old)) == "old"
+        assert StoredKeyValues(stalling).get("a") == "new"
 
 
 def test_a_stranger_that_holds_a_lock_is_waited_for(url):
     with closing(Database(url)) as database, ThreadPoolExecutor() as pool:
         with psycopg.connect(url) as stranger:
             stranger.execute(f"LOCK TABLE {entries.name}")
-            waiting = pool.submit(Entries(database).get, "a")
+            waiting = pool.submit(StoredKeyValues(database).get, "a")
             time.sleep(2)
             assert not waiting.done()
         assert waiting.result() is None

@@ -5,13 +5,15 @@ import pytest
 
 from lazybridge_worker import Agent
 from lazybridge_worker.runtime.attempt import attempt
-from lazybridge_worker.runtime.direct import MemoryShelf
-from lazybridge_worker.runtime.job import Job
+from lazybridge_worker.runtime.direct import MemoryKeyValues
+from lazybridge_worker.runtime.stage_context import StageContext
 from tests.support.random_flows import RandomFlow
 
 
 def perform(call):
-    return asyncio.run(attempt(call.link.stage, call.prompt, Job(call.key, MemoryShelf(), False), None, []))
+    return asyncio.run(
+        attempt(call.link.stage, call.prompt, StageContext(call.key, MemoryKeyValues(), False), None, [])
+    )
 
 
 @pytest.mark.parametrize("seed", range(100, 130))

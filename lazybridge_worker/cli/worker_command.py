@@ -27,7 +27,7 @@ def work(targets: Sequence[Target], slots: int, processes: int, queues: Sequence
             _check(flows, queues)
             start_logging(log_level)
             announce = partial(_announce, flows, slots * max(1, processes))
-            from lazybridge_worker.cli.serving import serve
+            from lazybridge_worker.cli.in_process import serve
             from lazybridge_worker.client import deployment as deployments
 
             if not processes:

@@ -10,7 +10,7 @@ from lazybridge_worker.errors import UsageError
 T = TypeVar("T")
 
 
-class Shelf(Protocol):
+class KeyValues(Protocol):
     """JSON values by name. None stands for no value."""
 
     def get(self, key: str) -> Any: ...
@@ -21,22 +21,22 @@ class Shelf(Protocol):
 
 
 @dataclass(slots=True)
-class Job:
+class StageContext:
     key: str
-    shelf: Shelf  # where conversations are kept: the store, or memory for a direct call
+    key_values: KeyValues  # where conversations are kept: the store, or memory for a direct call
     one_of_many: bool  # a row among others, which must not see its history
     on_text: Callable[[int, str], None] | None = None  # given each piece of a reply, with its offset
     streamed: int = 0
     began: float = 0  # its latest try, by the monotonic clock
 
 
-current_job: ContextVar[Job] = ContextVar("current_job")
+current_stage: ContextVar[StageContext] = ContextVar("current_stage")
 
 
 def idempotency_key() -> str:
     """A name for the running tool call or function stage. It outlives crashes and retries, but not edits."""
     try:
-        return current_job.get().key
+        return current_stage.get().key
     except LookupError:
         raise UsageError("idempotency_key() works only inside a tool or a function stage.") from None
 

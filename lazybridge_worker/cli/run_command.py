@@ -19,8 +19,8 @@ from lazybridge_worker.cli.signals import Stopping
 from lazybridge_worker.cli.supervisor import Supervisor
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import Exit, print_json, reserve_stdout, say, start_logging
-from lazybridge_worker.client.progress import showing_progress
 from lazybridge_worker.codec import digest
+from lazybridge_worker.display.progress import showing_progress
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime.stages import check_engines, check_shareable
@@ -59,7 +59,7 @@ def dry_run(target: Target, rows: Rows, as_json: bool) -> None:
         print_json(found.to_dict()) if as_json else views.show(views.estimate(found))
 
 
-class Sitting:
+class BatchCommand:
     """One command's time with a batch."""
 
     def __init__(self, detach: bool, flower_port: int | None, as_json: bool) -> None:

@@ -9,7 +9,7 @@ from rich.live import Live
 from lazybridge_worker.cli import views
 from lazybridge_worker.cli.terminal import print_json
 from lazybridge_worker.client.batch import count_submitted, list_batches, open_batch
-from lazybridge_worker.client.progress import POLLING_SHARE, status_view
+from lazybridge_worker.display.progress import POLLING_SHARE, status_view
 
 WATCH_SECONDS = 1.0
 PIPED_SECONDS = 5.0

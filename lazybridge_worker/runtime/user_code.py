@@ -14,7 +14,7 @@ def is_library(path: str) -> bool:
     return path.startswith("<") or any(map(Path(path).is_relative_to, LIBRARIES))
 
 
-def place_of(error: BaseException) -> str:
+def users_line_of(error: BaseException) -> str:
     """The last line of the user's own code that led to it, if any did."""
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     return next(
