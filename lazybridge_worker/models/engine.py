@@ -158,7 +158,7 @@ class LLMEngine(Engine):
 
     def replace(self, **changes: Any) -> Self:
         """A new engine with these options changed. It takes the keywords of LLMEngine."""
-        names = LLMEngine._option_names() - {"place", "searches_web"}
+        names = LLMEngine._option_names() - {"location", "searches_web"}
         check_names("LLMEngine", changes, sorted(names))
         kept: Json = {name: getattr(self, name) for name in names - self._given.keys()} | self._given
         changed = super().replace()  # not a call of its class, since a subclass may take other arguments
