@@ -1,10 +1,11 @@
 """How options are checked, and kept from changing afterwards. A function's annotations are its rules."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, wraps
+from itertools import product
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -30,22 +31,33 @@ Count = Annotated[int, Field(gt=0), Must("a whole number above 0")]
 CountOrZero = Annotated[int, Field(ge=0), Must("a whole number, 0 or more")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Must("a number above 0")]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Must("a number, 0 or more")]
+Seconds = Annotated[Positive, Must("a number of seconds above 0")]
+Items = Annotated[Sequence[Any], Must("a list")]
+Function = Annotated[Callable[..., Any], Must("a function")]
 
 
-def checked(error: type[UsageError] = UsageError) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Refuse a call whose arguments do not fit the annotations. Nothing is converted, or built before it is needed."""
+def checked(
+    error: type[UsageError] = UsageError, elsewhere: "type[Frozen] | None" = None
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Refuse a call whose arguments do not fit the annotations. Nothing is converted, or built before it is needed.
+
+    `elsewhere` is a class whose options are often given here by mistake.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         owner, parameters = function.__qualname__.removesuffix(".__init__"), inspect.signature(function).parameters
         positional = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         names = [name for name, each in parameters.items() if each.kind is not each.VAR_POSITIONAL]
         takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        starred = [name for name, each in parameters.items() if each.kind is each.VAR_POSITIONAL]
 
         @wraps(function)
         def call(*arguments: P.args, **keywords: P.kwargs) -> T:
             if not takes_any_keyword:
-                check_names(owner, keywords, names, error)
+                check_names(owner, keywords, names, error, elsewhere)
             check_values(owner, dict(zip(positional, arguments, strict=False)) | keywords, function, error)
+            for name, value in product(starred, arguments[len(positional) :]):
+                check_values(owner, {name: value}, function, error)
             return function(*arguments, **keywords)
 
         return call
@@ -54,13 +66,19 @@ def checked(error: type[UsageError] = UsageError) -> Callable[[Callable[P, T]], 
 
 
 def check_names(
-    owner: str, given: Collection[str], known: Collection[str], error: type[UsageError] = UsageError
+    owner: str,
+    given: Collection[str],
+    known: Collection[str],
+    error: type[UsageError] = UsageError,
+    elsewhere: "type[Frozen] | None" = None,
 ) -> None:
     for name in given:
         if name not in known:
             options = [each for each in known if each not in ("self", "cls")]
             near = get_close_matches(name, options, 1)
             advice = f"Did you mean {near[0]}=?" if near else f"Its options are: {', '.join(options)}."
+            if elsewhere and name in elsewhere._option_names():
+                advice = f"Give it to {elsewhere.__name__}(...)."
             raise error(f"{name}= is not an option of {owner}. {advice}")
 
 
@@ -73,9 +91,11 @@ def check_values(owner: str, values: Mapping[str, Any], annotated: Any, error: t
         try:
             _adapter(annotated, name).validate_python((value,))
         except ValidationError as invalid:
-            must = _must(hint)
-            shown = f"a {type(value).__name__} that cannot be used" if must and must.secret else f"{value!r:.80}"
-            wanted = f"It must be {must.be}" if must else invalid.errors()[0]["msg"].replace("Input should", "It must")
+            must, problem = _must(hint), invalid.errors()[0]
+            # What stands in for an object is often its address, such as a store's URL with the password.
+            hidden = must.secret if must else problem["type"] == "is_instance_of"
+            shown = f"a {type(value).__name__} that cannot be used" if hidden else f"{value!r:.80}"
+            wanted = f"It must be {must.be}" if must else problem["msg"].replace("Input should", "It must")
             raise error(f"{owner}'s {name} is {shown}. {wanted}.") from None
 
 
@@ -110,8 +130,7 @@ class Frozen:
         """The keywords of its constructors."""
         constructors = (vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base))
         parameters = (each for function in constructors for each in inspect.signature(function).parameters.values())
-        named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-        return {each.name for each in parameters if each.kind in named} - {"self"}
+        return {each.name for each in parameters if each.kind is not each.VAR_KEYWORD} - {"self"}
 
     def _how_to_change(self, name: str) -> str:
         return f"Build another, with {name}=."

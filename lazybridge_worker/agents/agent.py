@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 from lazybridge_worker.agents.boundary import Guard, guard_stages, source_parts
 from lazybridge_worker.agents.composable import Awaited, Composable
 from lazybridge_worker.agents.functions import function_stage, name_of
+from lazybridge_worker.agents.keywords import (
+    TEXT,
+    AgentOptions,
+    EngineLike,
+    McpServers,
+    Model,
+    ModelAgentOptions,
+    NativeTools,
+    Other,
+    OutputType,
+    ParallelOptions,
+    QueueName,
+    Sources,
+    Validator,
+)
 from lazybridge_worker.agents.lowering import (
+    StageLike,
     limited,
     lower,
     named_steps,
-    require_kinds,
     validated,
     verified,
-    whole_number,
 )
 from lazybridge_worker.agents.mcp import toolbox
 from lazybridge_worker.agents.plan import Plan
@@ -25,7 +37,7 @@ from lazybridge_worker.agents.state import OUTPUT, Memory, Store, conversation, 
 from lazybridge_worker.agents.tools import tools_from
 from lazybridge_worker.agents.watching import Printer, Session
 from lazybridge_worker.errors import PlanCompileError
-from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.envelope import Envelope, Payload
 from lazybridge_worker.flow.history import Turn
 from lazybridge_worker.flow.node import Inline, Node
 from lazybridge_worker.flow.shapes import Fan, Named
@@ -35,60 +47,83 @@ from lazybridge_worker.flow.tool_loop import ToolLoop
 from lazybridge_worker.flow.wrappers import Fallback, Guarded, Observe, OnQueue, Then
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.options import Frozen
+from lazybridge_worker.options import Amount, Count, CountOrZero, Frozen, Items, Seconds, checked
 from lazybridge_worker.runtime.stages import ModelCall
 
 
-class Agent(Frozen, Awaited):
-    """An engine with what stands round it. docs/agents.md describes each keyword.
+class Agent(Frozen, Awaited[Payload]):
+    """An engine with what stands round it: tools, a typed answer, a judge, memory. It never changes once built.
 
-    The engine is an LLMEngine, a model's name, a function, a Plan or any other composition.
+    Args:
+        engine: An LLMEngine, a model's name, a function, a Plan or any other composition.
+        tools: Functions and agents that the model may call.
+        output: The answer's type, such as a pydantic model. The result's `payload` is of that type.
+        name: Names it in results, checkpoints and tool lists.
+        description: Tells a model what it does, when it is a tool.
+        model: A model's name, in place of `engine`.
+        llm: An LLMEngine or a model's name, in place of `engine`.
+        prompt: The system prompt, in place of the engine's own.
+        verify: A judge, as a function or an agent. A rejected answer is written again with its feedback.
+        max_verify: The most answers that the judge is shown.
+        output_validator: Given the answer. It may raise, to have it written again, or return a replacement.
+        max_output_retries: Further tries for an answer that does not fit `output` or the validator.
+        memory: Earlier turns, replayed on each call.
+        store: Where its last output is kept, and a Plan's `writes`.
+        sources: Context for each call: text, paths, functions, or objects with a `text()` method.
+        guard: Checks or rewrites what goes in and what comes out.
+        fallback: Is given the task if this agent fails.
+        timeout: Seconds for the whole of it.
+        session: Keeps its events.
+        verbose: Print each stage as it runs.
+        queue: Run its stages only on the workers that serve this queue.
+        version: For a function: its checkpoints follow this label, in place of its code.
+        tool_timeout: Seconds for each tool call.
+        max_retries: Retries of a passing fault, in place of the engine's own.
+        retry_delay: Seconds before the first retry, in place of the engine's own.
+        cache: Ask the provider to cache the prompt's prefix.
+        native_tools: `["web_search"]`, for the provider's hosted search.
+        allow_dangerous_native_tools: Refused, since no such tool is offered.
+        mcps: MCP servers whose tools the model may call.
     """
 
+    @checked(PlanCompileError, elsewhere=LLMEngine)
     def __init__(
         self,
-        engine: Any = None,
-        tools: Sequence[Any] | None = None,
-        output: Any = str,
+        engine: EngineLike | None = None,
+        tools: Items | None = None,
+        output: OutputType[Payload] = TEXT,
         *,
         name: str | None = None,
         description: str | None = None,
-        model: str | None = None,
-        verify: Any = None,
-        max_verify: int = 3,
-        output_validator: Callable[[Any], Any] | None = None,
-        max_output_retries: int = 2,
+        model: Model | None = None,
+        llm: Model | None = None,
+        prompt: str | None = None,
+        verify: StageLike | None = None,
+        max_verify: Count = 3,
+        output_validator: Validator | None = None,
+        max_output_retries: CountOrZero = 2,
         memory: Memory | None = None,
         store: Store | None = None,
-        sources: Sequence[Any] | None = None,
+        sources: Sources | None = None,
         guard: Guard | None = None,
-        fallback: Any = None,
-        timeout: float | None = None,
+        fallback: StageLike | None = None,
+        timeout: Seconds | None = None,
         session: Session | None = None,
         verbose: bool = False,
-        queue: str | None = None,
+        queue: QueueName | None = None,
         version: str | None = None,
-        tool_timeout: float | None = None,
-        max_retries: int | None = None,
-        retry_delay: float | None = None,
+        tool_timeout: Seconds | None = None,
+        max_retries: CountOrZero | None = None,
+        retry_delay: Amount | None = None,
         cache: bool = False,
-        native_tools: Sequence[str] | None = None,
+        native_tools: NativeTools | None = None,
         allow_dangerous_native_tools: bool = False,
-        mcps: Sequence[Any] | None = None,
-        **others: Any,
+        mcps: McpServers | None = None,
     ) -> None:
-        if others:
-            raise PlanCompileError(
-                f"{min(others)}= is not a keyword of Agent. A model's settings go to LLMEngine(model, system=..., ...)."
-            )
-        if (engine is None) == (model is None):
-            raise PlanCompileError("An Agent needs either engine= or model=, and not both.")
-        engine = model if engine is None else engine
-        self.engine = engine = LLMEngine(engine) if isinstance(engine, str) else engine
-        self.output, self.description = output, description
+        self.engine = engine = _engine_of([engine, model, llm], prompt)
+        self.output: Any = output
+        self.description = description
         self.memory, self.store, self.session = memory, store, session
-        require_kinds(memory=(memory, Memory), store=(store, Store), session=(session, Session))
-        require_kinds(tools=(tools, list | tuple), mcps=(mcps, list | tuple), native_tools=(native_tools, list | tuple))
         _refuse("Only web search is offered", allow_dangerous_native_tools=allow_dangerous_native_tools)
         for_models: dict[str, Any] = {"cache": cache, "native_tools": native_tools, "mcps": mcps}
         for_models |= {"tool_timeout": tool_timeout, "max_retries": max_retries, "retry_delay": retry_delay}
@@ -117,7 +152,7 @@ class Agent(Frozen, Awaited):
                 node = function_stage(engine, label=version)
 
         node = verified(validated(node, output, output_validator, max_output_retries), verify, max_verify)
-        node = limited(node, "timeout", timeout)
+        node = limited(node, timeout)
         if fallback is not None:
             other = lower(fallback)
             node = Fallback(node, Named(other.name, other.node))
@@ -127,50 +162,61 @@ class Agent(Frozen, Awaited):
         node = Guarded(node, before, None) if before else node
         node = Bind(node, sources=parts) if (parts := source_parts(sources)) else node
         node = Then(node, "store", writing(store, OUTPUT + self.name, rows_too=False)) if store else node
-        node = OnQueue(node, _queue_name(queue)) if queue is not None else node
+        node = OnQueue(node, queue) if queue is not None else node
         self.node = _watched(node, self.name, session, verbose)
         self._freeze()
 
     @classmethod
-    def chain(cls, *stages: Any, **options: Any) -> Agent:
+    def chain(
+        cls, *stages: StageLike, output: OutputType[Other] = TEXT, **options: Unpack[AgentOptions]
+    ) -> Agent[Other]:
         """Each stage is given the text of the one before. Takes the keywords of Agent, for the chain as a whole."""
-        _refuse("A chain's stages have their own", engine=options.get("engine"), model=options.get("model"))
-        return Agent(Chain(*named_steps(stages, options.get("name") or "chain")), **options)
+        _refuse("A chain's stages have their own", **{key: options.get(key) for key in ("engine", "model", "llm")})
+        return Agent(Chain(*named_steps(stages, options.get("name") or "chain")), output=output, **options)
 
     @classmethod
-    def parallel(cls, *branches: Any, **options: Any) -> ParallelAgent:
+    def parallel(cls, *branches: StageLike, **options: Unpack[ParallelOptions]) -> ParallelAgent:
         """Each branch is given the same task."""
+        wrapping = AgentOptions.__optional_keys__ - ParallelOptions.__optional_keys__ | {"output"}
+        misplaced = dict.fromkeys(sorted(options.keys() & wrapping), True)
+        _refuse("Wrap the parallel in Agent.chain(...), and give it to that", **misplaced)
         return ParallelAgent(*branches, **options)
 
     @classmethod
-    def with_builtins(cls, llm: Engine | str, prompt: str | None = None, **options: Any) -> Agent:
+    def with_builtins(
+        cls,
+        llm: Model,
+        prompt: str | None = None,
+        *,
+        output: OutputType[Other] = TEXT,
+        **options: Unpack[ModelAgentOptions],
+    ) -> Agent[Other]:
         """An agent with the provider's hosted web search. It has no shell and no files."""
-        engine = LLMEngine(llm) if isinstance(llm, str) else llm
-        engine = engine if prompt is None else engine.replace(system=prompt)
-        return Agent(engine, native_tools=["web_search"], **options)
+        return Agent(llm=llm, prompt=prompt, output=output, native_tools=["web_search"], **options)
 
 
 class ParallelAgent(Frozen, Awaited):
-    """Its text is each branch's under its name, in declared order. All finish, even if one fails."""
+    """Its text is each branch's under its name, in declared order. All finish, even if one fails.
 
+    `concurrency_limit` is the most branches that run at once, and `step_timeout` the seconds for each.
+    """
+
+    @checked(PlanCompileError)
     def __init__(
         self,
-        *branches: Any,
-        concurrency_limit: int | None = None,
-        step_timeout: float | None = None,
+        *branches: StageLike,
+        concurrency_limit: CountOrZero | None = None,
+        step_timeout: Seconds | None = None,
         name: str | None = None,
         description: str | None = None,
         session: Session | None = None,
         verbose: bool = False,
-        **others: Any,
     ) -> None:
-        _refuse("Wrap the parallel in Agent.chain(...), and give it to that", **dict.fromkeys(others, True))
-        require_kinds(session=(session, Session))
         self._set_name(name, "parallel")
         self.description = description
-        steps = named_steps(branches, self.name, lambda node: limited(node, "step_timeout", step_timeout))
+        steps = named_steps(branches, self.name, lambda node: limited(node, step_timeout))
         self._branches = [step.name for step in steps]
-        fan = Fan(*steps, limit=whole_number("concurrency_limit", concurrency_limit or 0, 0))
+        fan = Fan(*steps, limit=concurrency_limit or 0)
         self.node = _watched(fan, self.name, session, verbose)
         self._freeze()
 
@@ -178,6 +224,18 @@ class ParallelAgent(Frozen, Awaited):
         """One Envelope for each branch, failures included."""
         steps = (await self.run(task)).steps
         return [steps[name] for name in self._branches]
+
+
+def _engine_of(spellings: list[Any], prompt: str | None) -> Any:
+    given = [each for each in spellings if each is not None]
+    if len(given) != 1:
+        raise PlanCompileError("An Agent needs either engine=, model= or llm=, and only one of them.")
+    engine = LLMEngine(given[0]) if isinstance(given[0], str) else given[0]
+    if prompt is None:
+        return engine
+    if not isinstance(engine, Engine):
+        raise PlanCompileError("prompt= cannot be used here. Give it to the agent that calls a model.")
+    return engine.replace(system=prompt)
 
 
 def _model_node(
@@ -190,14 +248,10 @@ def _model_node(
     native_tools: Sequence[str] | None,
     mcps: Sequence[Any] | None,
 ) -> Node:
-    if retry_delay is not None and not (isinstance(retry_delay, int | float) and 0 <= retry_delay < math.inf):
-        raise PlanCompileError(f"retry_delay is {retry_delay!r}. Give a number of seconds, 0 or more.")
     if max_retries is not None:
-        engine = engine.replace(max_retries=whole_number("max_retries", max_retries, 0))
+        engine = engine.replace(max_retries=max_retries)
     if retry_delay is not None:
         engine = engine.replace(retry_delay=retry_delay)
-    if others := [tool for tool in native_tools or () if tool != "web_search"]:
-        raise PlanCompileError(f"native_tools= has {others[0]!r}. The only one offered is 'web_search'.")
     if native_tools and not engine.searches_web:
         raise PlanCompileError(
             f"native_tools= cannot be used: {engine.model} has no hosted search. Give it a search tool."
@@ -207,20 +261,14 @@ def _model_node(
         _refuse("This agent has no tools", tool_timeout=tool_timeout)
         if not native_tools:
             return turn
-    timed = [tool._replace(node=limited(tool.node, "tool_timeout", tool_timeout)) for tool in tools_from(tools)]
-    boxes = [box._replace(call=limited(box.call, "tool_timeout", tool_timeout)) for box in map(toolbox, mcps or ())]
+    timed = [tool._replace(node=limited(tool.node, tool_timeout)) for tool in tools_from(tools)]
+    boxes = [box._replace(call=limited(box.call, tool_timeout)) for box in map(toolbox, mcps or ())]
     return Inline(ToolLoop(turn, timed, boxes, engine.max_turns, engine.max_parallel_tools))
 
 
 def _watched(node: Node, name: str, session: Session | None, verbose: bool) -> Node:
     node = Observe(node, name, session) if session else node
     return Observe(node, name, Printer(name, node)) if verbose else node
-
-
-def _queue_name(queue: str) -> str:
-    if not isinstance(queue, str) or not re.fullmatch(r"[\w-]{1,100}", queue):
-        raise PlanCompileError(f"queue= is {queue!r}. Use letters, digits, '-' and '_'.")
-    return queue
 
 
 def _refuse(instead: str, /, **keywords: Any) -> None:

@@ -11,21 +11,22 @@ from functools import cached_property
 from os import PathLike
 from queue import SimpleQueue
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypedDict, Unpack
 
-from lazybridge_worker.agents.lowering import Lowerable, lower, verified
+from lazybridge_worker.agents.lowering import Lowerable, StageLike, lower, verified
 from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.agents.tools import agent_tool
 from lazybridge_worker.codec import digest
-from lazybridge_worker.errors import RunFailed, StageError, UsageError
+from lazybridge_worker.errors import PlanCompileError, RunFailed, StageError, UsageError
 from lazybridge_worker.flow.columns import is_frame
-from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.envelope import Envelope, Payload
 from lazybridge_worker.flow.events import Event
 from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.tool_loop import Tool
+from lazybridge_worker.options import Count, check_values, checked
 from lazybridge_worker.runtime.direct import call_now
 from lazybridge_worker.runtime.loop import block_on, start
 from lazybridge_worker.runtime.stage_context import check_not_importing
@@ -35,7 +36,22 @@ if TYPE_CHECKING:
     from lazybridge_worker.client.batch import Batch
     from lazybridge_worker.client.estimate import Estimate
     from lazybridge_worker.client.intake import Source
+    from lazybridge_worker.client.launch import LimitOptions
     from lazybridge_worker.client.run import Run
+
+
+class BatchOptions(TypedDict, total=False):
+    """The keywords of `Composable.batch`."""
+
+    name: str | None
+    column: str | None
+    limit: int | None
+    fresh: bool
+    progress: bool | None
+    concurrency: int
+    max_cost: float | EllipsisType | None
+    rpm: float | None
+    tpm: float | None
 
 
 class Task(NamedTuple):
@@ -43,33 +59,38 @@ class Task(NamedTuple):
     inputs: Mapping[str, str] = {}
 
 
-class Composable(Lowerable):
+class Composable(Lowerable, Generic[Payload]):
+    """The ways to run a composition. `Payload` is the type of its answer."""
+
     @cached_property
     def flow(self) -> Flow:
+        """What it was built into, which the runtime runs."""
         return Flow(self.name, self.node, self.has_own_name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def __call__(self, task: Any = None, /, **inputs: Any) -> Envelope:
+    def __call__(self, task: Any = None, /, **inputs: Any) -> Envelope[Payload]:
         """Run it here and now. A failure is returned in the Envelope."""
         return block_on(self._perform(self._task(task, inputs)))
 
-    async def arun(self, task: Any = None, /, **inputs: Any) -> Envelope:
+    async def arun(self, task: Any = None, /, **inputs: Any) -> Envelope[Payload]:
         """The async form of a call."""
         return await self._perform(self._task(task, inputs))
 
     def run_many(
-        self, tasks: Iterable[Any], concurrency: int | None = None, *, column: str | None = None
-    ) -> list[Envelope]:
+        self, tasks: Iterable[Any], concurrency: Count | None = None, *, column: str | None = None
+    ) -> list[Envelope[Payload]]:
         """Call it on each task, or each row of a data frame, 100 at a time by default. Results keep their order."""
         return block_on(self.arun_many(tasks, concurrency, column=column))
 
     async def arun_many(
-        self, tasks: Iterable[Any], concurrency: int | None = None, *, column: str | None = None
-    ) -> list[Envelope]:
-        if isinstance(tasks, str | bytes | PathLike | Mapping) or (concurrency or 0) < 0:
-            raise UsageError("run_many takes a list of tasks or a data frame, and a concurrency above 0.")
+        self, tasks: Iterable[Any], concurrency: Count | None = None, *, column: str | None = None
+    ) -> list[Envelope[Payload]]:
+        """The async form of `run_many`."""
+        if isinstance(tasks, str | bytes | PathLike | Mapping):
+            raise UsageError("run_many takes a list of tasks or a data frame.")
+        check_values("run_many", {"concurrency": concurrency or None, "column": column}, Composable.arun_many)
         if column is not None or is_frame(tasks):
             from lazybridge_worker.client.intake import tasks_in
 
@@ -91,6 +112,7 @@ class Composable(Lowerable):
         return self._submit(self._task(task, inputs), key)
 
     async def asubmit(self, task: Any = None, /, *, key: str | None = None, **inputs: Any) -> Run:
+        """The async form of `submit`."""
         return await asyncio.to_thread(self._submit, self._task(task, inputs), key)
 
     def find(self, key: str) -> Run:
@@ -115,7 +137,17 @@ class Composable(Lowerable):
     ) -> Batch:
         """Run it durably on strings, dicts or a file's rows. Under the same name, it pays only for what has changed.
 
-        Left out, `max_cost` stays as it was for that batch; None lifts it.
+        Args:
+            rows: A list, a data frame or a file's path.
+            name: Finds the batch again. By default it comes from the composition and the file.
+            column: The column that holds the task.
+            limit: Run only this many of the first rows.
+            fresh: Pay for everything again.
+            progress: Whether waiting shows a bar. By default it does on a terminal or in a notebook.
+            concurrency: Calls in flight, over all workers.
+            max_cost: US dollars, for all that the batch ever spends. Left out, it stays as it was; None lifts it.
+            rpm: Requests a minute.
+            tpm: Tokens a minute.
         """
         from lazybridge_worker.client.batch import read_input, start_batch
 
@@ -131,10 +163,11 @@ class Composable(Lowerable):
         batch.progress = progress
         return batch
 
-    async def abatch(self, rows: Source, **options: Any) -> Batch:
+    async def abatch(self, rows: Source, **options: Unpack[BatchOptions]) -> Batch:
+        """The async form of `batch`."""
         return await asyncio.to_thread(self.batch, rows, **options)
 
-    def resume(self, name: str, **limits: Any) -> Batch:
+    def resume(self, name: str, **limits: Unpack[LimitOptions]) -> Batch:
         """Continue a batch from its stored rows. Takes `concurrency`, `max_cost`, `rpm` and `tpm`."""
         from lazybridge_worker.client.batch import resume_batch
 
@@ -163,9 +196,16 @@ class Composable(Lowerable):
 
         return default_name(self.name, path_of(rows), None if self.has_own_name else self.flow)
 
+    @checked(PlanCompileError)
     def as_tool(
-        self, name: str | None = None, description: str | None = None, *, verify: Any = None, max_verify: int = 3
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        verify: StageLike | None = None,
+        max_verify: Count = 3,
     ) -> Tool:
+        """It as a tool for a model, under this name and description. `verify` judges each of its answers."""
         node = lower(self).node
         node = node if verify is None else verified(Named(self.name, node), verify, max_verify)
         return agent_tool(name or self.name, description or self.description, node)
@@ -255,10 +295,11 @@ class Composable(Lowerable):
         yield envelope
 
 
-class Awaited(Composable):
+class Awaited(Composable[Payload]):
     """Those whose `run` is awaited, and whose `stream` yields text."""
 
-    async def run(self, task: Any = None, /, **inputs: Any) -> Envelope:
+    async def run(self, task: Any = None, /, **inputs: Any) -> Envelope[Payload]:
+        """Run it here and now, awaited. A failure is returned in the Envelope."""
         return await self.arun(task, **inputs)
 
     async def stream(self, task: Any = None, /, **inputs: Any) -> AsyncIterator[str]:
@@ -270,13 +311,15 @@ class Awaited(Composable):
                 _raise_if_failed(piece)
 
 
-class Blocking(Composable):
+class Blocking(Composable[Payload]):
     """Those whose `run` blocks and raises, and whose `stream` yields events."""
 
-    def run(self, task: Any = None, /, **inputs: Any) -> Envelope:
+    def run(self, task: Any = None, /, **inputs: Any) -> Envelope[Payload]:
+        """Run it here and now. A failure raises RunFailed."""
         return _raise_if_failed(self(task, **inputs))
 
     def stream(self, task: Any = None, /, **inputs: Any) -> Iterator[Event]:
+        """Run it here and now, and yield an Event as each part starts and ends."""
         return self._stream_events(self._task(task, inputs))
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pydantic import PydanticUserError, ValidationError
+from pydantic import PydanticUserError, SkipValidation, ValidationError
 
 from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import function_stage, is_envelope, name_of, outcome_of, user_stage
@@ -51,6 +51,16 @@ class Lowerable:
         return self.node.signature
 
 
+class Member:
+    """An agent under the name that a team knows it by."""
+
+    name: str
+    agent: Any
+
+
+StageLike = SkipValidation[Lowerable | Member | Engine | Callable[..., Any]]  # `lower` checks it
+
+
 class Lowered(NamedTuple):
     name: str
     node: Node
@@ -71,6 +81,8 @@ def lower(target: Any, name: str | None = None) -> Lowered:
                 "Remove it, and submit the outermost one with key=."
             )
         lowered = Lowered(target.name, target.node, target.has_own_name)
+    elif isinstance(target, Member):
+        lowered = lower(target.agent, target.name)
     elif isinstance(target, Engine):
         lowered = Lowered(target.model, ModelCall(target), False)
     elif callable(target):
@@ -128,19 +140,14 @@ def require_functions(**keywords: Any) -> None:
             raise PlanCompileError(f"{keyword}= takes a function, not {value!r:.80}.")
 
 
-def limited(node: Node, keyword: str, seconds: float | None) -> Node:
-    if seconds is None:
-        return node
-    if not isinstance(seconds, int | float) or not 0 < seconds < float("inf"):
-        raise PlanCompileError(f"{keyword} is {seconds!r}. Give a number of seconds above 0, or None.")
-    return Deadline(node, seconds)
+def limited(node: Node, seconds: float | None) -> Node:
+    return node if seconds is None else Deadline(node, seconds)
 
 
 def verified(node: Node, judge: Any, max_verify: int) -> Node:
-    whole_number("max_verify", max_verify, 1)
     if judge is None:
         return node
-    if isinstance(judge, Lowerable | Engine) or is_foreign_agent(judge):
+    if isinstance(judge, Lowerable | Member | Engine) or is_foreign_agent(judge):
         return Verify(node, lower(judge).node, max_verify, judge_is_agent=True)
     if not callable(judge):
         raise PlanCompileError(f"verify= takes a function or an agent, not {judge!r:.80}.")
@@ -170,8 +177,6 @@ def _in_words(verdict: Any) -> str:
 
 def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = None, retries: int = 2) -> Node:
     """`output` is a type that the text must be JSON for, or str. The validator may raise, or return a replacement."""
-    whole_number("max_output_retries", retries, 0)
-    require_functions(output_validator=validator)
     typed = output not in (str, None)
     if not typed and validator is None:
         return node

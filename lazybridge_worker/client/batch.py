@@ -4,13 +4,13 @@ import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.client.handle import Asked, Handle
 from lazybridge_worker.client.intake import Intake, Source
 from lazybridge_worker.client.interrupts import pausing_if_interrupted
-from lazybridge_worker.client.launch import Launch, Limits
+from lazybridge_worker.client.launch import Launch, LimitOptions, Limits
 from lazybridge_worker.client.names import check_name
 from lazybridge_worker.client.project import Project
 from lazybridge_worker.client.records import Pages, Trace, columns_of, read_records, read_trace
@@ -19,6 +19,7 @@ from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files import check_output, write_records
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.options import Amount, Count, check_names, check_values, checked
 from lazybridge_worker.runtime.rows import spec_of
 from lazybridge_worker.store import batches, runs, tickets
 from lazybridge_worker.store.batches import BatchRow
@@ -97,7 +98,7 @@ class Batch(Handle):
         with self._database.reading() as tx:
             return read_trace(tx, self._batch(tx), row)
 
-    def resume(self, **limits: Any) -> "Batch":
+    def resume(self, **limits: Unpack[LimitOptions]) -> "Batch":
         """Continue, retrying failed rows. Takes any of `concurrency`, `max_cost`, `rpm` and `tpm` to change."""
         if self._flow is None:
             raise UsageError(f"Resuming needs the pipeline. Call pipeline.resume({self.name!r}).")
@@ -151,9 +152,8 @@ class Command(NamedTuple):
     notes: Mapping[str, Any]  # kept for `resume`
 
 
-def check_limit(limit: int | None) -> int | None:
-    if limit is not None and (type(limit) is not int or limit < 1):
-        raise UsageError(f"The limit is {limit!r}. Give a whole number above 0.")
+def check_limit(limit: Count | None) -> int | None:
+    check_values("The batch", {"limit": limit}, check_limit)
     return limit
 
 
@@ -183,6 +183,7 @@ def start_batch(
 
 def resume_batch(flow: Flow, name: str, limits: Mapping[str, Any], command: Command | None = None) -> Batch:
     """From the stored rows, under the flow as it is now. `limits` are changes to the stored ones."""
+    check_names("resume", limits, LimitOptions.__annotations__)
     stored = open_batch(name)._as_started
     changed = replace(Limits.of(stored), **limits)
     batch = _prepare(flow, changed, command).stored_rows(stored, changed, command.notes if command else None)
@@ -226,7 +227,8 @@ def count_submitted() -> dict[str, int]:
         return batches.count_submitted(tx)
 
 
-def delete_older_than(seconds: float) -> int:
+@checked()
+def delete_older_than(seconds: Amount) -> int:
     """Delete the batches and submitted runs that nothing has touched for that long, unless a worker is at them."""
     deployment = deployments.current()
     with deployment.database.reading() as tx:

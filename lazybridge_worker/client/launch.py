@@ -1,11 +1,12 @@
 """Starting a batch or a submitted task: storing its rows, and sending the first of its work."""
 
 import json
-import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any, TypedDict
+
+from pydantic import Field
 
 from lazybridge_worker.client.deployment import Deployment
 from lazybridge_worker.client.intake import Intake, earlier_readings, reading_of
@@ -13,6 +14,7 @@ from lazybridge_worker.client.names import marks_of, name_under_key, submitted_n
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.options import Must, Positive, check_values
 from lazybridge_worker.runtime import control
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.control import Start
@@ -28,23 +30,27 @@ from lazybridge_worker.store.sql import Transaction, as_json
 from lazybridge_worker.store.states import BatchState, RunState
 
 MOST_CONCURRENCY = 100_000
+Concurrency = Annotated[int, Field(gt=0, le=MOST_CONCURRENCY), Must(f"a whole number from 1 to {MOST_CONCURRENCY:,}")]
+
+
+class LimitOptions(TypedDict, total=False):
+    """Changes to a batch's Limits."""
+
+    concurrency: int
+    max_cost: float | None
+    rpm: float | None
+    tpm: float | None
 
 
 @dataclass(frozen=True)
 class Limits:
-    concurrency: int = 100  # calls in flight, over all workers
-    max_cost: float | None = None  # US dollars, for all that the batch has ever spent
-    rpm: float | None = None
-    tpm: float | None = None
+    concurrency: Concurrency = 100  # calls in flight, over all workers
+    max_cost: Positive | None = None  # US dollars, for all that the batch has ever spent
+    rpm: Positive | None = None
+    tpm: Positive | None = None
 
     def __post_init__(self) -> None:
-        if type(self.concurrency) is not int or not 0 < self.concurrency <= MOST_CONCURRENCY:
-            raise UsageError(
-                f"concurrency is {self.concurrency!r}. Give a whole number from 1 to {MOST_CONCURRENCY:,}."
-            )
-        for name, value in vars(self).items():
-            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
-                raise UsageError(f"{name} is {value!r}. Give a number above 0.")
+        check_values("The batch", vars(self), Limits)
 
     @classmethod
     def of(cls, batch: BatchRow) -> "Limits":

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
+
+from typing_extensions import TypeVar
 
 from lazybridge_worker.flow.payloads import decode, encode
 from lazybridge_worker.flow.values import Failure, Outcome
+
+Payload = TypeVar("Payload", covariant=True, default=Any)
 
 
 class Round(NamedTuple):
@@ -46,7 +50,12 @@ class Metadata:
         return vars(self).get(name, default)
 
 
-class Envelope:
+class Envelope(Generic[Payload]):
+    """The result of a run or a step: its answer, its totals and its steps, or the error that ended it.
+
+    Build one to return from a function, as in `Envelope(payload=value)`. `str(envelope)` is its text.
+    """
+
     def __init__(
         self, task: str | None = None, payload: Any = None, error: Failure | None = None, context: str | None = None
     ) -> None:
@@ -64,32 +73,38 @@ class Envelope:
         name: str = "",
         run_id: str | None = None,
     ) -> Envelope:
+        """The Envelope for an outcome of the planner. A function of your own returns `Envelope(payload=...)`."""
         envelope = cls(task)
         envelope._outcome, envelope._steps, envelope.name, envelope._run_id = outcome, steps or {}, name, run_id
         return envelope
 
     @property
     def error(self) -> Failure | None:
+        """What failed, with its `type`, `message` and `stage`; or None."""
         return self._outcome.error
 
     @property
     def ok(self) -> bool:
+        """Whether it ended without an error."""
         return self.error is None
 
     def text(self) -> str:
+        """The answer as text. A typed answer is JSON."""
         return self._outcome.text
 
     @property
     def output(self) -> str:
+        """The same as `text()`."""
         return self._outcome.text
 
     @cached_property
-    def payload(self) -> Any:
-        """The text, or the typed value that it spells."""
-        return None if self.error and not self.output else decode(self.output, self._outcome.kind)
+    def payload(self) -> Payload:
+        """The text, or the typed value that it spells. Check `ok` first: a failure with no text has None."""
+        return cast(Payload, None if self.error and not self.output else decode(self.output, self._outcome.kind))
 
     @cached_property
     def metadata(self) -> Metadata:
+        """Tokens, cost and time, for everything that went into it."""
         outcome = self._outcome
         parsed = self.payload if outcome.kind else None
         model, provider = outcome.model or None, outcome.provider or None
@@ -97,6 +112,7 @@ class Envelope:
 
     @property
     def steps(self) -> Steps:
+        """The result of each step that ran, by name."""
         return Steps(self._steps)
 
     @property
@@ -106,6 +122,7 @@ class Envelope:
 
     @property
     def rounds(self) -> list[Round]:
+        """A team's turns, in order. Empty for anything else."""
         data = self._outcome.data
         return [Round(*fields) for fields in data.get("rounds", ())] if isinstance(data, dict) else []
 
