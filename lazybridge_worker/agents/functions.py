@@ -1,7 +1,7 @@
 """Python functions, and other libraries' agents, as stages."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar, get_type_hints
@@ -9,9 +9,11 @@ from typing import Any, TypeVar, get_type_hints
 from pydantic import BaseModel
 
 from lazybridge_worker.agents.foreign import foreign_fingerprint, is_foreign_agent
+from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.fingerprint import fingerprint
+from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import already_valid, encode, kind_of
 from lazybridge_worker.flow.schemas import adapter_of
 from lazybridge_worker.flow.templates import joined
@@ -66,13 +68,14 @@ def declared_kind(function: Any) -> str:
     return ""
 
 
-def function_stage(function: Any, takes: Any = None, label: str | None = None, as_str: bool = False) -> FunctionStage:
-    """It is given the text, or an instance if it `takes` a model; and `context=` if it has such a parameter."""
+def function_stage(function: Any, takes: Any = None, label: str | None = None, as_str: bool = False) -> Node:
+    """It is given the text, or an instance if it `takes` a model; and `context=`, columns and steps by name."""
     is_agent = is_foreign_agent(function)
     identity = f"version {label}" if label else foreign_fingerprint(function) if is_agent else fingerprint(function)
     if is_agent:
         return FunctionStage(lambda prompt: _ask_foreign(function, prompt), identity, reads_context=True)
-    parameters = _parameters(function)
+    further = Further(function, name_of(function), hints_of(function), reserved="context")
+    parameters = _parameters(function, further.hints)
     wants_context, declared = "context" in parameters[1:], declared_kind(function)
     first = hints_of(function).get(parameters[0]) if parameters else None
     takes = takes or (first if inspect.isclass(first) and issubclass(first, BaseModel) else None)
@@ -82,15 +85,15 @@ def function_stage(function: Any, takes: Any = None, label: str | None = None, a
         given: Any = prompt.text
         if parser and (given := already_valid(prompt.text, prompt.kind, takes)) is None:
             given = parser.validate_json(prompt.text, by_alias=True, by_name=True)
+        keywords = further.values(prompt)
         if wants_context:
-            value = await invoke(function, given, context=joined(prompt.sources, prompt.context))
-        else:
-            value = await invoke(function, given)
+            keywords["context"] = joined(prompt.sources, prompt.context)
+        value = await invoke(function, given, **keywords)
         if type(value) is str:
             return Outcome(value)
         return Outcome(str(value)) if as_str and not is_envelope(value) else outcome_of(value, declared)
 
-    return FunctionStage(act, [identity, parser and kind_of(takes), as_str], reads_context=wants_context)
+    return further.around(FunctionStage(act, [identity, parser and kind_of(takes), as_str], wants_context))
 
 
 def outcome_of(value: Any, declared: str = "") -> Outcome:
@@ -115,17 +118,17 @@ def is_envelope(value: Any) -> bool:
     return type(value).__name__ == "Envelope" and hasattr(value, "metadata")
 
 
-def _parameters(function: Any) -> list[str]:
+def _parameters(function: Any, further: Iterable[str]) -> list[str]:
     try:
         signature = inspect.signature(function)
     except (ValueError, TypeError):  # some builtins have none
         return []
     names = list(signature.parameters)
     try:
-        signature.bind("", **({"context": ""} if "context" in names[1:] else {}))
+        signature.bind("", **dict.fromkeys(further), **({"context": ""} if "context" in names[1:] else {}))
     except TypeError:
         raise PlanCompileError(
-            f"{name_of(function)}{signature} cannot be a stage. It must take one argument."
+            f"{name_of(function)}{signature} cannot be a stage. It must take one argument, and any others by name."
         ) from None
     return names
 

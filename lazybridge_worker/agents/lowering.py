@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from pydantic import PydanticUserError, SkipValidation, ValidationError
 
 from lazybridge_worker.agents.foreign import is_foreign_agent
-from lazybridge_worker.agents.functions import function_stage, is_envelope, name_of, outcome_of, user_stage
+from lazybridge_worker.agents.functions import function_stage, hints_of, is_envelope, name_of, outcome_of, user_stage
+from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.loops import INVALID, Validate, Verify
@@ -151,15 +152,16 @@ def verified(node: Node, judge: Any, max_verify: int) -> Node:
         return Verify(node, lower(judge).node, max_verify, judge_is_agent=True)
     if not callable(judge):
         raise PlanCompileError(f"verify= takes a function or an agent, not {judge!r:.80}.")
+    further = Further(judge, name_of(judge), hints_of(judge))
 
     async def act(prompt: Prompt) -> Outcome:
-        verdict = await invoke(judge, prompt.text)
+        verdict = await invoke(judge, prompt.text, **further.values(prompt))
         if not is_envelope(verdict):
             return Outcome(_in_words(verdict))
         outcome = outcome_of(verdict)  # the function asked an agent, and any Envelope is a true value
         return replace(outcome, text=_in_words(verdict.payload), kind="")
 
-    return Verify(node, user_stage("judge", act, judge), max_verify, judge_is_agent=False)
+    return Verify(node, further.around(user_stage("judge", act, judge)), max_verify, judge_is_agent=False)
 
 
 def _in_words(verdict: Any) -> str:

@@ -39,6 +39,11 @@ def _tool(target: Any) -> Tool:
 
 def agent_tool(name: str, description: str | None, node: Node) -> Tool:
     """It takes one string, `task`; or, for a pipeline with several inputs, one string for each."""
+    if node.wants:
+        raise PlanCompileError(
+            f"'{name}' cannot be a tool, since a function in it takes '{node.wants[0]}' and a tool sees no row. "
+            f"Make it a Pipeline with {{{node.wants[0]}}} in a prompt, so that the model gives the value."
+        )
     inputs = node.required_inputs
     names = inputs if len(inputs) > 1 else ["task"]
     parameters = {"type": "object", "properties": {each: {"type": "string"} for each in names}, "required": names}

@@ -12,7 +12,9 @@ import orjson
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files import MAX_ROW_BYTES, held_rows, read_rows
+from lazybridge_worker.flow.checks import reads_task
 from lazybridge_worker.flow.columns import NO_HEADER, PROMPT, find_column, listed, matching, prompt_column
+from lazybridge_worker.flow.fields import Unfilled, cell_at
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import EVERY_INPUT
 from lazybridge_worker.runtime.rows import Reading, spec_of
@@ -30,8 +32,8 @@ class Intake:
     def __init__(self, flow: Flow, source: Source, column: str | None = None, limit: int | None = None) -> None:
         self.path = path_of(source)
         self.column, self.columns, self._flow = PROMPT if column == NO_HEADER else column, dict[str, Any](), flow
-        named = flow.node.required_inputs
-        rows = held_rows(source) if self.path is None else read_rows(self.path, [column] if column else named)
+        wanted = [column] if column else [*flow.node.required_inputs, *flow.node.wants]
+        rows = held_rows(source) if self.path is None else read_rows(self.path, wanted)
         self.spool = Spool(self._read(islice(rows, limit)))
         if not self.spool.total:
             raise UsageError("The batch has no rows. Give it at least one.")
@@ -46,7 +48,7 @@ class Intake:
     def _read(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
         for number, row in enumerate(rows, 1):
             if number == 1:
-                self.reading = reading_of(self._flow, list(row), self.column)
+                self.reading = _reading_of_first(self._flow, row, self.column)
             if not row.keys() <= self.columns.keys():
                 self._flow.checks.inputs([name for name in row if name not in self.columns], self.reading.inputs)
                 self.columns |= dict.fromkeys(row)
@@ -75,8 +77,26 @@ def earlier_readings(batch: BatchRow, now: Reading) -> list[Reading]:
     return [reading for reading in map(Reading.unpack, stored) if reading != now][:REMEMBERED_READINGS]
 
 
+def _reading_of_first(flow: Flow, row: Mapping[str, Any], asked: str | None) -> Reading:
+    reading = reading_of(flow, list(row), asked)
+    try:
+        cell_at(row, reading.task)
+    except Unfilled as reason:
+        raise UsageError(f"Row 1 has no {reading.task!r}: {reason}. Check the column's name.") from None
+    return reading
+
+
 def reading_of(flow: Flow, columns: Sequence[str], asked: str | None) -> Reading:
-    """Templates take columns by name. Anything else takes the prompt's column."""
+    """Templates and functions' further parameters take columns by name. Anything else takes the prompt's column."""
+    flow.check_arguments(columns)
+    wanted = {name: find_column(columns, name) for name in flow.node.wants}
+    if wanted and not reads_task(flow.node):
+        asked = asked or wanted[flow.node.wants[0]]
+    reading = _text_reading(flow, columns, asked)
+    return reading._replace(arguments={name: wanted.get(name) or reading.inputs[name] for name in flow.arguments})
+
+
+def _text_reading(flow: Flow, columns: Sequence[str], asked: str | None) -> Reading:
     named = flow.node.required_inputs
     optional = {name: find_column(columns, name) for name in flow.node.optional_inputs if matching(columns, name)}
     flow.checks.inputs(columns, optional)
@@ -89,14 +109,14 @@ def reading_of(flow: Flow, columns: Sequence[str], asked: str | None) -> Reading
         inputs = {named[0]: prompt_column(columns, asked)}
     else:
         inputs = {name: find_column(columns, name) for name in named}
-    return Reading(find_column(columns, asked) if asked else inputs[named[-1]], every | optional | inputs)
+    return Reading(prompt_column(columns, asked) if asked else inputs[named[-1]], every | optional | inputs)
 
 
 def tasks_in(flow: Flow, rows: Any, column: str | None) -> Iterator[tuple[str, dict[str, str]]]:
     """The task and the inputs that a batch would make of each row."""
     for number, row in enumerate(held_rows(rows), 1):
         if number == 1:
-            reading = reading_of(flow, list(row), column)
+            reading = _reading_of_first(flow, row, column)
         if missing := reading.missing(flow, row):
             raise UsageError(f"Row {number} has no {listed(missing)}. Give every row the same keys.")
         yield reading.of(row)

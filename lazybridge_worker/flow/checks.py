@@ -58,7 +58,7 @@ class Checks:
                     raise UsageError(mention.refusal(f"the input {name!r}", key))
 
     def rows_are_read(self, columns: Iterable[str] = ()) -> None:
-        if not reads_task(self._root):
+        if not (reads_task(self._root) or self._root.wants):
             example = next((key for key in map(as_key, columns) if re.fullmatch(KEY, key)), "prompt")
             raise UsageError(
                 "No step reads the rows, so each would be sent the same prompt. "

@@ -43,10 +43,19 @@ def find_column(columns: Sequence[str], name: str) -> str:
     return matches[0]
 
 
+def nested(columns: Collection[str], name: str) -> tuple[str, list[str]] | None:
+    """For `body.input`, if no column is called that: the column `body`, and the path into it."""
+    parts = name.replace("]", "").replace("[", ".").split(".")
+    for length in () if matching(columns, name) else range(len(parts) - 1, 0, -1):
+        if len(matches := matching(columns, ".".join(parts[:length]))) == 1:
+            return matches[0], parts[length:]
+    return None
+
+
 def prompt_column(columns: Sequence[str], asked: str | None) -> str:
     """The column that was asked for, else the only one, else the one called prompt."""
     if asked is not None:
-        return find_column(columns, asked)
+        return asked if nested(columns, asked) else find_column(columns, asked)
     if len(columns) == 1:
         return columns[0]
     if PROMPT not in map(folded, columns):

@@ -3,10 +3,11 @@
 import json
 import math
 import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lazybridge_worker.flow.columns import listed
+from lazybridge_worker.flow.columns import listed, matching, nested
 
 KEY = r"[^\W\d][\w-]*+"
 _PLACE = re.compile(r"""\.(\w++)|\[(?:(-?[0-9]{1,9})|'([^']*+)'|"([^"]*+)"|([^\[\]'":]++))\]""")
@@ -48,7 +49,7 @@ class Field(NamedTuple):
 
     def of(self, text: str) -> str:
         if self.path:
-            text = as_text(_reach(text, self.path))
+            text = as_text(reach(_parsed(text), self.path))
         return _formatted(text, self.spec) if self.spec else text
 
 
@@ -69,11 +70,26 @@ def _is_spec(spec: str) -> bool:
     return False
 
 
-def _reach(text: str, path: tuple[str | int, ...]) -> Any:
+def cell_at(cells: Mapping[str, Any], column: str) -> Any:
+    """A row's value, which may be inside a column, as `body.input` is. Raises Unfilled if it has none."""
+    if column in cells:
+        return cells[column]
+    for name in matching(cells, column):  # lines of JSON need not all spell a key alike
+        return cells[name]
+    if inside := nested(cells, column):
+        outer = cells[inside[0]]
+        return reach(_parsed(outer) if isinstance(outer, str) else outer, inside[1])
+    raise Unfilled(f"its columns are {listed(cells)}")
+
+
+def _parsed(text: str) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError):
         raise Unfilled(f"{listed([text])} is not a list or an object in JSON") from None
+
+
+def reach(value: Any, path: Iterable[str | int]) -> Any:
     for place in path:
         if isinstance(value, dict):
             if str(place) not in value:

@@ -1,10 +1,14 @@
 """A whole pipeline as data: its nodes, its hash, and its stages by number."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
 from lazybridge_worker.codec import digest
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.arguments import Arguments, split_inputs
 from lazybridge_worker.flow.checks import Checks
+from lazybridge_worker.flow.columns import listed, matching
 from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE, PlanSetting, Scope
@@ -25,6 +29,8 @@ class Flow:
             :16
         ]  # equal hashes may take each other's work
         self.labels = list(dict.fromkeys(node.labels()))
+        self.takers = {name: each.function for each in self.nodes if isinstance(each, Arguments) for name in each.wants}
+        self.arguments = [*node.wants, *(name for name in node.required_inputs if name in self.takers)]  # from a row
         self.is_observed = any(isinstance(node, Observe) for node in self.nodes)
         self.checked = False  # its engines have what they need
 
@@ -32,7 +38,19 @@ class Flow:
     def checks(self) -> Checks:
         return Checks(self.node)
 
+    def check_arguments(self, names: Collection[str]) -> None:
+        """`names` are a call's keywords or a batch's columns."""
+        for name in self.node.wants:
+            if not matching(names, name):
+                raise UsageError(
+                    f"{self.takers[name]}() takes '{name}', which is neither a column nor an earlier step. "
+                    f"The columns or keywords given are: {listed(names) or 'none'}. "
+                    "Add it, rename the parameter, or give the parameter a default."
+                )
+
     def planner(self, task: str, **setting: Any) -> Planner:
+        if self.arguments:
+            setting["inputs"], setting["arguments"] = split_inputs(setting.get("inputs", {}), self.arguments)
         scope = Scope(PlanSetting(**setting))
         prompt = Prompt(task, ROW)
         planning = (

@@ -4,6 +4,7 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from lazybridge_worker.flow.arguments import after_steps_of
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.templates import joined, whole_task
@@ -64,7 +65,7 @@ class Verify(Redraft):
     role = "judge"
 
     def __init__(self, body: Node, judge: Node, attempts: int, judge_is_agent: bool) -> None:
-        super().__init__(body, judge, attempts, judge_is_agent)
+        super().__init__(body, after_steps_of(body, judge), attempts, judge_is_agent)
         self.judge_is_agent = judge_is_agent
 
     def decide(self, scope: Scope, checking: Scope, task: Prompt, draft: Outcome) -> Deciding:

@@ -63,6 +63,7 @@ class Fork(NamedTuple):
 
 class Node:
     tag = ""  # stands for the class in signatures, if it has been renamed since keys were stored
+    wants: tuple[str, ...] = ()  # its functions' further parameters, less those that its own steps supply
     verbatim: Sequence[str] = ()  # the user's text that it sends with no braces filled, such as a system prompt
     preflight: Callable[[], None] | None = None  # raises UsageError if a run should not start now
 
@@ -73,6 +74,7 @@ class Node:
         self.depth: int = 1 + max((child.depth for child in children), default=0)
         self.reads_context: bool = any(child.reads_context for child in children)
         self.inputs: tuple[str, ...] = children[0].inputs if children else ()  # named inputs wanted from a row
+        self.wants = tuple(dict.fromkeys(name for child in children for name in child.wants))
         if self.depth > MAX_DEPTH:
             raise PlanCompileError(
                 f"This composition is nested too deeply: the limit is {MAX_DEPTH // 2} levels of plain chains. "

@@ -65,6 +65,7 @@ class PlanSetting(NamedTuple):
 
     seed: str = ""  # starts every checkpoint key of the run
     inputs: Mapping[str, str] = {}  # named inputs, for templates
+    arguments: Mapping[str, Outcome | None] = {}  # for functions' further parameters; None if a route passed it by
     inside: bool = False  # already inside one task or one process, so nothing needs wrapping as a stage
     observed: bool = False  # planned in the caller's process, where sessions and `verbose` can listen
     streaming: bool = False

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
+from lazybridge_worker.flow.arguments import in_order
 from lazybridge_worker.flow.node import Fork, Link, Node, Planning, Stage
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
@@ -66,6 +67,9 @@ class Named(Node):
 
 class Sequence(Node):
     """Each node is given the text of the one before. The first error ends it."""
+
+    def __init__(self, *children: Node) -> None:
+        super().__init__(*in_order(children))
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         outcome, prompt, last = passed_on(given), given, len(self.children) - 1
@@ -191,6 +195,8 @@ class Graph(Node):
     """Moves run in order, except where a route jumps."""
 
     def __init__(self, moves: list[GraphStep], max_iterations: int) -> None:
+        nodes = in_order([move.node for move in moves])
+        moves = [move._replace(node=node) for move, node in zip(moves, nodes, strict=True)]
         shape = [max_iterations, [[move.name, move.after, move.routes_errors, bool(move.route)] for move in moves]]
         super().__init__(*(node for move in moves for node in (move.node, move.route) if node), shape=shape)
         self.moves, self.max_iterations = moves, max_iterations

@@ -41,15 +41,21 @@ class Frame(Node):
         """`picks` are tried first, so that an input which cannot fill a late step pays for no early one."""
         super().__init__(body, shape=list(inputs))
         self.body, self.inputs, self.picks = body, tuple(inputs), picks
+        self.supplies = [name for name in body.wants if name in self.required_inputs]
+        self.wants = tuple(name for name in body.wants if name not in self.supplies)
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         inputs = scope.setting.inputs if given.origin == ROW else {}
-        if not all(name in inputs for name in self.required_inputs):
+        if not (is_row := all(name in inputs for name in self.required_inputs)):
             inputs = self._inputs_in(given.text)
         if missing := [name for name in self.required_inputs if name not in inputs]:
             message = f"The pipeline needs {', '.join(missing)}. Hand it a JSON object with those keys."
             return Outcome.failed("MissingInput", message, scope.label)
         scope = scope.having(frame=scope.label, start=given, inputs=inputs)
+        if self.supplies:  # a parameter means what the prompts' braces do, and a row's column has kept its type
+            outer = scope.setting.arguments
+            own = {name: Outcome(inputs[name]) for name in self.supplies if not (is_row and name in outer)}
+            scope = scope.having(arguments={**outer, **own})
         for pick in self.picks:
             if (tried := _pick(pick, scope, given)).error:
                 return tried

@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
 from lazybridge_worker.codec import digest, from_fields, loads
-from lazybridge_worker.flow.columns import listed, matching
-from lazybridge_worker.flow.fields import as_text
+from lazybridge_worker.flow.arguments import as_inputs
+from lazybridge_worker.flow.columns import listed
+from lazybridge_worker.flow.fields import Unfilled, as_text, cell_at
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.store.batches import BatchRow
@@ -21,9 +22,12 @@ class Reading(NamedTuple):
 
     task: str
     inputs: Mapping[str, str]  # name → column
+    arguments: Mapping[str, str] = {}  # a function's parameter → column
 
     def of(self, cells: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
         inputs = {name: _cell(cells, column) for name, column in self.inputs.items()} if self.inputs else {}
+        if self.arguments:
+            inputs |= as_inputs({name: _value(cells, column) for name, column in self.arguments.items()})
         return _cell(cells, self.task), inputs
 
     @staticmethod
@@ -31,19 +35,22 @@ class Reading(NamedTuple):
         return Reading(*fields) if isinstance(fields, list) else from_fields(Reading, fields)  # format 0001 has lists
 
     def missing(self, flow: Flow, cells: Mapping[str, Any]) -> list[str]:
-        """The columns that the flow's templates use and this row lacks."""
+        """The columns that the flow's templates and functions use and this row lacks."""
         names = flow.node.named_inputs if self.inputs else ()
-        columns = (self.inputs[name] for name in names if name in self.inputs)
-        return [column for column in columns if column not in cells and not matching(cells, column)]
+        columns = [*(self.inputs[name] for name in names if name in self.inputs), *self.arguments.values()]
+        return [column for column in dict.fromkeys(columns) if _value(cells, column, ...) is ...]
 
 
 def _cell(cells: Mapping[str, Any], column: str) -> str:
     value = cells.get(column)
-    if type(value) is str:
-        return value
-    if column not in cells:  # lines of JSON need not all spell a key alike
-        value = next((cells[name] for name in matching(cells, column)), None)
-    return as_text(value)
+    return value if type(value) is str else as_text(_value(cells, column))
+
+
+def _value(cells: Mapping[str, Any], column: str, default: Any = None) -> Any:
+    try:
+        return cell_at(cells, column)
+    except Unfilled:
+        return default
 
 
 class BatchSpec(TypedDict, total=False):
@@ -95,6 +102,7 @@ def planner_of_row(
     if missing := reading.missing(flow, cells):
         return Planner.failed("MissingInput", f"This row has no {listed(missing)}, so no call was made. Add it.")
     task, inputs = reading.of(cells)
-    if refuse_empty and not (task.strip() or any(value.strip() for value in inputs.values())):
+    texts = (text for name, text in inputs.items() if name in reading.inputs)
+    if refuse_empty and not (task.strip() or any(text.strip() for text in texts)):
         return Planner.failed("EmptyPrompt", "This row's prompt is empty, so no call was made.")
     return flow.planner(task, inputs=inputs, **setting)

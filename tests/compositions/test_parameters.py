@@ -1,0 +1,153 @@
+"""A function's further parameters are columns or earlier steps."""
+
+from datetime import date
+from functools import wraps
+
+import pytest
+from pydantic import BaseModel
+
+from lazybridge_worker import Agent, Pipeline, Plan, PlanCompileError, Step, UsageError, parallel, step
+from lazybridge_worker.testing import MockAgent
+from tests.compositions.cast import echo, prompts
+
+ROWS = [{"prompt": "2+2", "gold": 4}, {"prompt": "2+3", "gold": 5}]
+
+
+class Label(BaseModel):
+    kind: str
+
+
+def right(text, gold):
+    return f"{text}={gold!r}"
+
+
+def outputs(envelopes):
+    return [str(env.error) if env.error else env.output for env in envelopes]
+
+
+def batched(composition, rows, **options):
+    return outputs(composition.batch(rows, progress=False, **options).results())
+
+
+SCORERS = {
+    "chain": lambda solver: Agent.chain(solver, right),
+    "nested": lambda solver: Agent.chain(solver, Agent.chain(str.strip, Agent(right))),
+    "pipeline": lambda solver: Pipeline(step("a", agent=solver, prompt="{prompt}"), step("right", fn=right)),
+    "plan": lambda solver: Plan(Step(solver), Step(right)),
+    "routed plan": lambda solver: Plan(Step(solver, routes={"right": bool}), Step(str.upper), Step(right)),
+}
+
+
+@pytest.mark.parametrize("kind", SCORERS)
+def test_a_scorer_sees_the_gold_answer_and_the_model_does_not(kind):
+    solver = MockAgent("4", name="solver")
+    assert batched(SCORERS[kind](solver), ROWS) == ["4=4", "4=5"]
+    assert sorted(prompts(solver)) == ["2+2", "2+3"]
+
+
+def test_a_bare_function_takes_columns_in_their_own_types():
+    rows = [{"text": "t", "Gold": gold} for gold in ("4", 4, 4.5, True, None, ["a"], {"a": 1})]
+    assert batched(Agent(right), rows, column="text") == [f"t={row['Gold']!r}" for row in rows]
+
+
+def test_an_annotation_converts_a_cell(tmp_path):
+    def typed(text, n: int, day: date, tags: list[str], label: Label, zip_code: str, *, price: float | None):
+        return repr((n, day.year, tags, label.kind, zip_code, price))
+
+    rest = '2030-01-02,"[""a""]","{""kind"": ""k""}",007,\n'
+    (tmp_path / "rows.csv").write_text(f"prompt,n,day,tags,label,Zip code,price\nx,3,{rest}y,many,{rest}")
+    good, bad = batched(Agent(typed), "rows.csv")
+    assert good == "(3, 2030, ['a'], 'k', '007', None)"
+    assert "typed() cannot take 'many' as 'n'" in bad
+
+
+def test_the_nearest_earlier_step_comes_before_a_column():
+    def inner(text, label, outer):
+        return f"{label!r} {outer}"
+
+    def gold(text, gold):
+        return gold
+
+    labeller = MockAgent(Label(kind="bug"), output=Label, name="label")
+    chain = Agent.chain(echo("label"), echo("outer"), Agent.chain(labeller, inner), right)
+    row = {"prompt": "p", "label": "column", "gold": 1}
+    assert batched(chain, [row]) == ["Label(kind='bug') outer(label(p))=1"]
+    assert batched(Agent.chain(gold, right), [row]) == ["1=1"]
+
+
+def test_a_judge_takes_columns_and_the_steps_that_it_judges():
+    def judge(text, gold: int, draft):
+        return draft == f"draft(2+{gold - 2})" and gold == 4
+
+    chain = Agent.chain(echo("draft"), echo("edit"), verify=judge, max_verify=1)
+    passed, failed = batched(chain, ROWS)
+    assert passed == "edit(draft(2+2))"
+    assert failed.startswith("VerificationFailed")
+
+
+def test_a_decorator_may_supply_a_judges_parameter():
+    def judge(text, secret):
+        return secret
+
+    supplied = wraps(judge)(lambda text: judge(text, True))
+    assert echo("a", verify=supplied)("x").ok
+
+
+def test_a_name_that_is_neither_is_refused_before_any_spend():
+    first = echo("first")
+    later = Agent.chain(first, right, echo("gold"))
+    beside = Pipeline(parallel(step("gold", agent=first), step("right", fn=right)))
+    for composition in later, beside:
+        with pytest.raises(UsageError, match=r"right\(\) takes 'gold', which is neither .* 'prompt'"):
+            composition.batch(["x"])
+    assert not first.calls
+    with pytest.raises(PlanCompileError, match="a tool sees no row"):
+        Agent(right).as_tool()
+
+
+def test_a_row_without_the_column_fails_unpaid():
+    solver = echo("a")
+    assert "has no 'gold'" in batched(Agent.chain(solver, right), [ROWS[0], {"prompt": "x"}])[1]
+    assert prompts(solver) == ["2+2"]
+
+
+def test_a_step_that_a_route_passed_by_is_named():
+    branches = {"gold": step("gold", fn=str), "other": step("other", fn=str)}
+    pipeline = Pipeline(step("pick", router=lambda seen: seen["prompt"].output, branches=branches), step("r", fn=right))
+    taken, passed = batched(pipeline, ["gold", "other"])
+    assert taken == "gold='gold'"
+    assert "takes 'gold', which did not run on this route" in passed
+
+
+def test_a_parameter_means_what_the_pipelines_braces_mean():
+    pipeline = Pipeline(step("a", fn=right, prompt="<{gold}>"))
+    assert batched(pipeline, [{"gold": 4}]) == ["<4>=4"]
+    assert batched(Agent.chain(str.upper, pipeline), ["x"]) == ["<X>='X'"]
+
+
+def test_a_corrected_gold_answer_is_scored_again(key):
+    chain = Agent.chain(echo("a"), right)
+    assert batched(chain, ROWS, name=key) == ["a(2+2)=4", "a(2+3)=5"]
+    assert batched(chain, [ROWS[0], {"prompt": "2+3", "gold": "5"}], name=key) == ["a(2+2)=4", "a(2+3)='5'"]
+
+
+def test_adding_a_scorer_pays_for_no_reply_again(key):
+    solver = echo("a")
+    batched(Agent.chain(solver), ROWS, name=key)
+    assert batched(Agent.chain(solver, right), ROWS, name=key) == ["a(2+2)=4", "a(2+3)=5"]
+    assert len(solver.calls) == 2
+
+
+def test_an_edited_step_reruns_the_function_that_takes_it(key):
+    for word in "old", "new":
+        pipeline = Pipeline(step("gold", fn=str, prompt=word + "{prompt}"), step("right", fn=right, prompt="same"))
+        assert batched(pipeline, ["x"], name=key) == [f"same='{word}x'"]
+
+
+def test_a_column_may_be_inside_another(tmp_path):
+    rows = [{"body": {"input": "a", "turns": ["b"]}}, {"body": '{"input": "c", "turns": ["d"]}'}]
+    assert batched(Agent(str.upper), rows, column="body.input") == ["A", "C"]
+    assert batched(Pipeline(step("a", fn=str, prompt="<{x}>")), rows, column="body.turns[0]") == ["<b>", "<d>"]
+    assert batched(Agent(str.upper), [{"body.input": "flat", **rows[0]}], column="body.input") == ["FLAT"]
+    with pytest.raises(UsageError, match="no field 'inptu' among 'input', 'turns'"):
+        Agent(str.upper).batch(rows, column="body.inptu")
