@@ -9,11 +9,11 @@ from lazybridge_worker.agents.functions import user_stage
 from lazybridge_worker.agents.lowering import require_functions
 from lazybridge_worker.agents.state import Memory, Store, history_of, reading
 from lazybridge_worker.errors import PlanCompileError, StageError
-from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.templates import Part
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.threads import invoke
+from lazybridge_worker.tracking.fingerprint import fingerprint
 
 Check = Callable[[str], Any]  # returns a GuardAction, and may be async
 

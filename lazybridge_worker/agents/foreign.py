@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
-from lazybridge_worker.flow.fingerprint import fingerprint
-from lazybridge_worker.flow.fingerprint.objects import content_of
+from lazybridge_worker.tracking.fingerprint import fingerprint
+from lazybridge_worker.tracking.objects import content_of
 
 # The attributes of its agents, engines, steps, tools and guards that shape an answer.
 _SHAPING = (

@@ -12,7 +12,6 @@ from lazybridge_worker.agents.foreign import foreign_fingerprint, is_foreign_age
 from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
-from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import already_valid, encode, kind_of
 from lazybridge_worker.flow.schemas import adapter_of
@@ -21,6 +20,7 @@ from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.stages import FunctionStage
 from lazybridge_worker.runtime.threads import invoke
 from lazybridge_worker.settings import redact
+from lazybridge_worker.tracking.fingerprint import fingerprint
 
 F = TypeVar("F", bound=Callable[..., Any])
 

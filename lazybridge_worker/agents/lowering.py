@@ -12,7 +12,6 @@ from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import function_stage, hints_of, is_envelope, name_of, outcome_of, user_stage
 from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError, StageError
-from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.loops import INVALID, Validate, Verify
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.parsing import parse
@@ -25,6 +24,7 @@ from lazybridge_worker.flow.wrappers import Deadline
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.runtime.stages import FunctionStage, ModelCall
 from lazybridge_worker.runtime.threads import invoke
+from lazybridge_worker.tracking.fingerprint import fingerprint
 
 
 class Checkpointing(NamedTuple):

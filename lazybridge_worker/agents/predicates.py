@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from lazybridge_worker.flow.envelope import Envelope
-from lazybridge_worker.flow.fingerprint import fingerprint
+from lazybridge_worker.tracking.fingerprint import fingerprint
 
 
 class Predicate:

@@ -14,7 +14,7 @@ from lazybridge_worker.agents.composable import Composable
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime.stage_context import importing_target
-from lazybridge_worker.runtime.user_code import is_library, users_line_of
+from lazybridge_worker.tracking.ownership import is_own_file, users_line_of
 
 
 class Target(NamedTuple):
@@ -103,7 +103,7 @@ def _import_from(folder: str) -> None:
     )
 
     def hook(entry: str) -> Any:
-        if not Path(entry).is_relative_to(folder) or is_library(entry):
+        if not Path(entry).is_relative_to(folder) or not is_own_file(entry):
             raise ImportError
         return make_finder(entry)
 

@@ -39,7 +39,7 @@ def shape_of(adapter: TypeAdapter[Any]) -> SchemaValidator:
 @cache
 def has_own_serializer(adapter: TypeAdapter[Any]) -> bool:
     """If so, its JSON may be something that only its validators can read."""
-    return any(_is_users(each.get("serialization", {}).get("function")) for each in _walk(adapter.core_schema))
+    return any(_is_declared(each.get("serialization", {}).get("function")) for each in _walk(adapter.core_schema))
 
 
 def _walk(schema: Any) -> list[Schema]:
@@ -144,10 +144,10 @@ def _unchanged(value: Any) -> Any:
 
 
 def _is_validator(schema: Schema) -> bool:
-    return schema["type"].startswith("function-") and _is_users(schema["function"]["function"])
+    return schema["type"].startswith("function-") and _is_declared(schema["function"]["function"])
 
 
-def _is_users(function: Any) -> bool:
+def _is_declared(function: Any) -> bool:
     """Not so the functions with which pydantic, or a custom type, makes a value of that type at all."""
     function = getattr(function, "func", function)
     if function is None or isinstance(function, type | attrgetter):  # the last is for `use_enum_values`

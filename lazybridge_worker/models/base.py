@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.values import Failure, Usage
 from lazybridge_worker.options import Amount, Count, CountOrZero, Frozen, Name, Positive, check_names, check_values
+from lazybridge_worker.tracking.fingerprint import fingerprint
 
 
 class ToolSpec(NamedTuple):

@@ -20,8 +20,8 @@ from lazybridge_worker.runtime.loop import await_on_shared_loop, on_shared_loop,
 from lazybridge_worker.runtime.pacing import Gate
 from lazybridge_worker.runtime.stage_context import StageContext, current_stage
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall
-from lazybridge_worker.runtime.user_code import users_line_of
 from lazybridge_worker.settings import redact
+from lazybridge_worker.tracking.ownership import users_line_of
 
 LONGEST_ERROR = 4000  # characters. It is stored for each row that fails.
 

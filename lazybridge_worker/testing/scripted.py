@@ -9,11 +9,11 @@ from typing import Any
 
 from lazybridge_worker.agents.agent import Agent
 from lazybridge_worker.errors import StageError
-from lazybridge_worker.flow.fingerprint import fingerprint
 from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Engine, Reply, Request, ToolCall
 from lazybridge_worker.options import Amount, Name, checked
+from lazybridge_worker.tracking.fingerprint import fingerprint
 
 
 def call_tool(name: str, /, **arguments: Any) -> ToolCall:

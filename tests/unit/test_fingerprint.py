@@ -11,7 +11,7 @@ import types
 
 import pytest
 
-from lazybridge_worker.flow.fingerprint import fingerprint
+from lazybridge_worker.tracking.fingerprint import fingerprint
 
 HEADER = """\
 import collections, dataclasses, datetime, decimal, enum, functools, operator, os, pathlib, re, string, typing
@@ -330,7 +330,7 @@ async def stage(row: Row, *rest, home: pathlib.Path = HOME):
         case [first, *_] if first: return inner()
     return Style()(home.name)
 if __name__ == "__main__":
-    from lazybridge_worker.flow.fingerprint import fingerprint
+    from lazybridge_worker.tracking.fingerprint import fingerprint
     print(*map(fingerprint, (stage, Style(), Verdict, str.strip)))
 """
 GOLDEN = "e388e0db16d1c921b0225efa 62965441f811243e360245ea 63ae73c1198a33937125319c 99e0673e06c0e656bdbd7892"

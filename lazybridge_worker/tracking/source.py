@@ -33,7 +33,7 @@ _LAYOUT_FIELDS = {"ctx", "kind", "type_comment"}
 _ENCLOSING_CLASS = re.compile(r"([^\W_]\w*)\.(?!<locals>)")
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     callee: Chain
     args: list[Chain]
     keywords: dict[str, Chain]
@@ -47,22 +47,22 @@ class Import(NamedTuple):
 
 
 @dataclass
-class Reading:
+class CodeFacts:
     """Covers nested functions too. Leaves out defaults, annotations and decorators, which live outside the code."""
 
     form: str = ""
     reads: set[Chain] = field(default_factory=set)
     writes: set[Chain] = field(default_factory=set)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallSite] = field(default_factory=list)
     globals: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
     imports: dict[str, list[Import]] = field(default_factory=dict)
 
 
 @lru_cache(maxsize=8192)
-def read(code: CodeType, filename: str) -> Reading:
+def read(code: CodeType, filename: str) -> CodeFacts:
     """`filename` is the code's own. It is part of the cache's key because code objects compare equal without it."""
-    reading = Reading()
+    reading = CodeFacts()
     bodies = [_instructions(nested) for nested in _nested(code)]
     for body in bodies:
         _note_names(body, reading)
@@ -152,7 +152,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 # Reading source
 
 
-def _note_source(definition: _Definition, code: CodeType, reading: Reading) -> None:
+def _note_source(definition: _Definition, code: CodeType, reading: CodeFacts) -> None:
     body = [definition.body] if isinstance(definition, ast.Lambda) else definition.body
     tokens = _signature(code)
     inner: set[ast.AST] = set()
@@ -201,10 +201,10 @@ def _parts(node: ast.AST) -> dict[str, Any]:
     return {name: value for name, value in fields if value not in (None, []) and name not in _LAYOUT_FIELDS}
 
 
-def _note_chain(node: ast.AST, code: CodeType, reading: Reading) -> None:
+def _note_chain(node: ast.AST, code: CodeType, reading: CodeFacts) -> None:
     if isinstance(node, ast.Call) and (callee := _chain(node.func, code)):
         keywords = {keyword.arg: _chain(keyword.value, code) for keyword in node.keywords if keyword.arg}
-        reading.calls.append(Call(callee, [_chain(arg, code) for arg in node.args], keywords))
+        reading.calls.append(CallSite(callee, [_chain(arg, code) for arg in node.args], keywords))
     elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and (chain := _chain(node, code)):
         reading.reads.add(chain)
         if len(chain) > 1 and not isinstance(node.ctx, ast.Load):
@@ -246,7 +246,7 @@ def _operands(op: dis.Instruction) -> tuple[str, ...]:
     return op.argval if isinstance(op.argval, tuple) else (op.argval,)
 
 
-def _note_names(body: list[dis.Instruction], reading: Reading) -> None:
+def _note_names(body: list[dis.Instruction], reading: CodeFacts) -> None:
     """Scopes are the compiler's business, so these come from the bytecode even when there is source."""
     importing: Import | None = None
     for index, op in enumerate(body):
@@ -275,7 +275,7 @@ def _bytecode_form(code: CodeType, body: list[dis.Instruction]) -> list[Any]:
     return [_signature(code), [(op.opname, operand(op)) for op in body]]
 
 
-def _note_bytecode_chains(body: list[dis.Instruction], reading: Reading) -> None:
+def _note_bytecode_chains(body: list[dis.Instruction], reading: CodeFacts) -> None:
     """The instructions of one chain all start at the line and column of its name."""
     chains: dict[object, Chain] = {}
     for before, op in pairwise(body):

@@ -26,7 +26,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from lazybridge_worker.codec import digest
-from lazybridge_worker.flow.fingerprint.objects import (
+from lazybridge_worker.tracking.objects import (
     CONTAINERS,
     UNKNOWN,
     attributes_of,
@@ -37,15 +37,15 @@ from lazybridge_worker.flow.fingerprint.objects import (
     follow_chain,
     functions_of,
     is_named,
-    is_own,
     is_secret,
     is_wrapper,
     is_written,
     name_of,
     place_of,
 )
-from lazybridge_worker.flow.fingerprint.source import Chain, literal, read
-from lazybridge_worker.flow.fingerprint.state import State
+from lazybridge_worker.tracking.ownership import is_own, project_only
+from lazybridge_worker.tracking.source import Chain, literal, read
+from lazybridge_worker.tracking.state import Mutations
 
 _LITERALS = (type(None), bool, int, float, complex, str, bytes)
 _PRINTABLE = (PurePath, date, time, timedelta, tzinfo, Decimal, Fraction, UUID, range, slice)
@@ -53,16 +53,17 @@ _PRINTABLE = (PurePath, date, time, timedelta, tzinfo, Decimal, Fraction, UUID, 
 
 def fingerprint(target: object) -> str:
     """The same for the same code and constants, in any process and on any supported Python."""
-    state = State()
-    result = _Description(state).digest(target)
-    # State may be found out only after it has been described as a constant.
-    return _Description(state).digest(target) if state.changed else result
+    state = Mutations()
+    with project_only():
+        result = Description(state).digest(target)
+        # State may be found out only after it has been described as a constant.
+        return Description(state).digest(target) if state.changed else result
 
 
-class _Description:
+class Description:
     """Lists what is reached, in the order of meeting it. Things refer to each other by number, so cycles are safe."""
 
-    def __init__(self, state: State, being_sorted: frozenset[int] = frozenset()) -> None:
+    def __init__(self, state: Mutations, being_sorted: frozenset[int] = frozenset()) -> None:
         self.state, self.being_sorted = state, being_sorted
         self.numbers: dict[int, int] = {}
         self.reached: list[object] = []
@@ -140,7 +141,7 @@ class _Description:
             case dict() | MappingProxyType():  # in its own order, which code can see
                 return [self.each(pair) for pair in list(value.items()) if not is_secret(*pair)]
             case set() | frozenset():
-                apart = partial(_Description, self.state, self.being_sorted | {id(value)})
+                apart = partial(Description, self.state, self.being_sorted | {id(value)})
                 return self.each(sorted(value, key=lambda item: apart().digest(item)))
             case re.Pattern():
                 return self.each([value.pattern, value.flags])

@@ -5,19 +5,19 @@ from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-from lazybridge_worker.flow.fingerprint.objects import (
+from lazybridge_worker.tracking.objects import (
     CONTAINERS,
     UNKNOWN,
     declared_by,
     defaults_of,
     follow_chain,
     functions_of,
-    is_own,
     is_wrapper,
     place_of,
     whole,
 )
-from lazybridge_worker.flow.fingerprint.source import Chain, read
+from lazybridge_worker.tracking.ownership import is_own
+from lazybridge_worker.tracking.source import Chain, read
 
 _MUTATOR = re.compile(
     r"add|(append|extend|pop)(left)?|clear|discard|insert|move_to_end|popitem|remove|reverse|rotate|setdefault|sort"
@@ -26,7 +26,7 @@ _MUTATOR = re.compile(
 _IMPLICIT_METHODS = ("__call__", "__enter__", "__aenter__", "__getitem__", "__setitem__", "__iter__", "__next__")
 
 
-class State:
+class Mutations:
     """Finds what the reached code changes, by following calls whose receiver or arguments are known."""
 
     def __init__(self) -> None:

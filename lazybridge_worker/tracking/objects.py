@@ -3,28 +3,25 @@
 import dataclasses
 import inspect
 import re
-import sys
-import sysconfig
 from argparse import Namespace
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
 from pydantic import BaseModel
 
-from lazybridge_worker.flow.fingerprint.source import Chain, Import, read
 from lazybridge_worker.settings import SECRET_NAME
+from lazybridge_worker.tracking.ownership import is_own, is_own_file
+from lazybridge_worker.tracking.source import Chain, Import, read
 
 UNKNOWN = object()
 CONTAINERS = (tuple, list, dict, set, frozenset, deque, bytearray, MappingProxyType)
 _MODULE_FACTS = {"__name__", "__file__", "__doc__", "__package__", "__spec__", "__class__"}
 _MACHINERY = re.compile(r"_\w+_|_abc_impl|_is_(runtime_)?protocol")
-_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[2])
 
 
 # From names to objects
@@ -81,32 +78,12 @@ def _import_own(statement: Import, namespace: dict[str, Any]) -> ModuleType | No
     """Imports now what the function would import later, but never a library, which may be slow to load."""
     with suppress(ImportError, ValueError):
         spec = None if statement.level else find_spec(statement.module.partition(".")[0])
-        if statement.level or (spec and _is_own_file(spec.origin or next(iter(spec.submodule_search_locations or ())))):
+        if statement.level or (spec and is_own_file(spec.origin or next(iter(spec.submodule_search_locations or ())))):
             return __import__(statement.module, namespace, None, statement.names, statement.level)
     return None
 
 
 # Facts about objects
-
-
-@cache
-def _is_own_file(filename: str) -> bool:
-    path = Path(filename).resolve()
-    installed = filename in ("built-in", "frozen") or {"site-packages", "dist-packages"}.intersection(path.parts)
-    return not installed and not any(map(path.is_relative_to, _LIBRARY_FOLDERS))
-
-
-def is_own(value: FunctionType | ModuleType | type) -> bool:
-    """Whether it is the user's. What they run counts wherever it is, as does code that has no file."""
-    if isinstance(value, FunctionType):
-        namespace = value.__globals__
-    else:
-        module = sys.modules.get(value.__module__) if isinstance(value, type) else value
-        namespace = getattr(module, "__dict__", {})
-    name, filename = namespace.get("__name__", ""), namespace.get("__file__")
-    if filename and name != "__main__":
-        return _is_own_file(filename)
-    return name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith("namedtuple_")
 
 
 def name_of(value: Any) -> str:
