@@ -24,12 +24,17 @@ from lazybridge_worker.agents.steps import (
 from lazybridge_worker.agents.team import AgentTeam, TeamAgent
 from lazybridge_worker.agents.watching import Session
 from lazybridge_worker.errors import (
+    AccountFault,
     BatchPaused,
     LazyBridgeError,
     PassingFault,
     PlanCompileError,
     PlanPaused,
+    RateLimited,
+    Refusal,
     RunFailed,
+    StageError,
+    StoreRefused,
     UsageError,
 )
 from lazybridge_worker.flow.envelope import Envelope
@@ -42,6 +47,7 @@ if TYPE_CHECKING:
     from lazybridge_worker.client.run import Run
 
 __all__ = [
+    "AccountFault",
     "Agent",
     "AgentTeam",
     "Batch",
@@ -61,11 +67,15 @@ __all__ = [
     "Plan",
     "PlanCompileError",
     "PlanPaused",
+    "RateLimited",
+    "Refusal",
     "Run",
     "RunFailed",
     "Session",
+    "StageError",
     "Step",
     "Store",
+    "StoreRefused",
     "TeamAgent",
     "UsageError",
     "compose",
@@ -88,8 +98,16 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _import_late(name: str) -> Any:
     """The durable side is imported on first use, since Celery and SQLAlchemy are slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.client.{'run' if name == 'Run' else 'batch'}"), name)
+
+
+if not TYPE_CHECKING:  # or a type checker would allow any name to be imported
+    __getattr__ = _import_late

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lazybridge_worker.flow.envelope import Envelope
     from lazybridge_worker.flow.values import Usage
 
 
@@ -29,7 +30,7 @@ class BatchPaused(LazyBridgeError):
 class RunFailed(LazyBridgeError):
     """Raised by the forms that do not return failures. `envelope` holds the steps that finished and their cost."""
 
-    def __init__(self, message: str, envelope: object) -> None:
+    def __init__(self, message: str, envelope: "Envelope") -> None:
         super().__init__(message)
         self.envelope = envelope
 

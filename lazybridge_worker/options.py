@@ -9,7 +9,7 @@ from itertools import product
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from lazybridge_worker.errors import UsageError
 
@@ -25,6 +25,12 @@ class Must:
     secret: bool = False
 
 
+def _not_text(items: Sequence[Any]) -> Sequence[Any]:
+    if isinstance(items, str | bytes):
+        raise ValueError("text is a sequence, but no list")
+    return items
+
+
 Name = Annotated[str, Field(pattern=r"\S"), Must("a name")]
 Secret = Annotated[str, Must("text", secret=True)]
 Count = Annotated[int, Field(gt=0), Must("a whole number above 0")]
@@ -32,7 +38,7 @@ CountOrZero = Annotated[int, Field(ge=0), Must("a whole number, 0 or more")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Must("a number above 0")]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Must("a number, 0 or more")]
 Seconds = Annotated[Positive, Must("a number of seconds above 0")]
-Items = Annotated[Sequence[Any], Must("a list")]
+Items = Annotated[Sequence[Any], AfterValidator(_not_text), Must("a list")]
 Function = Annotated[Callable[..., Any], Must("a function")]
 
 
@@ -57,7 +63,7 @@ def checked(
                 check_names(owner, keywords, names, error, elsewhere)
             check_values(owner, dict(zip(positional, arguments, strict=False)) | keywords, function, error)
             for name, value in product(starred, arguments[len(positional) :]):
-                check_values(owner, {name: value}, function, error)
+                check_values(f"One of {owner}", {name: value}, function, error)
             return function(*arguments, **keywords)
 
         return call

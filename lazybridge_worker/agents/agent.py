@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from lazybridge_worker.agents.boundary import Guard, guard_stages, source_parts
+from lazybridge_worker.agents.boundary import guard_stages, source_parts
 from lazybridge_worker.agents.composable import Awaited, Composable
 from lazybridge_worker.agents.functions import function_stage, name_of
 from lazybridge_worker.agents.keywords import (
     TEXT,
     AgentOptions,
     EngineLike,
+    GuardLike,
     McpServers,
     Model,
-    ModelAgentOptions,
     NativeTools,
     Other,
     OutputType,
     ParallelOptions,
     QueueName,
     Sources,
-    Validator,
+    ToolOptions,
 )
 from lazybridge_worker.agents.lowering import (
     StageLike,
@@ -47,7 +47,7 @@ from lazybridge_worker.flow.tool_loop import ToolLoop
 from lazybridge_worker.flow.wrappers import Fallback, Guarded, Observe, OnQueue, Then
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.options import Amount, Count, CountOrZero, Frozen, Items, Seconds, checked
+from lazybridge_worker.options import Amount, Count, CountOrZero, Frozen, Function, Items, Seconds, checked
 from lazybridge_worker.runtime.stages import ModelCall
 
 
@@ -100,12 +100,12 @@ class Agent(Frozen, Awaited[Payload]):
         prompt: str | None = None,
         verify: StageLike | None = None,
         max_verify: Count = 3,
-        output_validator: Validator | None = None,
+        output_validator: Function | None = None,
         max_output_retries: CountOrZero = 2,
         memory: Memory | None = None,
         store: Store | None = None,
         sources: Sources | None = None,
-        guard: Guard | None = None,
+        guard: GuardLike | None = None,
         fallback: StageLike | None = None,
         timeout: Seconds | None = None,
         session: Session | None = None,
@@ -189,7 +189,7 @@ class Agent(Frozen, Awaited[Payload]):
         prompt: str | None = None,
         *,
         output: OutputType[Other] = TEXT,
-        **options: Unpack[ModelAgentOptions],
+        **options: Unpack[ToolOptions],
     ) -> Agent[Other]:
         """An agent with the provider's hosted web search. It has no shell and no files."""
         return Agent(llm=llm, prompt=prompt, output=output, native_tools=["web_search"], **options)

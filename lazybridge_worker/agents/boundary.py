@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from lazybridge_worker.agents.functions import user_stage
-from lazybridge_worker.agents.lowering import require_functions
 from lazybridge_worker.agents.state import Memory, Store, history_of, reading
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.templates import Part
 from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.options import Must, checked
 from lazybridge_worker.runtime.threads import invoke
 from lazybridge_worker.tracking.fingerprint import fingerprint
 
@@ -20,20 +20,25 @@ Check = Callable[[str], Any]  # returns a GuardAction, and may be async
 
 @dataclass(frozen=True)
 class GuardAction:
+    """What a guard decides about a text. Make one with `allow`, `block` or `modify`."""
+
     allowed: bool = True
     message: str | None = None
     modified_text: str | None = None
 
     @classmethod
     def allow(cls, message: str | None = None) -> "GuardAction":
+        """Let the text through as it is."""
         return cls(True, message)
 
     @classmethod
     def block(cls, message: str) -> "GuardAction":
+        """Fail the run with a GuardBlocked error that has this message."""
         return cls(False, message)
 
     @classmethod
     def modify(cls, text: str, message: str | None = None) -> "GuardAction":
+        """Let this text through in its place."""
         return cls(True, message, text)
 
 
@@ -41,32 +46,35 @@ class Guard:
     """Subclass it, and define `check_input(text)`, `check_output(text)` or both."""
 
     def checks(self, side: str) -> list[Check]:
+        """The functions that check one side, "input" or "output"."""
         check = getattr(self, f"check_{side}", None) or getattr(self, f"acheck_{side}", None)
         return [check] if check else []
 
 
 class ContentGuard(Guard):
+    """A guard made of functions. Each is given the text and returns a GuardAction, and may be async."""
+
+    @checked(PlanCompileError)
     def __init__(self, input_fn: Check | None = None, output_fn: Check | None = None) -> None:
-        require_functions(input_fn=input_fn, output_fn=output_fn)
         self.check_input, self.check_output = input_fn, output_fn
 
 
 class GuardChain(Guard):
     """Each guard sees the text as the one before left it. The first to block decides."""
 
-    def __init__(self, *guards: Guard) -> None:
-        if not all(isinstance(guard, Guard) for guard in guards):
-            raise PlanCompileError("A GuardChain takes guards, one by one. Wrap a function in ContentGuard(...).")
+    @checked(PlanCompileError)
+    def __init__(self, *guards: Annotated[Guard, Must("a guard. Wrap a function in ContentGuard(...)")]) -> None:
         self.guards = guards
 
     def checks(self, side: str) -> list[Check]:
+        """Those of each guard, in order."""
         return [check for guard in self.guards for check in guard.checks(side)]
 
 
 def guard_stages(guard: Guard | None) -> tuple[Node | None, Node | None]:
     if guard is None:
         return None, None
-    if not isinstance(guard, Guard) or not (guard.checks("input") or guard.checks("output")):
+    if not (guard.checks("input") or guard.checks("output")):
         raise PlanCompileError(f"guard= is {guard!r:.80}, which checks nothing. Use ContentGuard(input_fn, output_fn).")
     return _guard_stage(guard.checks("input")), _guard_stage(guard.checks("output"))
 
@@ -87,8 +95,6 @@ def _guard_stage(checks: list[Check]) -> Node | None:
 
 
 def source_parts(sources: Sequence[Any] | None) -> list[Part]:
-    if sources is not None and not isinstance(sources, list | tuple):
-        raise PlanCompileError("sources= takes a list: of text, paths, functions, or objects with a text() method.")
     return [_source(source) for source in sources or ()]
 
 

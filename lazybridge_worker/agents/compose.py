@@ -5,10 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from uuid import UUID
+
+from pydantic import SkipValidation
 
 from lazybridge_worker.agents.composable import Awaited, Task
 from lazybridge_worker.agents.functions import envelope_of, outcome_of, user_stage
-from lazybridge_worker.agents.lowering import Lowered, lower, require_functions, unique_names
+from lazybridge_worker.agents.lowering import Lowered, StageLike, lower, unique_names
 from lazybridge_worker.agents.state import conversation
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
@@ -18,9 +21,11 @@ from lazybridge_worker.flow.shapes import END, Graph, GraphStep, Named
 from lazybridge_worker.flow.shapes import Sequence as Chain
 from lazybridge_worker.flow.templates import Bind
 from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.options import Frozen, Function, checked
 from lazybridge_worker.runtime.threads import invoke
 
-Callback = Callable[..., Any]  # (the previous result, its index from 0), or just the result; it may be async
+Callback = Function  # (the previous result, its index from 0), or just the result; it may be async
+SessionId = SkipValidation[str | int | UUID]
 
 
 class _Link(NamedTuple):
@@ -29,21 +34,25 @@ class _Link(NamedTuple):
     transform: Node | None = None  # makes the agent's prompt
 
 
-class Pipe(Awaited):
-    def __init__(self, links: Sequence[_Link], session_id: str | None, name: str | None) -> None:
+class Pipe(Frozen, Awaited):
+    """Agents in a row, as `compose` and `pipe` build them."""
+
+    def __init__(self, links: Sequence[_Link], session_id: SessionId | None, name: str | None) -> None:
         self._set_name(name, "pipe")
         self._links, self._session_id = links, session_id
         self._names = unique_names(((link.agent.name, link.agent.has_own_name) for link in links), self.name)
-        key = None if session_id is None else str(session_id)  # it is often a UUID
+        key = None if session_id is None else str(session_id)
         self.node = conversation(self._lower(Turn), None, key, unkeyed=self._lower(lambda node: node))
+        self._freeze()
 
+    @checked(PlanCompileError)
     def then(
         self,
-        agent: Any,
+        agent: StageLike,
         *,
         when: Callback | None = None,
         transform: Callback | None = None,
-        session_id: str | None = None,
+        session_id: SessionId | None = None,
     ) -> Pipe:
         """A longer pipe. This one stays as it is."""
         link = _link(agent, when, transform, len(self._links) - 1)
@@ -78,25 +87,36 @@ class Pipe(Awaited):
         return Graph([GraphStep(step.name, step, gate) for step, gate in zip(steps, gates, strict=True)], len(steps))
 
 
+@checked(PlanCompileError)
 def compose(
-    *agents: Any,
+    *agents: StageLike,
     when: Callback | None = None,
     transform: Callback | None = None,
-    session_id: str | None = None,
+    session_id: SessionId | None = None,
     name: str | None = None,
 ) -> Pipe:
+    """Agents in a row, each given the text of the one before.
+
+    Args:
+        agents: Two or more.
+        when: Asked between agents, with the previous result and its index. False ends the run with that result.
+        transform: Makes the next prompt from the same two.
+        session_id: Names a history that the agents share, and that later runs go on with.
+        name: Names it in results and checkpoints.
+    """
     if len(agents) < 2:
         raise PlanCompileError("compose needs two agents or more.")
     later = (_link(agent, when, transform, index) for index, agent in enumerate(agents[1:]))
     return Pipe([_Link(lower(agents[0])), *later], session_id, name)
 
 
-def pipe(first: Any, *, session_id: str | None = None, name: str | None = None) -> Pipe:
+@checked(PlanCompileError)
+def pipe(first: StageLike, *, session_id: SessionId | None = None, name: str | None = None) -> Pipe:
+    """Begin a row of agents, to be lengthened with `.then(agent, when=, transform=)`. See `compose`."""
     return Pipe([_Link(lower(first))], session_id, name)
 
 
 def _link(agent: Any, when: Callback | None, transform: Callback | None, index: int) -> _Link:
-    require_functions(when=when, transform=transform)
     gate = when and _callback_stage("when", when, index, lambda go_on: Outcome("" if go_on else END))
     return _Link(lower(agent), gate, transform and _callback_stage("transform", transform, index, outcome_of))
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar, get_origin, get_type_hints
 
 from pydantic import BaseModel
 
@@ -62,7 +62,18 @@ def hints_of(function: Any) -> dict[str, Any]:
 def declared_kind(function: Any) -> str:
     """The kind of its return annotation, if that is a type worth restoring from a checkpoint."""
     returns = hints_of(function).get("return")
-    if returns not in (None, str, Any, dict, list, int, float, bool, type(None), Envelope):
+    if (get_origin(returns) is not Envelope) and returns not in (
+        None,
+        str,
+        Any,
+        dict,
+        list,
+        int,
+        float,
+        bool,
+        type(None),
+        Envelope,
+    ):
         with suppress(Exception):
             return kind_of(returns)
     return ""

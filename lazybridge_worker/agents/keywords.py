@@ -1,6 +1,6 @@
 """The types of keywords. They guide an editor, and `options.checked` holds callers to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, TypedDict
 
 from pydantic import Field, SkipValidation
@@ -12,21 +12,21 @@ from lazybridge_worker.agents.state import Memory, Store
 from lazybridge_worker.agents.watching import Session
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.models.base import Engine
-from lazybridge_worker.options import Amount, Count, CountOrZero, Items, Must, Seconds
+from lazybridge_worker.options import Amount, Count, CountOrZero, Function, Items, Must, Seconds
 
 Other = TypeVar("Other", default=Any)
 OutputType = SkipValidation[TypeForm[Other]]
 TEXT: Any = str  # the default output, which leaves a payload untyped: a function may return any value
 
+GuardLike = Annotated[Guard, Must("a guard. Wrap a function in ContentGuard(input_fn, output_fn)")]
 Model = Annotated[Engine | str, Must("an LLMEngine or a model's name", secret=True)]
 QueueName = Annotated[str, Field(pattern=r"^[\w-]{1,100}$"), Must("a name of letters, digits, '-' and '_'")]
-Sources = Annotated[Sequence[Any], Must("a list: of text, paths, functions, or objects with a text() method")]
-McpServers = Annotated[Sequence[Any], Must("a list", secret=True)]  # a server's headers may hold a key
+Sources = Annotated[Items, Must("a list: of text, paths, functions, or objects with a text() method")]
+McpServers = Annotated[Items, Must("a list", secret=True)]  # a server's headers may hold a key
 NativeTools = Annotated[
     Sequence[Annotated[str, Field(pattern="^web_search$")]], Must("a list, and the only one offered is 'web_search'")
 ]
 EngineLike = SkipValidation[StageLike | Node | str]  # a Node is for `Agent.chain`
-Validator = Annotated[Callable[[Any], Any], Must("a function")]
 
 
 class WatchOptions(TypedDict, total=False):
@@ -46,19 +46,19 @@ class AgentOptions(WatchOptions, total=False):
 
     verify: StageLike | None
     max_verify: Count
-    output_validator: Validator | None
+    output_validator: Function | None
     max_output_retries: CountOrZero
     memory: Memory | None
     store: Store | None
     sources: Sources | None
-    guard: Guard | None
+    guard: GuardLike | None
     fallback: StageLike | None
     timeout: Seconds | None
     queue: QueueName | None
 
 
-class ModelAgentOptions(AgentOptions, total=False):
-    """With those for an engine that is a model."""
+class ToolOptions(AgentOptions, total=False):
+    """With those for a model's tools and retries."""
 
     tools: Items | None
     tool_timeout: Seconds | None
@@ -66,3 +66,10 @@ class ModelAgentOptions(AgentOptions, total=False):
     retry_delay: Amount | None
     cache: bool
     mcps: McpServers | None
+
+
+class ModelAgentOptions(ToolOptions, total=False):
+    """All that apply to an engine that is a model."""
+
+    prompt: str | None
+    native_tools: NativeTools | None

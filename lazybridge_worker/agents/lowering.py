@@ -58,6 +58,11 @@ class Member:
     name: str
     agent: Any
 
+    @property
+    def output(self) -> Any:
+        """Its agent's output type, which later steps are checked against."""
+        return getattr(self.agent, "output", None)
+
 
 StageLike = SkipValidation[Lowerable | Member | Engine | Callable[..., Any]]  # `lower` checks it
 
@@ -119,26 +124,6 @@ def named_steps(targets: Iterable[Any], parent: str, wrap: Callable[[Node], Node
     lowered = [lower(target) for target in targets]
     names = unique_names(((each.name, each.has_own_name) for each in lowered), parent)
     return [Named(name, wrap(each.node)) for name, each in zip(names, lowered, strict=True)]
-
-
-def whole_number(keyword: str, value: Any, least: int) -> int:
-    if type(value) is not int or value < least:
-        raise PlanCompileError(f"{keyword} is {value!r}. Give a whole number, {least} or more.")
-    return value
-
-
-def require_kinds(**keywords: tuple[Any, Any]) -> None:
-    """Each is a value, which may be None, with its class."""
-    for keyword, (value, kind) in keywords.items():
-        if value is not None and not isinstance(value, kind):
-            wanted = getattr(kind, "__name__", "list")
-            raise PlanCompileError(f"{keyword}= takes a {wanted}, not a {type(value).__name__}.")
-
-
-def require_functions(**keywords: Any) -> None:
-    for keyword, value in keywords.items():
-        if value is not None and not callable(value):
-            raise PlanCompileError(f"{keyword}= takes a function, not {value!r:.80}.")
 
 
 def limited(node: Node, seconds: float | None) -> Node:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import InstanceOf
 
 from lazybridge_worker.agents.composable import Blocking
 from lazybridge_worker.agents.functions import function_stage, user_stage
 from lazybridge_worker.agents.lowering import (
     Lowerable,
+    StageLike,
     checked_name,
     lower,
-    require_functions,
-    require_kinds,
     unique_names,
     validated,
 )
@@ -27,6 +28,7 @@ from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.shapes import Branch, Fan, Named, Sequence
 from lazybridge_worker.flow.templates import Bind, Frame
 from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.options import Frozen, Must, check_values, checked
 from lazybridge_worker.runtime.threads import invoke
 
 
@@ -35,12 +37,15 @@ class PipelineStep:
     """Runs its router's choice of `branches`, else `fn`, else `agent`. With no prompt it takes the last output."""
 
     name: str
-    agent: Any = None
-    fn: Callable[[str], Any] | None = None
+    agent: StageLike | None = None
+    fn: Callable[..., Any] | None = None
     prompt: str = ""
     router: Callable[[Mapping[str, Envelope]], Any] | None = None
-    branches: Mapping[Any, PipelineStep] | None = None
+    branches: Annotated[Mapping[Any, InstanceOf[PipelineStep]], Must("a dict whose values are step(...)")] | None = None
     output_schema: Any = None
+
+    def __post_init__(self) -> None:
+        check_values("step", vars(self), PipelineStep, PlanCompileError)
 
 
 @dataclass
@@ -49,19 +54,23 @@ class ParallelGroup:
 
 
 step = PipelineStep
+OneStep = Annotated[InstanceOf[PipelineStep], Must("step(...)")]
+StepOrGroup = Annotated[OneStep | InstanceOf[ParallelGroup], Must("step(...), or parallel(...) of steps")]
 
 
-def parallel(*steps: PipelineStep) -> ParallelGroup:
+@checked(PlanCompileError)
+def parallel(*steps: OneStep) -> ParallelGroup:
     """Steps that run side by side and cannot see each other. What follows takes the last one's output."""
     if not steps:
         raise PlanCompileError("parallel() has no steps.")
     return ParallelGroup(steps)
 
 
-class Pipeline(Blocking):
-    def __init__(
-        self, *stages: PipelineStep | ParallelGroup, name: str | None = None, description: str | None = None
-    ) -> None:
+class Pipeline(Frozen, Blocking):
+    """Named steps, whose prompts are templates over the inputs and earlier steps: `{topic}`, `{research.output}`."""
+
+    @checked(PlanCompileError)
+    def __init__(self, *stages: StepOrGroup, name: str | None = None, description: str | None = None) -> None:
         self._set_name(name, "pipeline")
         self.description = description
         groups = [stage.steps if isinstance(stage, ParallelGroup) else (stage,) for stage in stages]
@@ -77,10 +86,13 @@ class Pipeline(Blocking):
             earlier |= {each.name: self._lowered[each.name] for top in group for each in _with_branches(top)}
         body = Sequence(*nodes)
         self.node = Frame(body, self._prompts.inputs(reads_task(body)), self._prompts.of_every_row)
+        self._freeze()
 
     @classmethod
-    def sequential(cls, *stages: PipelineStep | ParallelGroup, **options: Any) -> Pipeline:
-        return cls(*stages, **options)
+    @checked(PlanCompileError)
+    def sequential(cls, *stages: StepOrGroup, name: str | None = None, description: str | None = None) -> Pipeline:
+        """The same as `Pipeline(...)`."""
+        return cls(*stages, name=name, description=description)
 
     @property
     def _takes_inputs(self) -> bool:
@@ -111,10 +123,6 @@ class Pipeline(Blocking):
 
 
 def _with_branches(step: PipelineStep) -> Iterator[PipelineStep]:
-    if not isinstance(step, PipelineStep):
-        raise PlanCompileError(f"A Pipeline takes step(...), and parallel(...) of steps, not {step!r:.80}.")
-    require_functions(fn=step.fn, router=step.router)
-    require_kinds(prompt=(step.prompt, str), branches=(step.branches, Mapping))
     yield step
     for branch in (step.branches or {}).values():
         yield from _with_branches(branch)

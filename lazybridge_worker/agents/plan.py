@@ -1,10 +1,12 @@
 """Plan: declared steps with parallel bands, routes and typed hand-offs. It lowers to a graph."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import InstanceOf
 
 from lazybridge_worker.agents.boundary import source_parts
 from lazybridge_worker.agents.composable import Awaited
@@ -12,13 +14,11 @@ from lazybridge_worker.agents.functions import envelope_of, function_stage, name
 from lazybridge_worker.agents.lowering import (
     Checkpointing,
     Lowerable,
+    Member,
     checked_name,
     lower,
-    require_functions,
-    require_kinds,
     unique_names,
     validated,
-    whole_number,
 )
 from lazybridge_worker.agents.state import OUTPUT, VALUE, Memory, Store, history_of, may_hold_output, reading, writing
 from lazybridge_worker.agents.steps import Sentinel, Step, from_prev
@@ -30,33 +30,39 @@ from lazybridge_worker.flow.templates import Bind, Frame, Part, Ref, StepOr
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.flow.wrappers import Band, Then
+from lazybridge_worker.options import Count, Frozen, Must, checked
 from lazybridge_worker.runtime.threads import invoke
 
 
-class Plan(Awaited):
+class Plan(Frozen, Awaited):
+    """Steps that run in order, with parallel bands and routes. Its mistakes are raised when it is built.
+
+    Args:
+        steps: Each a Step.
+        max_iterations: The most steps run, a band counting as one. By default 100, or the number of steps if more.
+        store: Where its steps' `writes` go.
+        checkpoint_key: Makes a plain call durable, under this key.
+        resume: Return the result of a finished run with that key, in place of starting anew.
+        on_concurrent: "fork" gives each task a run of its own under the key.
+        name: Names it in results and checkpoints.
+    """
+
+    @checked(PlanCompileError)
     def __init__(
         self,
-        *steps: Step,
-        max_iterations: int | None = None,
+        *steps: Annotated[InstanceOf[Step], Must("a Step. Wrap it in Step(...)")],
+        max_iterations: Count | None = None,
         store: Store | None = None,
         checkpoint_key: str | None = None,
         resume: bool = False,
         on_concurrent: Literal["fail", "fork"] = "fail",
         name: str | None = None,
     ) -> None:
-        """`max_iterations` counts steps run, a band as one. By default it is 100, or the number of steps if more."""
-        if wrong := [step for step in steps if not isinstance(step, Step)]:
-            raise PlanCompileError(f"A Plan takes Steps, not {wrong[0]!r:.80}. Wrap it in Step(...).")
-        if on_concurrent not in ("fail", "fork"):
-            raise PlanCompileError(f"on_concurrent is {on_concurrent!r}. Use 'fail' or 'fork'.")
         if checkpoint_key is None and (resume or on_concurrent == "fork"):
             raise PlanCompileError("resume= and on_concurrent= need a checkpoint_key= to find the run by.")
-        require_kinds(store=(store, Store), checkpoint_key=(checkpoint_key, str))
         self._set_name(name, "plan")
         self.steps, self.store, self._has_own_store = steps, store or Store(), store is not None
-        self.max_iterations = (
-            max(100, len(steps)) if max_iterations is None else whole_number("max_iterations", max_iterations, 1)
-        )
+        self.max_iterations = max_iterations or max(100, len(steps))
         self.checkpointing = (
             None if checkpoint_key is None else Checkpointing(checkpoint_key, resume, on_concurrent == "fork")
         )
@@ -68,9 +74,11 @@ class Plan(Awaited):
         self._indexes = {name: index for index, band in enumerate(self._bands) for name in band}
         if not any(isinstance(step.target, str) for step in steps):
             _ = self.node  # so that its mistakes are raised now
+        self._freeze()
 
     @cached_property
     def node(self) -> Node:  # type: ignore[override]
+        """What it lowers to. A plan that names tools has one only as an agent's engine."""
         return self._lower({}, self.store)
 
     def build(self, tools: Sequence[Any], store: Store | None) -> Node:
@@ -108,6 +116,8 @@ def _name_of(step: Step) -> tuple[str, bool]:
         return checked_name(step.target if step.name is None else step.name), True
     if isinstance(step.target, Lowerable):
         return step.target.name, step.target.has_own_name
+    if isinstance(step.target, Member):
+        return step.target.name, True
     return name_of(step.target), False
 
 
@@ -123,7 +133,6 @@ class _Lowering:
 
     def step(self, name: str) -> Node:
         step, target = self.steps[name], self._target(name)
-        require_kinds(writes=(step.writes, str), routes=(step.routes, Mapping))
         if isinstance(target, Tool):
             node = target.node
         else:
@@ -132,9 +141,7 @@ class _Lowering:
         self._check_types(name)
         if step.output not in (None, str, getattr(target, "output", None)):
             node = validated(node, step.output)
-        items = (
-            step.context if isinstance(step.context, list | tuple) else [] if step.context is None else [step.context]
-        )
+        items = [step.context] if isinstance(step.context, str | Sentinel) else step.context or []
         if step.task != from_prev or items or step.sources:
             context = [self._part(name, item) for item in items]
             node = Bind(node, [self._part(name, step.task)], context, source_parts(step.sources))
@@ -164,8 +171,6 @@ class _Lowering:
             field = self._output(name).model_fields[step.routes_by]
             return ReadField(field.serialization_alias or step.routes_by)
         routes = dict(step.routes or {})
-        for predicate in routes.values():
-            require_functions(routes=predicate)
 
         async def act(prompt: Prompt) -> Outcome:
             envelope = envelope_of(prompt)
@@ -199,11 +204,9 @@ class _Lowering:
             f"routes_by={field_name!r} of step '{name}' must name a Literal field of its output= model."
         )
 
-    def _part(self, name: str, item: Any) -> Part:
+    def _part(self, name: str, item: Sentinel | str) -> Part:
         if isinstance(item, str):
             return item
-        if not isinstance(item, Sentinel):
-            raise PlanCompileError(f"Step '{name}' takes text or a sentinel such as from_prev, not {item!r:.80}.")
         if item.source in ("prev", "start"):
             return Ref(item.source)
         if item.source in ("agent", "memory"):

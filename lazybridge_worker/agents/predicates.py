@@ -32,35 +32,45 @@ class FieldTests:
         return Predicate(holds, self._name, verb, operand)
 
     def equals(self, value: Any) -> Predicate:
+        """The field equals the value."""
         return self._test("equals", operator.eq, value)
 
     def not_equals(self, value: Any) -> Predicate:
+        """The field does not equal the value."""
         return self._test("not_equals", operator.ne, value)
 
     def is_(self, value: Any) -> Predicate:
+        """The field is that very object, such as None or True."""
         return self._test("is", operator.is_, value)
 
     def in_(self, values: Container[Any]) -> Predicate:
+        """The field is among the values."""
         return self._test("in", lambda value, among: value in among, values)
 
     def not_in_(self, values: Container[Any]) -> Predicate:
+        """The field is not among the values."""
         return self._test("not_in", lambda value, among: value not in among, values)
 
     def greater_than(self, bound: Any) -> Predicate:
+        """The field is present and above the bound."""
         return self._test("greater", lambda value, other: value is not None and value > other, bound)
 
     def less_than(self, bound: Any) -> Predicate:
+        """The field is present and below the bound."""
         return self._test("less", lambda value, other: value is not None and value < other, bound)
 
     def matches(self, pattern: str) -> Predicate:
+        """The field is text in which the regular expression is found."""
         return self._test(
             "matches", lambda value, regex: isinstance(value, str) and regex.search(value), re.compile(pattern)
         )
 
     def empty(self) -> Predicate:
+        """The field is None, or has a length of 0."""
         return self._test("empty", lambda value, _: _is_empty(value))
 
     def not_empty(self) -> Predicate:
+        """The field is neither None nor of length 0."""
         return self._test("not_empty", lambda value, _: not _is_empty(value))
 
 
@@ -69,13 +79,18 @@ def _is_empty(value: Any) -> bool:
 
 
 class When:
+    """Builds predicates for a Step's `routes`, as in `when.field("kind").equals("urgent")`."""
+
     def field(self, name: str) -> FieldTests:
+        """Tests of that field of the payload."""
         return FieldTests(name)
 
     def payload(self, test: Callable[[Any], Any]) -> Predicate:
+        """Holds if the function is true of the payload."""
         return Predicate(lambda envelope: test(envelope.payload), "payload", test)
 
     def envelope(self, test: Callable[[Envelope], Any]) -> Predicate:
+        """Holds if the function is true of the whole Envelope."""
         return Predicate(test, "envelope", test)
 
     def errored(self) -> Predicate:

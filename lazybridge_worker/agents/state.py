@@ -3,26 +3,29 @@
 import json
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
-from lazybridge_worker.agents.lowering import require_kinds, whole_number
+from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.history import Conversation, Recall, Transcript, transcript
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import decode, encode
 from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.options import Count, Must, checked
 from lazybridge_worker.runtime.direct import MemoryKeyValues
 from lazybridge_worker.runtime.stage_context import KeyValues, current_stage
 from lazybridge_worker.runtime.stages import THIS_PROGRAM, FunctionStage
 from lazybridge_worker.runtime.threads import invoke
 
 VALUE, OUTPUT, TURNS = "value ", "output ", "turns "  # what a shelf's keys start with
+Location = Annotated[str | os.PathLike[str], Must("a file's path or a URL", secret=True)]
 
 
 class Store:
     """Values by key, with their types. In memory, or with `db` in a SQLite file or at a PostgreSQL URL."""
 
-    def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
+    @checked()
+    def __init__(self, db: Location | None = None) -> None:
         self.key_values: KeyValues = MemoryKeyValues()
         self.location = THIS_PROGRAM
         if db is not None:
@@ -33,19 +36,24 @@ class Store:
             self.key_values, self.location = StoredKeyValues(database), database.id
 
     def write(self, key: str, value: Any) -> None:
+        """Keep the value under the key: text, JSON values or a pydantic model."""
         self.key_values.change(VALUE + key, lambda _: (list(encode(value)), None))
 
     def read(self, key: str, default: Any = None) -> Any:
+        """The value under the key, in the type that it was written with; or `default`."""
         stored = self.key_values.get(VALUE + key)
         return default if stored is None else decode(*stored)
 
     def read_all(self) -> dict[str, Any]:
+        """Every key with its value."""
         return {key: decode(*stored) for key, stored in self._stored().items()}
 
     def keys(self) -> list[str]:
+        """The keys that have a value."""
         return list(self._stored())
 
     def delete(self, key: str) -> None:
+        """Remove the key's value, if it has one."""
         self.key_values.change(VALUE + key, lambda _: (None, None))
 
     def compare_and_swap(self, key: str, expected: Any, new: Any) -> bool:
@@ -69,24 +77,31 @@ class Store:
 
 
 class Memory:
-    """Earlier turns, replayed on each call. A row of a batch reads it, and keeps its own turns to itself."""
+    """Earlier turns, replayed on each call. A row of a batch reads it, and keeps its own turns to itself.
 
-    def __init__(self, store: Store | None = None, key: str = "memory", max_turns: int | None = None) -> None:
-        require_kinds(store=(store, Store), key=(key, str))
+    They are kept in `store`, under `key`. With `max_turns`, only that many of the latest are replayed.
+    """
+
+    @checked(PlanCompileError)
+    def __init__(self, store: Store | None = None, key: str = "memory", max_turns: Count | None = None) -> None:
         self.store, self.key = store or Store(), key
-        self.max_turns = None if max_turns is None else whole_number("max_turns", max_turns, 1)
+        self.max_turns = max_turns
 
     @property
     def turns(self) -> list[tuple[str, str]]:
+        """The (user, assistant) pairs that the next call is shown, oldest first."""
         return [(user, assistant) for user, assistant in _turns(self.store.key_values, self.key, self.max_turns)]
 
     def add(self, user: str, assistant: str) -> None:
+        """Append a turn."""
         _add_turns(self.store.key_values, self.key, [[user, assistant]], None)
 
     def clear(self) -> None:
+        """Forget every turn."""
         self.store.key_values.change(TURNS + self.key, lambda _: (None, None))
 
     def text(self) -> str:
+        """The turns as a transcript, as it appears in `sources=`."""
         return transcript(_turns(self.store.key_values, self.key, self.max_turns))
 
 

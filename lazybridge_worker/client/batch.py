@@ -40,6 +40,7 @@ class Batch(Handle):
     progress: bool | None = None  # whether waiting shows a bar; by default it does on a terminal or in a notebook
 
     def as_started(self) -> Started:
+        """The limits, input and command that it was last started with."""
         batch = self._stored()
         spec = spec_of(batch.spec)
         return Started(Limits.of(batch), spec.get("input"), spec.get("command") or {})
@@ -69,6 +70,7 @@ class Batch(Handle):
                 yield from self._until(lambda: self._next(pages), None, PAGE_POLL_SECONDS)
 
     async def aresults(self) -> AsyncIterator[Envelope]:
+        """The async form of `results`."""
         pages = Pages(self._database, self._stored(), self._limit)
         with pausing_if_interrupted(self.name, self._pause_if_ours), self._showing_progress():
             while pages.position < pages.end:

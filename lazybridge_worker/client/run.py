@@ -44,6 +44,7 @@ class Run(Handle):
         return self._heard(*self._until(self._ending, timeout))
 
     async def aresult(self, timeout: float | None = None) -> Envelope:
+        """The async form of `result`."""
         return self._heard(*await self._auntil(self._ending, timeout))
 
     def _heard(self, batch: BatchRow, run: RunRow, result: Result) -> Envelope:

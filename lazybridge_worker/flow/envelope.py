@@ -57,7 +57,11 @@ class Envelope(Generic[Payload]):
     """
 
     def __init__(
-        self, task: str | None = None, payload: Any = None, error: Failure | None = None, context: str | None = None
+        self,
+        task: str | None = None,
+        payload: Payload | None = None,
+        error: Failure | None = None,
+        context: str | None = None,
     ) -> None:
         self.task, self.context, self.name = task, context, ""
         self._outcome = Outcome(*encode(payload), error=error)

@@ -10,6 +10,8 @@ from lazybridge_worker.flow.values import Outcome
 
 @dataclass(slots=True)
 class Event:
+    """Something that happened in a run: its `type`, a `message`, details in `payload`, and a Unix `timestamp`."""
+
     type: str
     message: str = ""
     payload: dict[str, Any] = field(default_factory=dict)

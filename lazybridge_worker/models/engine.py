@@ -141,15 +141,18 @@ class LLMEngine(Engine):
 
     @property
     def extra_body(self) -> Mapping[str, Any]:
+        """The further fields of each request, read-only."""
         frozen: Mapping[str, Any] = read_only(self._extra_body)
         return frozen
 
     @property
     def extra_headers(self) -> Mapping[str, str]:
+        """The further headers of each request, read-only."""
         return MappingProxyType(dict(self._headers))
 
     @property
     def endpoint(self) -> str:
+        """Names what one rate limit covers: this model on its server."""
         if self._caller or self.provider in CLOUDS:
             url = (self._caller or self._read_settings()).address.url
         else:
@@ -168,6 +171,7 @@ class LLMEngine(Engine):
 
     def identity(self) -> Json:
         # What is unset is left out, so that a new option does not change the identity of engines that ignore it.
+        """JSON for the options that shape an answer. Stages run again when it changes."""
         return without_none(
             {
                 "model": self.model,
@@ -190,12 +194,15 @@ class LLMEngine(Engine):
         )
 
     def check(self) -> None:
+        """Raise UsageError if no call could succeed, as when the key is missing. It sends nothing."""
         self._read_settings()
 
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        """The price of such a call in US dollars, or None if it is unknown."""
         return self._price.cost(Tokens(input_tokens, output_tokens))
 
     async def complete(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
+        """Send one request to the provider, streamed if `on_text` is given."""
         if request.web_search and not self.searches_web:
             message = f"{self.model} has no hosted web search. Give it a search tool."
             raise AccountFault("UnsupportedSetting", message, certain=True)

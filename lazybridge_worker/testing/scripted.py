@@ -5,10 +5,12 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from lazybridge_worker.agents.agent import Agent
+from lazybridge_worker.agents.keywords import TEXT, ModelAgentOptions, OutputType
 from lazybridge_worker.errors import StageError
+from lazybridge_worker.flow.envelope import Payload
 from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Engine, Reply, Request, ToolCall
@@ -46,12 +48,15 @@ class ScriptedModel(Engine):
         self._freeze()
 
     def identity(self) -> Any:
+        """Its name, its system prompt and its script."""
         return [self.model, self.system, self._fingerprint, *(["keep_reasoning"] if self.keep_reasoning else [])]
 
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        """`cost_usd`, whatever the tokens."""
         return self._cost_usd
 
     async def complete(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
+        """Note the request, and answer with the script's next reply."""
         self.requests.append(request)
         said = self._next(request)
         said = await said if inspect.isawaitable(said) else said
@@ -92,10 +97,18 @@ class _ByPrompt(ScriptedModel):
         return script(request.prompt)
 
 
-class MockAgent(Agent):
+class MockAgent(Agent[Payload]):
     """An Agent on a ScriptedModel. A function as its script is given just the prompt."""
 
-    def __init__(self, script: Any, *, cost_usd: float | None = 0.001, delay: float = 0, **options: Any) -> None:
+    def __init__(
+        self,
+        script: Any,
+        *,
+        cost_usd: float | None = 0.001,
+        delay: float = 0,
+        output: OutputType[Payload] = TEXT,
+        **options: Unpack[ModelAgentOptions],
+    ) -> None:
         model = _ByPrompt(script, model="mock", cost_usd=cost_usd, delay=delay)
-        super().__init__(model, **options)
+        super().__init__(model, output=output, **options)
         self.calls = model.requests

@@ -94,8 +94,8 @@ MISTAKES = {
     "together": lambda: Pipeline(step("a", router=len)),
     "a.outptu": lambda: Pipeline(says("a"), says("b", "{a.outptu}")),
     "named 'first draft'": lambda: Pipeline(says("first draft"), says("b", "{first draft.output}")),
-    "takes step": lambda: Pipeline(echo("a")),
-    "fn= takes": lambda: Pipeline(step("a", fn="upper")),
+    "must be step": lambda: Pipeline(echo("a")),
+    "fn is 'upper'": lambda: Pipeline(step("a", fn="upper")),
     "no steps": lambda: Pipeline(parallel()),
 }
 

@@ -45,7 +45,7 @@ def test_then_applies_its_options_to_its_own_stage_and_leaves_the_old_pipe(run):
 def test_mistakes_are_refused_when_the_pipe_is_built():
     with pytest.raises(PlanCompileError, match="two agents"):
         compose(echo("a"))
-    with pytest.raises(PlanCompileError, match="when= takes"):
+    with pytest.raises(PlanCompileError, match="when is False"):
         compose(echo("a"), echo("b"), when=False)
 
 

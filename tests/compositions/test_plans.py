@@ -198,7 +198,7 @@ MISTAKES = {
     "which is parallel": lambda: Plan(named("a", routes={"b": always}), named("b", parallel=True)),
     "cannot route": lambda: Plan(named("a", parallel=True, routes={"b": always}), named("b")),
     "Keep one": lambda: Plan(named("a", routes={"a": always}, routes_by="kind")),
-    "routes= takes a function": lambda: Plan(named("a", routes={"a": True})),
+    "routes is .* names to functions": lambda: Plan(named("a", routes={"a": True})),
     "Literal field": lambda: Plan(named("a", output=Order, routes_by="lines")),
     "refers to 'idea'": lambda: Plan(named("a", output=Triage, routes_by="kind"), named("bug")),
     "but no routes=": lambda: Plan(named("a", after_branches="b"), named("b")),
@@ -210,7 +210,7 @@ MISTAKES = {
     "memory of 'a'": lambda: Plan(named("a"), named("b", context=from_memory("a"))),
     "need a checkpoint_key": lambda: Plan(named("a"), resume=True),
     "max_iterations": lambda: Plan(named("a"), max_iterations=0),
-    "store= takes": lambda: Plan(named("a"), store="plan.db"),
+    "store is a str": lambda: Plan(named("a"), store="plan.db"),
     "inside another": lambda: Agent.chain(Agent(Plan(named("a"), checkpoint_key="k"))),
 }
 
