@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from lazybridge_worker.agents.foreign import foreign_fingerprint, is_foreign_agent
 from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.flow.data import SeenFailure
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import already_valid, encode, kind_of
@@ -48,7 +49,8 @@ def user_stage(role: str, act: Callable[[Prompt], Awaitable[Outcome]], *code: An
 
 def envelope_of(prompt: Prompt) -> Envelope:
     """What a predicate or a transform is shown."""
-    return Envelope.of(Outcome(prompt.text, prompt.kind, Failure(*prompt.data) if prompt.data else None))
+    failure: SeenFailure | None = prompt.data
+    return Envelope.of(Outcome(prompt.text, prompt.kind, Failure(*failure) if failure else None))
 
 
 def hints_of(function: Any) -> dict[str, Any]:

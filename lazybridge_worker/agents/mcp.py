@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from lazybridge_worker.errors import AccountFault, PassingFault, PlanCompileError, StageError
+from lazybridge_worker.flow.data import BoxContents, NameInBox
 from lazybridge_worker.flow.tool_loop import Toolbox
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime.loop import await_on_shared_loop, spawn
@@ -28,16 +29,17 @@ def toolbox(server: Any) -> Toolbox:
     connection, identity = _Connection(server), _identity(server)
 
     async def contents(_: Prompt) -> Outcome:
-        tools, cursor = [], None
+        tools, cursor = BoxContents(), None
         while True:
             page = await connection.use(lambda client: client.list_tools(cursor=cursor))
-            tools += [[tool.name, tool.description or tool.name, tool.input_schema] for tool in page.tools]
+            tools += [(tool.name, tool.description or tool.name, tool.input_schema) for tool in page.tools]
             if not (cursor := page.next_cursor):
                 return Outcome(data=tools)
 
     async def call(prompt: Prompt) -> Outcome:
+        name: NameInBox = prompt.data
         arguments = json.loads(prompt.text or "{}")
-        result = await connection.use(lambda client: client.call_tool(prompt.data, arguments))
+        result = await connection.use(lambda client: client.call_tool(name, arguments))
         if result.is_error:
             raise StageError("ToolError", _text_of(result))
         return Outcome(_text_of(result))

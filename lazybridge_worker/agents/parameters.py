@@ -11,6 +11,7 @@ from pydantic import PydanticUserError, ValidationError
 from lazybridge_worker.errors import StageError
 from lazybridge_worker.flow.arguments import Arguments
 from lazybridge_worker.flow.columns import listed
+from lazybridge_worker.flow.data import NamedValues
 from lazybridge_worker.flow.node import Node, Stage
 from lazybridge_worker.flow.payloads import already_valid, decode
 from lazybridge_worker.flow.schemas import adapter_of
@@ -34,7 +35,8 @@ class Further:
         return Arguments(stage, self._function, list(self.hints)) if self.hints else stage
 
     def values(self, prompt: Prompt) -> dict[str, Any]:
-        return {name: self._value(name, *prompt.data[name]) for name in self.hints}
+        given: NamedValues = prompt.data
+        return {name: self._value(name, *given[name]) for name in self.hints}
 
     def _value(self, name: str, text: str, kind: str) -> Any:
         hint = self.hints[name]

@@ -22,6 +22,7 @@ from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.agents.prompts import Earlier, Prompts
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.checks import reads_task
+from lazybridge_worker.flow.data import NamedValues
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import Event
 from lazybridge_worker.flow.node import Node
@@ -130,7 +131,8 @@ def _with_branches(step: PipelineStep) -> Iterator[PipelineStep]:
 
 def _router_stage(router: Callable[[Mapping[str, Envelope]], Any]) -> Node:
     async def act(prompt: Prompt) -> Outcome:
-        seen = {name: Envelope.of(Outcome(text, kind), name=name) for name, (text, kind) in prompt.data.items()}
+        values: NamedValues = prompt.data
+        seen = {name: Envelope.of(Outcome(text, kind), name=name) for name, (text, kind) in values.items()}
         return Outcome(str(await invoke(router, seen)))
 
     return user_stage("router", act, router)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
 from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.flow.data import KeptToRow, Turns
 from lazybridge_worker.flow.history import Conversation, Recall, Transcript, transcript
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import decode, encode
@@ -105,11 +106,11 @@ class Memory:
         return transcript(_turns(self.store.key_values, self.key, self.max_turns))
 
 
-def _turns(key_values: KeyValues, key: str, most: int | None) -> list[list[str]]:
+def _turns(key_values: KeyValues, key: str, most: int | None) -> Turns:
     return [turn[:2] for turn in (key_values.get(TURNS + key) or [])[-(most or 0) :]]
 
 
-def _add_turns(key_values: KeyValues, key: str, turns: list[list[str]], writer: str | None) -> None:
+def _add_turns(key_values: KeyValues, key: str, turns: Turns, writer: str | None) -> None:
     """Each is marked with its writer, so that a stage repeated after a crash adds nothing twice."""
 
     def add(stored: Any) -> tuple[Any, None]:
@@ -138,7 +139,7 @@ def conversation(body: Node, memory: Memory | None, key: str | None, unkeyed: No
     async def write(prompt: Prompt) -> Outcome:
         job = current_stage.get()
         if job.one_of_many:
-            return Outcome(data=True)
+            return Outcome(data=KeptToRow(True))
         await invoke(_add_turns, _shelf_of(memory), prompt.text, prompt.data or [], job.key)
         return Outcome()
 

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from lazybridge_worker.flow.columns import as_key
+from lazybridge_worker.flow.data import NamedValues
 from lazybridge_worker.flow.exact import without_numpy
 from lazybridge_worker.flow.node import Node, Planning, Stage
 from lazybridge_worker.flow.payloads import PLAIN
@@ -44,19 +45,19 @@ def split_inputs(inputs: Mapping[str, str], names: Iterable[str]) -> tuple[dict[
 
 
 class Arguments(Node):
-    """Gives its stage {name: [text, kind]} as data, which makes the values part of the checkpoint's key."""
+    """Gives its stage NamedValues as data, which makes the values part of the checkpoint's key."""
 
     def __init__(self, stage: Stage, function: str, names: Sequence[str]) -> None:
         super().__init__(stage, shape=list(names))
         self.stage, self.function, self.wants = stage, function, tuple(names)
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
-        data = {}
+        data: NamedValues = {}
         for name in self.wants:
             if (value := scope.setting.arguments.get(name)) is None:
                 message = f"{self.function}() takes '{name}', which did not run on this route."
                 return Outcome.failed("PlanRuntimeError", message, scope.label)
-            data[name] = [str(value.error), ""] if value.error else [value.text, value.kind]
+            data[name] = (str(value.error), "") if value.error else (value.text, value.kind)
         return (yield from self.stage.plan(scope, replace(given, data=data)))
 
 

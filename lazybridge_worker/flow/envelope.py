@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, cast
 
 from typing_extensions import TypeVar
 
+from lazybridge_worker.flow.data import TeamRound
 from lazybridge_worker.flow.payloads import decode, encode
 from lazybridge_worker.flow.values import Failure, Outcome
 
@@ -128,7 +129,8 @@ class Envelope(Generic[Payload]):
     def rounds(self) -> list[Round]:
         """A team's turns, in order. Empty for anything else."""
         data = self._outcome.data
-        return [Round(*fields) for fields in data.get("rounds", ())] if isinstance(data, dict) else []
+        rounds: list[TeamRound] = data.get("rounds", []) if isinstance(data, dict) else []
+        return [Round(*fields) for fields in rounds]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values: the output, each step or round, the totals, and the error if there is one."""

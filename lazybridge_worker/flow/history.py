@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lazybridge_worker.flow.data import KeptToRow, Turns
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
 from lazybridge_worker.flow.values import Outcome, Prompt
@@ -19,7 +20,7 @@ class Recall(Node):
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         saved = yield from self.read.plan(scope, given)
-        turns = list(saved.data or ())
+        turns: Turns = list(saved.data or ())
         for trail in reversed(list(scope.trail.lineage())):
             turns += [turn for home, key, turn in trail.unsaved_turns if home is self.home and key == given.text]
         return Outcome(error=saved.error, data=turns[-(self.most or 0) :])
@@ -37,12 +38,12 @@ class Transcript(Node):
         return Outcome(transcript(past.data), error=past.error)
 
 
-def transcript(turns: list[list[str]]) -> str:
+def transcript(turns: Turns) -> str:
     return "\n".join(f"User: {user}\nAssistant: {assistant}" for user, assistant in turns)
 
 
 class Conversation(Node):
-    """Each Turn in its body adds to the history. `write` answers with true data if the row must keep that to itself."""
+    """Each Turn in its body adds to the history. `write` is given the new Turns, and answers with KeptToRow."""
 
     def __init__(self, body: Node, recall: Recall, write: Node, key: str | None, unkeyed: Node | None = None) -> None:
         """With `unkeyed`, a run may name its own key. That node, of the body's own stages, runs if there is none."""
@@ -59,13 +60,14 @@ class Conversation(Node):
         past = yield from self.recall.plan(scope.aside(role), Prompt(key))
         if past.error:
             return past
-        turns = [*given.history, *past.data]
+        turns: Turns = [*given.history, *past.data]
         known = len(turns)
         outcome = yield from self.body.plan(scope.having(turns=turns, inputs=inputs), given)
         if outcome.error:
             return outcome
         saved = yield from self.write.plan(scope.aside(role).again(role, 2), Prompt(key, data=turns[known:]))
-        if saved.data:
+        kept_to_row: KeptToRow = bool(saved.data)
+        if kept_to_row:
             scope.trail.unsaved_turns += tuple((self.recall.home, key, turn) for turn in turns[known:])
         return replace(outcome, error=saved.error)
 

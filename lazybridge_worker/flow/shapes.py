@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from lazybridge_worker.flow.arguments import in_order
+from lazybridge_worker.flow.data import NamedValues, SeenFailure
 from lazybridge_worker.flow.node import Fork, Link, Node, Planning, Stage
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
@@ -151,11 +152,11 @@ class Branch(Node):
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         prefix = label_under(scope.setting.frame, "")
-        seen = {name: [text, ""] for name, text in scope.setting.inputs.items()}
+        seen: NamedValues = {name: (text, "") for name, text in scope.setting.inputs.items()}
         for trail in reversed(list(scope.trail.lineage())):
             for label, step in trail.steps.items():
                 if label.startswith(prefix):
-                    seen[label.removeprefix(prefix)] = [step.text, step.kind]
+                    seen[label.removeprefix(prefix)] = step.text, step.kind
         choice = yield from self.router.plan(scope.aside(self.role), Prompt("", data=seen))
         if choice.error:
             return choice
@@ -218,7 +219,8 @@ class Graph(Node):
             outcome = yield from move.node.plan(here, replace(prompt, schema=given.schema if index == last else ""))
             target = ""
             if move.route and (move.routes_errors or not outcome.error):
-                seen = Prompt(outcome.text, outcome.key, outcome.kind, data=outcome.error and outcome.error[:3])
+                failure: SeenFailure | None = outcome.error[:3] if outcome.error else None
+                seen = Prompt(outcome.text, outcome.key, outcome.kind, data=failure)
                 choice = yield from move.route.plan(here.aside(f"{move.name}.route"), seen)
                 if choice.error:
                     return choice

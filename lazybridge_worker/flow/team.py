@@ -4,6 +4,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from lazybridge_worker.flow.data import TeamRound, TeamRounds
 from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.finding import NoJSON, find_json
 from lazybridge_worker.flow.node import Node, Planning
@@ -22,7 +23,7 @@ UNUSABLE = "Your last reply gave neither work nor an answer in that form."
 
 
 class Team(Node):
-    """Its outcome's data is {"rounds": [[number, agent, prompt, output], ...]}."""
+    """Its outcome's data is TeamRounds."""
 
     def __init__(
         self, coordinator: Node, members: Mapping[str, Named], roster: str, max_rounds: int, shared_memory: bool
@@ -32,11 +33,11 @@ class Team(Node):
         self.max_rounds, self.shared_memory = max_rounds, shared_memory
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
-        rounds: list[list[Any]] = []
+        rounds: list[TeamRound] = []
         outcome = yield from self._work(scope.muted(), given, rounds)
-        return replace(outcome, data={"rounds": rounds})
+        return replace(outcome, data=TeamRounds(rounds=rounds))
 
-    def _work(self, scope: Scope, given: Prompt, rounds: list[list[Any]]) -> Planning:
+    def _work(self, scope: Scope, given: Prompt, rounds: list[TeamRound]) -> Planning:
         mark, latest, notes = scope.trail.mark(), Outcome(), list[str]()
         for number in range(1, self.max_rounds + 2):  # the last decision can only be to finish
             here = scope.again("round", number)
@@ -65,7 +66,7 @@ class Team(Node):
             latest = yield from self.members[name].plan(here, Prompt(task, context=context, sources=given.sources))
             if latest.error:
                 return latest
-            rounds.append([number, name, task, latest.text])
+            rounds.append((number, name, task, latest.text))
             notes.append(f"Round {number}, {name}:\n{latest.text}")
         message = f"The team had not finished after {self.max_rounds} rounds. Raise max_rounds, or narrow the task."
         return Outcome.failed(

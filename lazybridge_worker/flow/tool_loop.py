@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import digest
+from lazybridge_worker.flow.data import BoxContents, NameInBox, PastTurn, ToolsWanted, ToolTurn
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
 from lazybridge_worker.flow.shapes import first_of, side_by_side
@@ -19,18 +20,18 @@ class Tool(NamedTuple):
     parameters: dict[str, Any]  # a JSON schema
     node: Node  # given the arguments as JSON
     text_parameter: str | None = None  # or, if this is set, given just that argument
-    name_in_box: str | None = None  # set if its node serves a whole Toolbox
+    name_in_box: NameInBox | None = None  # set if its node serves a whole Toolbox
 
 
 class Toolbox(NamedTuple):
     """Tools that are known only at run time, such as an MCP server's."""
 
-    contents: Node  # answers with [name, description, parameters] for each, as data
-    call: Node  # given the arguments as text and the tool's name as data
+    contents: Node  # answers with BoxContents
+    call: Node  # given the arguments as text and a NameInBox as data
 
 
 class ToolLoop(Node):
-    """The turn is given {"tools", "exchanges"} as data, and has {"said", "calls"} as its own while it wants more."""
+    """The turn is given a ToolTurn as data, and answers with ToolsWanted while it wants more."""
 
     def __init__(self, turn: Node, tools: Sequence[Tool], boxes: Sequence[Toolbox], max_turns: int, limit: int) -> None:
         nodes = [*(tool.node for tool in tools), *(node for box in boxes for node in box)]
@@ -44,23 +45,27 @@ class ToolLoop(Node):
             contents = yield from box.contents.plan(scope.aside("tools").again("box", index), Prompt(""))
             if contents.error:
                 return contents
-            for name, description, parameters in contents.data or ():
+            listed: BoxContents = contents.data or []
+            for name, description, parameters in listed:
                 if name in tools:
                     message = f"Two tools are named '{name}'. Rename one, or attach the servers to different agents."
                     return Outcome.failed("DuplicateTool", message, scope.label, [contents.key])
                 tools[name] = Tool(name, description, parameters, box.call, name_in_box=name)
         tools = _legally_named(tools)
         offered = [tool[:3] for tool in tools.values()]
-        exchanges: list[Any] = []
+        exchanges: list[PastTurn] = []
         for number in range(1, self.max_turns + 1):
             here = scope.again("turn", number)
             here.emit("loop_step", turn=number)
-            reply = yield from self.turn.plan(here, replace(given, data={"tools": offered, "exchanges": [*exchanges]}))
+            reply = yield from self.turn.plan(
+                here, replace(given, data=ToolTurn(tools=offered, exchanges=[*exchanges]))
+            )
             if reply.error or not reply.data:
                 return reply
             if number == self.max_turns:
                 break  # no turn is left to read the results
-            calls = reply.data["calls"]
+            wanted: ToolsWanted = reply.data
+            calls = wanted["calls"]
             work = [
                 (_Use(name, tools.get(name)), here.aside(f"tool {index}"), Prompt(arguments))
                 for index, (_, name, arguments) in enumerate(calls, 1)
@@ -69,10 +74,10 @@ class ToolLoop(Node):
             if outage := first_of([result.error for result in results if result.error and result.error.outage]):
                 return Outcome(error=outage)  # or the model's excuse would be kept as the answer
             shown = [
-                [call[0], f"Error: {result.error}" if result.error else result.text, bool(result.error)]
+                (call[0], f"Error: {result.error}" if result.error else result.text, bool(result.error))
                 for call, result in zip(calls, results, strict=True)
             ]
-            exchanges.append([reply.data["said"], shown])
+            exchanges.append((wanted["said"], shown))
         message = (
             f"The model was still calling tools after {self.max_turns} turns. Raise max_turns, or narrow the task."
         )

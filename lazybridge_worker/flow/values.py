@@ -60,7 +60,7 @@ class Prompt:
     sources: str = ""  # for every stage
     schema: str = ""  # for the last stage
     history: list[list[str]] = field(default_factory=list)  # earlier turns, each [user, assistant]
-    data: Any = None  # JSON for one stage: named inputs, a tool loop's turns, what a predicate looks at
+    data: Any = None  # JSON for one stage, of a type in flow/data.py
 
     def after(self, outcome: Outcome, context_was_read: bool = True) -> Prompt:
         """The hand-off: the next stage's prompt, given what the last one made of this one."""
@@ -91,7 +91,7 @@ class Outcome:
     seconds: float = 0.0
     model: str = ""
     provider: str = ""
-    data: Any = None  # JSON for the node that asked: a reply's tool calls, a team's rounds
+    data: Any = None  # JSON for the node that asked, of a type in flow/data.py
     key: str = ""  # the checkpoint that holds this text, if one does
     guessed: bool = False  # stands in for a call that a dry run does not make
     detours: tuple[str, ...] = ()  # of a whole run or tool loop: the faults that it went past, as "tool lookup failed"

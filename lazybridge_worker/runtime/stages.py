@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.data import ToolsWanted, ToolTurn
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Stage
 from lazybridge_worker.flow.templates import joined
@@ -70,10 +71,10 @@ class ModelCall(ExecutableStage):
         request = Request(prompt.text, system, prompt.history, web_search=self.web_search, cache=self.cache)
         request.schema = prompt.schema
         if prompt.data:
-            request.tools = [ToolSpec(*tool) for tool in prompt.data["tools"]]
+            turn: ToolTurn = prompt.data
+            request.tools = [ToolSpec(*tool) for tool in turn["tools"]]
             request.exchanges = [
-                Exchange(said, [ToolResult(*result) for result in results])
-                for said, results in prompt.data["exchanges"]
+                Exchange(said, [ToolResult(*result) for result in results]) for said, results in turn["exchanges"]
             ]
         return request
 
@@ -95,7 +96,7 @@ class ModelCall(ExecutableStage):
         reply = await await_on_shared_loop(asking)
         outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, engine.model, engine.provider)
         if reply.said is not None:
-            outcome.data = {"said": reply.said, "calls": [list(call) for call in reply.tool_calls]}
+            outcome.data = ToolsWanted(said=reply.said, calls=[call[:] for call in reply.tool_calls])
         elif not reply.error and (not reply.text or reply.text.isspace()):
             outcome.error = Outcome.failed("EmptyReply", "The model replied with no text.").error
         return outcome
