@@ -110,7 +110,7 @@ def function_stage(function: Any, takes: Any = None, label: str | None = None, a
 
 
 def outcome_of(value: Any, declared: str = "") -> Outcome:
-    """An Envelope, of this package or of lazybridge, brings its cost and its error with it."""
+    """An Envelope, of this package or of lazybridge, brings its error with it, and its cost unless that is billed."""
     if not is_envelope(value):
         return Outcome(*encode(value, declared))
     spent, error = value.metadata, value.error
@@ -120,7 +120,7 @@ def outcome_of(value: Any, declared: str = "") -> Outcome:
         error=error
         and Failure(error.type, redact(error.message), error.retryable, outage=getattr(error, "outage", False)),
     )
-    if not (inputs or outputs or spent.cost_usd):
+    if not (inputs or outputs or spent.cost_usd) or (isinstance(value, Envelope) and value.is_billed):
         return outcome
     cost = (spent.cost_usd or 0) + spent.nested_cost_usd
     unpriced = spent.cost_usd is None or not (cost or isinstance(value, Envelope))  # lazybridge says 0 for unknown

@@ -143,7 +143,9 @@ def conversation(body: Node, memory: Memory | None, key: str | None, unkeyed: No
         await invoke(_add_turns, _shelf_of(memory), prompt.text, prompt.data or [], job.key)
         return Outcome()
 
-    return Conversation(body, _recall(memory), FunctionStage(write, "remember"), key, unkeyed)
+    remember = FunctionStage(write, "remember")
+    remember.writes_to_memory = bool(memory and memory.store.location == THIS_PROGRAM)
+    return Conversation(body, _recall(memory), remember, key, unkeyed)
 
 
 def history_of(memory: Memory) -> Node:
@@ -166,7 +168,9 @@ def writing(store: Store, key: str, rows_too: bool = True) -> FunctionStage:
             await invoke(store.key_values.change, key, lambda _: ([prompt.text, prompt.kind], None))
         return Outcome()
 
-    return FunctionStage(act, ["write", key], location=store.location)
+    stage = FunctionStage(act, ["write", key], location=store.location)
+    stage.writes_to_memory = store.location == THIS_PROGRAM
+    return stage
 
 
 def reading(read: Callable[[], Any], identity: Any, location: str = "") -> FunctionStage:

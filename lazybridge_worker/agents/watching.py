@@ -11,6 +11,8 @@ from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.settings import redact
 
+PAID_EVENTS = ("model_response", "inner_call")
+
 
 class Session:
     """Keeps the events of the agents that it is given to, and of all inside them. A step is also a tool call."""
@@ -31,7 +33,7 @@ class Session:
         """Tokens, cost and calls: the "total", and "by_agent"."""
         by_agent = defaultdict(list)
         # A durable run that was started again is heard again, with the calls that it had already made.
-        replies = {event.payload["call"]: event.payload for event in self.events if event.type == "model_response"}
+        replies = {event.payload["call"]: event.payload for event in self.events if event.type in PAID_EVENTS}
         for reply in replies.values():
             by_agent[reply["stage"] or reply["model"]].append(Usage(*(reply[name] for name in Usage._fields)))
         totals = {agent: Usage.total(usages) for agent, usages in by_agent.items()}

@@ -23,7 +23,7 @@ from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.loop import shared_loop
 from lazybridge_worker.runtime.replays import Replays
 from lazybridge_worker.runtime.rows import BatchSpec, Reading, spec_of
-from lazybridge_worker.runtime.stages import engines_of
+from lazybridge_worker.runtime.stages import check_prices
 from lazybridge_worker.store import batches, runs, spool
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction, as_json
@@ -57,12 +57,8 @@ class Limits:
         return cls(batch.concurrency, batch.max_cost, batch.rpm, batch.tpm)
 
     def check(self, flow: Flow) -> None:
-        for engine in engines_of(flow) if self.max_cost else ():
-            if engine.cost(1, 1) is None:
-                raise UsageError(
-                    f"A budget needs prices, and that of {engine.model} is unknown. Give its LLMEngine "
-                    "price=(input, output), in US dollars for a million tokens, or lift the budget."
-                )
+        if self.max_cost:
+            check_prices(flow)
 
     def apply(self, batch: BatchRow) -> None:
         for name, value in asdict(self).items():

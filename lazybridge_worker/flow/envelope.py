@@ -68,6 +68,7 @@ class Envelope(Generic[Payload]):
         self._outcome = Outcome(*encode(payload), error=error)
         self._steps: Mapping[str, Outcome] = {}
         self._run_id: str | None = None
+        self.is_billed = False  # its cost is on record with the stage that called for it
 
     @classmethod
     def of(
@@ -77,10 +78,12 @@ class Envelope(Generic[Payload]):
         steps: Mapping[str, Outcome] | None = None,
         name: str = "",
         run_id: str | None = None,
+        is_billed: bool = False,
     ) -> Envelope:
         """The Envelope for an outcome of the planner. A function of your own returns `Envelope(payload=...)`."""
         envelope = cls(task)
         envelope._outcome, envelope._steps, envelope.name, envelope._run_id = outcome, steps or {}, name, run_id
+        envelope.is_billed = is_billed
         return envelope
 
     @property
@@ -118,7 +121,7 @@ class Envelope(Generic[Payload]):
     @property
     def steps(self) -> Steps:
         """The result of each step that ran, by name."""
-        return Steps(self._steps)
+        return Steps(self._steps, self.is_billed)
 
     @property
     def detours(self) -> tuple[str, ...]:
@@ -164,14 +167,15 @@ def _described(outcome: Outcome) -> dict[str, Any]:
 class Steps(Mapping[str, Envelope]):
     """Results by label. A nested step is `outer.inner`, and also just `inner` if no other has that name."""
 
-    def __init__(self, outcomes: Mapping[str, Outcome]) -> None:
-        self._outcomes = outcomes
+    def __init__(self, outcomes: Mapping[str, Outcome], are_billed: bool = False) -> None:
+        self._outcomes, self._are_billed = outcomes, are_billed
 
     def __getitem__(self, name: str) -> Envelope:
         found = [name] if name in self._outcomes else [label for label in self if label.endswith(f".{name}")]
         if len(found) != 1:
             raise KeyError(f"{name!r} does not name one step. The steps are: {', '.join(found or self)}")
-        return Envelope.of(self._outcomes[found[0]], steps=_Under(self._outcomes, f"{found[0]}."), name=name)
+        inside = _Under(self._outcomes, f"{found[0]}.")
+        return Envelope.of(self._outcomes[found[0]], steps=inside, name=name, is_billed=self._are_billed)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._outcomes)

@@ -15,11 +15,16 @@ from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE, Scope
 from lazybridge_worker.flow.values import Outcome, Prompt
 
+KEY_DIGITS = len(digest())
 MAX_DEPTH = 400  # nodes; a plain chain or parallel inside another adds two
 EVERY_INPUT = "*"  # in Node.inputs: a router may look at any of them
 OPTIONAL = "?"  # in Node.inputs: starts a name that is used only if the rows have it
 
 Planning: TypeAlias = "Generator[Call | Fork, Any, Outcome]"
+
+
+def seed_in(key: str) -> str:
+    return key[:-KEY_DIGITS]
 
 
 class Link(NamedTuple):
@@ -119,6 +124,7 @@ class Stage(Node):
 
     model = ""  # set where the stage is a call to a model
     runs_user_code = True
+    writes_to_memory = False  # this process's, so a function that is run again must repeat it; it is safe to repeat
     location = ""  # the server or store that it uses. That shapes no checkpoint, but a worker must have the same.
 
     def plan(self, scope: Scope, given: Prompt, then: Sequence[Link] = ()) -> Planning:
@@ -137,6 +143,10 @@ class Stage(Node):
             outcome = replace(outcome, detours=())
         scope.trail.calls.append(outcome)
         scope.trail.seconds += outcome.seconds
+        if outcome.inner:
+            for each in (each for each in outcome.inner if each.model and setting.watchers):
+                scope.emit("inner_call", stage=each.stage, model=each.model, call=each.key, **each.usage._asdict())
+            outcome = replace(outcome, inner=())
         if watched:
             if setting.streaming and not error:
                 call.hear(call.streamed, outcome.text[call.streamed :])

@@ -89,6 +89,8 @@ class Planner:
     def _finish(self, lane: _Lane, outcome: Outcome) -> None:
         join = lane.join
         if join is None:
+            if outcome.error and (failures := self.trail.inner_failures()):
+                outcome = replace(outcome, error=outcome.error._replace(redo=(*outcome.error.redo, *failures)))
             self.result = self.trail.totalled(outcome, (0, 0.0))
             if self.trail.detours:
                 self.result = replace(self.result, detours=self.trail.detours)

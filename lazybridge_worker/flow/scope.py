@@ -57,7 +57,12 @@ class Trail:
 
     def everything_since(self, mark: tuple[int, float]) -> list[str]:
         """What a retry must set aside to give an exhausted loop a new try."""
-        return [f"{call.key}/" for call in self.calls[mark[0] :]]
+        calls = self.calls[mark[0] :]
+        return [*(f"{call.key}/" for call in calls), *(each.key for call in calls for each in call.inner)]
+
+    def inner_failures(self) -> list[str]:
+        """The calls that failed inside functions, with those functions, which may have gone on regardless."""
+        return [key for call in self.calls for each in call.inner if each.failed for key in (call.key, each.key)]
 
 
 class PlanSetting(NamedTuple):

@@ -51,6 +51,23 @@ class Failure(NamedTuple):
         return failure._replace(redo=tuple(failure.redo))
 
 
+class InnerCall(NamedTuple):
+    """A call by an agent that a function called. Planning cannot find it, so the function's outcome lists it."""
+
+    key: str
+    stage: str
+    model: str
+    usage: Usage
+    failed: bool = False  # a retry of the row sets it aside
+
+    def pack(self) -> dict[str, Any]:
+        return {**self._asdict(), "usage": self.usage._asdict()}
+
+    @staticmethod
+    def unpack(fields: dict[str, Any]) -> InnerCall:
+        return from_fields(InnerCall, {**fields, "usage": Usage.unpack(fields["usage"])})
+
+
 @dataclass(slots=True)
 class Prompt:
     text: str
@@ -95,6 +112,12 @@ class Outcome:
     key: str = ""  # the checkpoint that holds this text, if one does
     guessed: bool = False  # stands in for a call that a dry run does not make
     detours: tuple[str, ...] = ()  # of a whole run or tool loop: the faults that it went past, as "tool lookup failed"
+    inner: tuple[InnerCall, ...] = ()
+    own_usage: Usage | None = None  # not stored. Set if `usage` has inner calls', which were billed as they were made.
+
+    @property
+    def paid(self) -> Usage:
+        return self.usage if self.own_usage is None else self.own_usage
 
     @staticmethod
     def failed(kind: str, message: str, stage: str = "", redo: Iterable[str] = (), text: str = "") -> Outcome:
@@ -114,6 +137,8 @@ class Outcome:
             packed["data"] = self.data
         if self.detours:
             packed["detours"] = self.detours
+        if self.inner:
+            packed["inner"] = [call.pack() for call in self.inner]
         return packed
 
     @staticmethod
@@ -126,4 +151,6 @@ class Outcome:
             outcome.usage = Usage.unpack(packed["usage"])
         if outcome.detours:
             outcome.detours = tuple(outcome.detours)
+        if outcome.inner:
+            outcome.inner = tuple(map(InnerCall.unpack, packed["inner"]))
         return outcome

@@ -28,7 +28,7 @@ LONGEST_ERROR = 4000  # characters. It is stored for each row that fails.
 Wait = Callable[[asyncio.Future[None]], Awaitable[None]]
 
 
-async def _simply(permit: asyncio.Future[None]) -> None:
+async def simply(permit: asyncio.Future[None]) -> None:
     await permit
 
 
@@ -38,9 +38,11 @@ async def attempt(
     context: StageContext,
     seconds_left: float | None,
     gates: Sequence[Gate],
-    wait: Wait = _simply,
+    wait: Wait = simply,
 ) -> Outcome:
     """Raises PlanPaused, and PassingFault and Refusal for the fault policy. The model's own gate comes last."""
+    if context.inner:
+        return await context.inner.around(_perform(stage, prompt, context, seconds_left))
     estimate = 0
     for gate in gates:
         if isinstance(stage, ModelCall) and not gate.is_open():
@@ -93,7 +95,7 @@ async def _perform(
 
 
 async def _within(seconds: float, stage: ExecutableStage, prompt: Prompt, context: StageContext) -> Outcome:
-    limit = asyncio.timeout(seconds)
+    limit = context.limit = asyncio.timeout(seconds)
     try:
         if seconds > 0:
             async with limit:
@@ -101,7 +103,11 @@ async def _within(seconds: float, stage: ExecutableStage, prompt: Prompt, contex
     except TimeoutError:
         if not limit.expired():
             raise
-    raise StageError("TimeoutError", f"No result in the {max(seconds, 0):.3g} s that its timeout left.")
+    raise out_of_time(seconds)
+
+
+def out_of_time(seconds: float) -> StageError:
+    return StageError("TimeoutError", f"No result in the {max(seconds, 0):.3g} s that its timeout left.")
 
 
 def failure_from(error: BaseException) -> Failure:

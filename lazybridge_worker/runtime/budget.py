@@ -31,17 +31,18 @@ def is_free(quote: Quote | None, evidence: Evidence) -> bool:
     return bool(evidence.calls) and not likely_cost(quote, evidence)
 
 
-def reserve(batch: BatchRow, quote: Quote | None, evidence: Evidence) -> float | Retry | Park:
+def reserve(batch: BatchRow, quote: Quote | None, evidence: Evidence, held: float = 0) -> float | Retry | Park:
     """How much to set aside for the call, or what to do with it instead.
 
     A stage's first call takes the whole budget, since nothing says yet what its replies cost.
+    What is `held` by the functions round the call keeps other rows out, but not the call itself.
     """
     if batch.max_cost is None or is_free(quote, evidence):
         return 0.0
     likely = likely_cost(quote, evidence)
     if likely and is_spent(batch):
         return Park()
-    if _is_all_reserved(batch):
+    if _is_all_reserved(batch, held):
         return Retry()
     return likely * (MARGIN + DOUBT / (evidence.calls + 1) ** 2) if evidence.calls else batch.max_cost
 
@@ -50,8 +51,9 @@ def is_spent(batch: BatchRow) -> bool:
     return batch.max_cost is not None and batch.spent >= batch.max_cost
 
 
-def _is_all_reserved(batch: BatchRow) -> bool:
-    return batch.max_cost is not None and batch.reserved > 0 and batch.spent + batch.reserved >= batch.max_cost
+def _is_all_reserved(batch: BatchRow, held: float = 0) -> bool:
+    reserved = round(batch.reserved - held, 10)
+    return batch.max_cost is not None and reserved > 0 and batch.spent + reserved >= batch.max_cost
 
 
 def room(batch: BatchRow, stages: Collection[Evidence], were_out: int) -> int:

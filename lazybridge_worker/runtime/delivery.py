@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.errors import PassingFault, Refusal, StageError
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.flow.node import Call, Inline, Link
+from lazybridge_worker.flow.node import Call, Inline, Link, seed_in
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import PlanSetting, Scope
 from lazybridge_worker.flow.values import FREE, Outcome, Prompt, Usage
@@ -19,17 +19,18 @@ from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.attempt import after_tries, attempt, circumstances, failure_from, given_up
 from lazybridge_worker.runtime.budget import Quote
 from lazybridge_worker.runtime.changes import tries_of
-from lazybridge_worker.runtime.direct import drive
 from lazybridge_worker.runtime.dispatch import Grant
-from lazybridge_worker.runtime.evidence import Evidence, stage_name
+from lazybridge_worker.runtime.driver import drive
+from lazybridge_worker.runtime.durable_calls import Caller, DurableCalls
+from lazybridge_worker.runtime.evidence import Evidence, inner_stage_name, stage_name
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry
 from lazybridge_worker.runtime.handoff import Handoff
+from lazybridge_worker.runtime.inner_calls import by_function
 from lazybridge_worker.runtime.pacing import Gate, Gates
-from lazybridge_worker.runtime.rows import seed_in
 from lazybridge_worker.runtime.stage_context import KeyValues, StageContext
-from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, stated_limits
+from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, limits_among, stated_limits
 from lazybridge_worker.runtime.writer import Writer
-from lazybridge_worker.runtime.writes import Commit, Fault, Following, Release, Reserve, Try, Wait
+from lazybridge_worker.runtime.writes import Commit, Fault, Following, ReadInner, Release, Reserve, Try, Wait
 from lazybridge_worker.store import checkpoints, tickets
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,12 @@ class Delivery:
         self._tries, self._seconds = tries_of(grant.ticket), grant.ticket.seconds  # of its timeout, used up
         self._made: Try | None = None
         self._permits: set[asyncio.Future[None]] = set()
+        self._by_function: dict[str, dict[str, Outcome]] | None = None
+        self.held: dict[str, float] = {}
+
+    @property
+    def has_budget(self) -> bool:
+        return self._batch.max_cost is not None
 
     def halt(self) -> None:
         """It is to start no more calls."""
@@ -95,7 +102,7 @@ class Delivery:
             handed = self._prompt.after(outcome, stage.reads_context)
             key = then.key(seed_in(self._key), handed)
             following = Following(tickets.ticket_id(key, tickets.generation_of(handoff.ticket)), then, handed)
-        paid = FREE if isinstance(stage, Inline) else outcome.usage
+        paid = FREE if isinstance(stage, Inline) else outcome.paid
         batch = await self._writer.write(self._commit(self._link, self._prompt, outcome, paid, self._made, following))
         if not (batch and following):
             return None
@@ -112,17 +119,28 @@ class Delivery:
         if isinstance(then, Retry) and then.seconds:  # or it would wait for the next sweep
             asyncio.get_running_loop().call_later(then.seconds + 0.002, self._writer.refill, [self.handoff.batch_id])
 
-    async def _perform_inside(self, stage: Inline, seconds_left: float | None) -> Outcome:
-        async def perform(call: Call) -> Outcome:
-            outcome, made = await self._call(
-                call.link, call.prompt, call.key, call.seconds_left, call.scope.setting.has_fallback
-            )
-            batch = await self._writer.write(self._commit(call.link, call.prompt, outcome, outcome.usage, made))
-            if not batch:
-                raise Postponed
-            self._batch, self._tries = batch, NO_TRIES
-            return outcome
+    async def recorded_inside(self, key: str) -> dict[str, Outcome]:
+        """The calls that the function with this key has already made."""
+        if self._by_function is None:
+            if not isinstance(self._link.stage, Inline):
+                if not (grant := await self._writer.write(ReadInner(*self._about))):
+                    raise Postponed
+                self._inner = grant.inner
+            self._by_function = by_function(self._inner)
+        return self._by_function.get(key, {})
 
+    async def call_inside(self, call: Call, caller: Caller | None = None) -> Outcome:
+        """Make and commit one of a tool loop's calls, or one that a function asked for."""
+        outcome, made = await self._call(
+            call.link, call.prompt, call.key, call.seconds_left, call.scope.setting.has_fallback, caller
+        )
+        batch = await self._writer.write(self._commit(call.link, call.prompt, outcome, outcome.paid, made))
+        if not batch:
+            raise Postponed
+        self._batch, self._tries = batch, NO_TRIES
+        return outcome
+
+    async def _perform_inside(self, stage: Inline, seconds_left: float | None) -> Outcome:
         setting = PlanSetting(
             seed_in(self._key), inside=True, deadline=seconds_left, has_fallback=self.handoff.has_fallback
         )
@@ -130,36 +148,47 @@ class Delivery:
         planner = Planner(stage.plan_inside(scope, self._prompt, self._key), scope.trail)
         earlier = (replace(outcome, seconds=0) for outcome in self._inner)  # their time is in the ticket's
         try:
-            return replace(await drive(planner, perform, planner.feed(earlier)))
+            return replace(await drive(planner, self.call_inside, planner.feed(earlier)))
         except Postponed:
             self._seconds += max((call.scope.trail.seconds for call in planner.due.values()), default=0)
             raise
 
     async def _call(
-        self, link: Link, prompt: Prompt, key: str, seconds_left: float | None, has_fallback: bool
+        self,
+        link: Link,
+        prompt: Prompt,
+        key: str,
+        seconds_left: float | None,
+        has_fallback: bool,
+        caller: Caller | None = None,
     ) -> tuple[Outcome, Try]:
         stage, batch, name = link.stage, self._batch, stage_name(link)
         assert isinstance(stage, ExecutableStage)
+        if caller:
+            name = inner_stage_name(link, self._link.label, loads(batch.evidence))
         reserved = await self._reserve(name, stage, prompt) if batch.max_cost is not None else 0
         if self.halted:
             raise Postponed
         context = StageContext(key, self._facilities.key_values, not batch.submitted)
         if stage.engine and batch.watched:
             context.on_text = partial(self._facilities.stream, batch.id, key)
+        wait = caller.admit(context, self._wait_for) if caller else self._wait_for
+        if not stage.engine:
+            context.inner = DurableCalls(self, context, link.label, seconds_left, has_fallback, reserved, caller)
         try:
-            outcome = await attempt(stage, prompt, context, seconds_left, self._gates(stage), self._wait_for)
+            outcome = await attempt(stage, prompt, context, seconds_left, self._gates(stage, caller), wait)
         except (PassingFault, Refusal) as fault:
             made = Try(name, self._writer.store_time(context.began), reserved)
             if isinstance(fault, PassingFault) and fault.may_be_billed:
                 made.unbilled = _quote(stage, prompt)
             outcome = await self._meet(fault, made, link, prompt, context, seconds_left, has_fallback)
-            return outcome, Try(name, made.began, reserved)
+            return context.totalled(outcome), Try(name, made.began, reserved)
         made = Try(name, self._writer.store_time(context.began), reserved)
         made.was_answered = bool(outcome.usage.calls) or not outcome.error
         made.shows_cost = made.was_answered or not stage.engine
         if outcome.error and outcome.error.type == "TimeoutError" and (seconds_left or 0) > 0:
             made.unbilled = _quote(stage, prompt)
-        return after_tries(outcome, self._tries), made
+        return after_tries(context.totalled(outcome), self._tries), made
 
     async def _meet(
         self,
@@ -190,17 +219,19 @@ class Delivery:
         quote = _quote(stage, prompt)
         if budget.is_free(quote, from_fields(Evidence, loads(self._batch.evidence).get(name, {}))):
             return 0
-        answer = await self._writer.write(Reserve(*self._about, name, quote))
+        answer = await self._writer.write(Reserve(*self._about, name, quote, sum(self.held.values())))
         if not isinstance(answer, float):
             raise Postponed(Retry() if answer is None else answer)
         return answer
 
-    def _gates(self, stage: ExecutableStage) -> list[Gate]:
+    def _gates(self, stage: ExecutableStage, caller: Caller | None) -> list[Gate]:
         batch, gates = self._batch, self._facilities.gates
         if not stage.engine:
             return []
         of_batch = [gates.named(f"batch {batch.id}", batch.rpm, batch.tpm)] if batch.rpm or batch.tpm else []
-        return [*of_batch, gates.named(f"model {stage.engine.endpoint}", *stated_limits(self._flow, stage.engine))]
+        flow, engine = self._flow, stage.engine
+        limits = limits_among([flow, caller.flow], engine) if caller else stated_limits(flow, engine)
+        return [*of_batch, gates.named(f"model {engine.endpoint}", *limits)]
 
     async def _wait_for(self, permit: asyncio.Future[None]) -> None:
         self._permits.add(permit)

@@ -1,9 +1,9 @@
-"""Driving a planner in this process, and the direct call: no broker, nothing on disk."""
+"""The direct call: no broker, nothing on disk."""
 
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from time import monotonic, time
 from typing import Any, TypeVar
 
@@ -12,12 +12,13 @@ from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import cut_short
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call
-from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.values import Outcome, Usage
-from lazybridge_worker.runtime.attempt import after_tries, attempt, circumstances, failure_from, given_up
+from lazybridge_worker.runtime.attempt import Wait, after_tries, attempt, circumstances, failure_from, given_up, simply
+from lazybridge_worker.runtime.driver import drive
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Retry, decide
+from lazybridge_worker.runtime.inner_calls import InnerCalls
 from lazybridge_worker.runtime.pacing import Edit, Gates
-from lazybridge_worker.runtime.stage_context import StageContext
+from lazybridge_worker.runtime.stage_context import StageContext, current_stage
 from lazybridge_worker.runtime.stages import ExecutableStage, stated_limits
 
 T = TypeVar("T")
@@ -50,45 +51,29 @@ _meters, _conversations, _gates = MemoryKeyValues(), MemoryKeyValues(), Gates(_s
 os.register_at_fork(after_in_child=_gates.clear)
 
 
-async def drive(planner: Planner, perform: Callable[[Call], Awaitable[Outcome]], calls: list[Call]) -> Outcome:
-    """Perform whatever is due until the run ends. If one raises, those in flight still finish, since they are paid.
+class _DirectCalls(InnerCalls):
+    def takes_calls(self) -> bool:
+        """With nothing to record, a call from what the function left running is as good as any direct call."""
+        return os.getpid() == self._process and not (self.has_ended and not self.stop)
 
-    PlanPaused stops only its own lane, and is raised once the others have ended.
-    """
-    running: set[asyncio.Future[Outcome]] = set()
-    ended: asyncio.Queue[asyncio.Future[Outcome]] = asyncio.Queue()
-    fault: BaseException | None = None
-    paused: PlanPaused | None = None
-    try:
-        while calls or running:
-            if len(calls) == 1 and not running:
-                calls = planner.feed([await perform(calls[0])])
-                continue
-            for call in calls:
-                task = asyncio.ensure_future(perform(call))
-                task.add_done_callback(ended.put_nowait)
-                running.add(task)
-            running.remove(done := await ended.get())
-            if isinstance(raised := done.exception(), PlanPaused):
-                paused = raised
-            elif raised:
-                fault = raised
-            calls = [] if fault or raised else planner.feed([done.result()])
-    finally:
-        for unfinished in running:
-            unfinished.cancel()
-    if stop := fault or paused:
-        raise stop
-    assert planner.result is not None
-    return planner.result
+    async def _make(self, flow: Flow, call: Call, one_of_many: bool) -> Outcome:
+        self._note(call, outcome := await _patiently(flow, call, one_of_many, self._wait))
+        return outcome
+
+    async def _wait(self, permit: asyncio.Future[None]) -> None:
+        await permit
+        self.check()
 
 
 async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: Any) -> Envelope:
+    """Inside a running function stage, its calls are that stage's."""
+
     async def perform(call: Call) -> Outcome:
-        on_text = call.hear if call.scope.setting.streaming else None
-        return await _patiently(flow, call, StageContext(call.key, _conversations, one_of_many, on_text))
+        return await _patiently(flow, call, one_of_many)
 
     run_id, observed = os.urandom(8).hex(), flow.is_observed or "watchers" in setting
+    if (stage := current_stage.get(None)) and stage.inner and stage.inner.takes_calls():
+        return await stage.inner.run(flow, task, one_of_many, inside=True, observed=observed, **setting)
     planner = flow.planner(task, seed=run_id, inside=True, observed=observed, **setting)
     try:
         outcome = await drive(planner, perform, planner.feed())
@@ -101,7 +86,9 @@ async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: 
     return Envelope.of(outcome, task, planner.trail.steps, flow.name, run_id)
 
 
-async def _patiently(flow: Flow, call: Call, context: StageContext) -> Outcome:
+async def _patiently(flow: Flow, call: Call, one_of_many: bool, wait: Wait = simply) -> Outcome:
+    context = StageContext(call.key, _conversations, one_of_many, call.hear if call.scope.setting.streaming else None)
+    recorded: dict[str, Outcome] = {}
     stage, tries, used, wasted = call.link.stage, NO_TRIES, 0.0, list[Usage]()
     assert isinstance(stage, ExecutableStage)
     engine = stage.engine
@@ -111,8 +98,11 @@ async def _patiently(flow: Flow, call: Call, context: StageContext) -> Outcome:
         return None if call.seconds_left is None else call.seconds_left - used
 
     while True:
+        if not engine:
+            context.inner = _DirectCalls(call.key, call.link.label, seconds_left(), call.scope.setting.has_fallback)
+            context.inner.recorded = recorded
         try:
-            outcome = await attempt(stage, call.prompt, context, seconds_left(), gates)
+            outcome = await attempt(stage, call.prompt, context, seconds_left(), gates, wait)
             break
         except (PassingFault, Refusal) as fault:
             used, tries = (
@@ -132,4 +122,4 @@ async def _patiently(flow: Flow, call: Call, context: StageContext) -> Outcome:
     outcome.seconds += used
     if wasted:
         outcome.usage = Usage.total([outcome.usage, *wasted])
-    return after_tries(outcome, tries)
+    return after_tries(context.totalled(outcome), tries)

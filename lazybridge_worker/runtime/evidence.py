@@ -1,15 +1,25 @@
 """What a batch has learned of one stage: what its calls cost, and whether its server answers them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from lazybridge_worker.flow.node import Link
+from lazybridge_worker.flow.scope import label_under
 
+MOST_INNER_STAGES = 16
 FORGET_SECONDS = 900  # a try that begins this long after the last fault is a new start, not part of that silence
 
 
 def stage_name(link: Link) -> str:
     """Two stages on one server can differ in a setting that it refuses, and in cost."""
     return f"{link.label} {link.stage.signature[:8]}"
+
+
+def inner_stage_name(link: Link, function: str, known: Collection[str]) -> str:
+    """A function may build a new agent for each row. Past the first few, those on one model share their evidence."""
+    own, prefix = stage_name(link), label_under(function, "")
+    has_room = own in known or sum(name.startswith(prefix) for name in known) < MOST_INNER_STAGES
+    return own if has_room else f"{function} {link.stage.model}"
 
 
 @dataclass

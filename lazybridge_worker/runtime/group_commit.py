@@ -9,7 +9,18 @@ from lazybridge_worker.runtime import budget, faults, standstill
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.dispatch import Claimant, Dispatch, Grant
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
-from lazybridge_worker.runtime.writes import Alone, Claim, Commit, Fault, Release, Reserve, TicketWrite, Try, Wait
+from lazybridge_worker.runtime.writes import (
+    Alone,
+    Claim,
+    Commit,
+    Fault,
+    ReadInner,
+    Release,
+    Reserve,
+    TicketWrite,
+    Try,
+    Wait,
+)
 from lazybridge_worker.store import checkpoints, results, runs, tickets, waits
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.checkpoints import NewCheckpoint
@@ -73,6 +84,8 @@ class GroupCommit:
                 return self._fault(write, mine)
             case Reserve() if mine:
                 return self._reserve(write, mine)
+            case ReadInner() if mine:
+                return self._dispatch.grant(mine, None, has_inner_calls=True)
             case Release() if mine:
                 self._release(write, mine)
             case Alone() if mine:
@@ -102,7 +115,7 @@ class GroupCommit:
         batch = self._changes.batches[reserve.batch_id]
         if not batch.is_active or ticket.state == TicketState.STALE:
             return Retry()
-        answer = budget.reserve(batch.row, reserve.quote, batch.evidence(reserve.stage))
+        answer = budget.reserve(batch.row, reserve.quote, batch.evidence(reserve.stage), reserve.held)
         if isinstance(answer, float):
             self._changes.reserve(ticket, answer)
             self._to_fill.add(reserve.batch_id)  # the room under a budget grows with the calls that are out

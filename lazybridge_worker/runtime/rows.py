@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
-from lazybridge_worker.codec import digest, from_fields, loads
+from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.flow.arguments import as_inputs
 from lazybridge_worker.flow.columns import listed
 from lazybridge_worker.flow.fields import Unfilled, as_text, cell_at
@@ -13,8 +13,6 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.runs import RunRow
-
-KEY_DIGITS = len(digest())
 
 
 class Reading(NamedTuple):
@@ -85,10 +83,6 @@ def task_of(batch: BatchRow, run: RunRow) -> tuple[str, dict[str, str]]:
 def seed_of(run: RunRow) -> str:
     """The id keeps a run's checkpoints together in the index; the identity makes its keys unique among stores."""
     return f"{run.id:08x}{run.sample or run.identity[:10]}"
-
-
-def seed_in(key: str) -> str:
-    return key[:-KEY_DIGITS]
 
 
 def planner_for(flow: Flow, batch: BatchRow, run: RunRow, **setting: Any) -> Planner:

@@ -1,11 +1,16 @@
 """What a running stage may know about its surroundings."""
 
+import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.values import Outcome
+
+if TYPE_CHECKING:
+    from lazybridge_worker.runtime.inner_calls import InnerCalls
 
 T = TypeVar("T")
 
@@ -28,6 +33,15 @@ class StageContext:
     on_text: Callable[[int, str], None] | None = None  # given each piece of a reply, with its offset
     streamed: int = 0
     began: float = 0  # its latest try, by the monotonic clock
+    limit: asyncio.Timeout | None = None  # on its latest try
+    inner: "InnerCalls | None" = None  # a function's
+
+    def totalled(self, outcome: Outcome) -> Outcome:
+        return self.inner.added_to(outcome) if self.inner else outcome
+
+
+class Unwound(BaseException):
+    """Raised by an agent whose calling function is to stop. It is no Exception, so few handlers catch it."""
 
 
 current_stage: ContextVar[StageContext] = ContextVar("current_stage")

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +14,7 @@ from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.models.answers import Answers
 from lazybridge_worker.models.base import Engine, Exchange, Request, ToolResult, ToolSpec
+from lazybridge_worker.runtime.carrying import carry_stages_into_threads
 from lazybridge_worker.runtime.loop import await_on_shared_loop
 from lazybridge_worker.runtime.stage_context import StageContext
 
@@ -42,6 +43,7 @@ class FunctionStage(ExecutableStage):
         location: str = "",
     ) -> None:
         super().__init__(shape=identity)
+        carry_stages_into_threads()
         self.act, self.reads_context, self.location = act, reads_context, location
 
     async def perform(self, prompt: Prompt, context: StageContext) -> Outcome:
@@ -113,6 +115,16 @@ def check_engines(flow: Flow) -> None:
     flow.checked = True
 
 
+def check_prices(flow: Flow) -> None:
+    """For a flow that is to run under a budget."""
+    for engine in engines_of(flow):
+        if engine.cost(1, 1) is None:
+            raise UsageError(
+                f"A budget needs prices, and that of {engine.model} is unknown. Give its LLMEngine "
+                "price=(input, output), in US dollars for a million tokens, or lift the budget."
+            )
+
+
 def check_shareable(flow: Flow) -> None:
     """For a flow that is to run in several processes."""
     if any(stage.location == THIS_PROGRAM for stage in flow.stages):
@@ -122,11 +134,17 @@ def check_shareable(flow: Flow) -> None:
         )
 
 
+def limits_among(flows: Iterable[Flow], engine: Engine) -> tuple[float | None, float | None]:
+    """The lowest (rpm, tpm) that any of these flows states for the engine's model."""
+    alike = [each for flow in flows for each in engines_of(flow) if each.endpoint == engine.endpoint]
+    rpm, tpm = (min(filter(None, (getattr(each, name) for each in alike)), default=None) for name in ("rpm", "tpm"))
+    return rpm, tpm
+
+
 def stated_limits(flow: Flow, engine: Engine) -> tuple[float | None, float | None]:
     """(rpm, tpm). A limit on one engine covers every stage of the flow that calls the same model."""
     limits = _limits.setdefault(flow, {})
     if id(engine) not in limits:  # a user's own may not be hashable
         alike = [each for each in engines_of(flow) if each.endpoint == engine.endpoint]
-        rpm, tpm = (min(filter(None, (getattr(each, name) for each in alike)), default=None) for name in ("rpm", "tpm"))
-        limits |= dict.fromkeys(map(id, alike), (rpm, tpm))
+        limits |= dict.fromkeys(map(id, alike), limits_among([flow], engine))
     return limits[id(engine)]

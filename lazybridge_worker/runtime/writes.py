@@ -36,6 +36,11 @@ class Claim(TicketWrite[Grant | Retry]):
 class Reserve(TicketWrite[float | Retry | Park]):
     stage: str
     quote: Quote | None
+    held: float = 0  # by the functions that this call is inside
+
+
+class ReadInner(TicketWrite[Grant]):
+    """Asks for the calls already made inside its stage. It waits for a function's first, since most make none."""
 
 
 @dataclass(slots=True)
