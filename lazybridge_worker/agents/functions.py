@@ -106,7 +106,9 @@ def function_stage(function: Any, takes: Any = None, label: str | None = None, a
             return Outcome(value)
         return Outcome(str(value)) if as_str and not is_envelope(value) else outcome_of(value, declared)
 
-    return further.around(FunctionStage(act, [identity, parser and kind_of(takes), as_str], wants_context))
+    stage = FunctionStage(act, [identity, parser and kind_of(takes), as_str], wants_context)
+    stage.kind = "" if as_str else declared
+    return further.around(stage)
 
 
 def outcome_of(value: Any, declared: str = "") -> Outcome:

@@ -186,4 +186,6 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
         return Outcome(*encode(value if replacement is None else replacement, kind))
 
     schema = json.dumps(adapter_of(output).json_schema()) if typed else ""
-    return Validate(node, FunctionStage(act, ["validate", kind, fingerprint((output, validator))]), retries + 1, schema)
+    check = FunctionStage(act, ["validate", kind, fingerprint((output, validator))])
+    check.kind = kind
+    return Validate(node, check, retries + 1, schema)

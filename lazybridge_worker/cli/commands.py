@@ -129,13 +129,17 @@ def show(
 
 @app.command()
 def export(
-    batch: BatchName, output: Annotated[str, Option("--output", "-o", metavar="FILE", help=OUTPUT_HELP)]
+    batch: BatchName,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help=OUTPUT_HELP)],
+    status: Annotated[
+        str | None, Option("--status", metavar="STATUS", help="Only these rows: failed, or failed,pending.")
+    ] = None,
 ) -> None:
     """Write a batch's results so far."""
     from lazybridge_worker.client.batch import open_batch
 
     interrupt_on_signals()  # so that no partial file is left
-    open_batch(batch).export(output)
+    open_batch(batch).export(output, status=status)
 
 
 @app.command()

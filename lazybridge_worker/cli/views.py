@@ -13,7 +13,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from lazybridge_worker.display.progress import STATE_STYLES, counted, duration, error_line, plain, rows_of, table
+from lazybridge_worker.display.progress import STATE_STYLES, counted, duration, error_lines, plain, rows_of, table
+from lazybridge_worker.display.traces import facts_of, texts_of, title_of
 from lazybridge_worker.flow.display import dollars
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
                 f"Cost {dollars(round(status.cost_usd - before.cost_usd, 10))} now, {dollars(status.cost_usd)} in all"
             )
         lines.append(f"{counted(new, 'new call')}, {reused:,} reused. {cost}.")
-    lines += map(error_line, status.errors)
+    lines += error_lines(status)
     if status.detoured:
         faults = ", ".join(f"{fault} ({rows:,})" for fault, rows in status.detours.items())
         lines.append(
@@ -103,7 +104,7 @@ def estimate(found: Estimate) -> RenderableType:
 
 
 def trace(row: Trace) -> RenderableType:
-    title = plain(f"{row.batch}, row {row.row}: {row.status}, cost {dollars(row.cost_usd)}", "bold")
+    title = plain(title_of(row), "bold")
     parts: list[RenderableType] = [title, _fields({name: str(cell) for name, cell in row.cells.items()})]
     for call in row.calls:
         parts += ["", Padding.indent(Group(*_call(call)), 4 * call.inside)]
@@ -113,16 +114,8 @@ def trace(row: Trace) -> RenderableType:
 
 
 def _call(call: TracedCall) -> Iterator[RenderableType]:
-    facts = [call.model, duration(call.seconds), counted(call.attempts, "attempt")]
-    if call.input_tokens or call.output_tokens:
-        facts += [f"{call.input_tokens:,} + {call.output_tokens:,} tokens", dollars(call.cost_usd)]
-    if not call.current:
-        facts.append("set aside")
-    yield Text.assemble(plain(call.stage, "bold cyan"), "  ", plain(", ".join(filter(None, facts)), "dim"))
-    tools = "\n".join(call.tool_calls)
-    yield _fields(
-        {"input": call.input, "context": call.context, "tools": tools, "output": call.output, "error": call.error}
-    )
+    yield Text.assemble(plain(call.stage, "bold cyan"), "  ", plain(facts_of(call), "dim"))
+    yield _fields(texts_of(call))
 
 
 def _fields(texts: Mapping[str, str | None]) -> RenderableType:

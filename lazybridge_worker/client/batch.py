@@ -1,9 +1,10 @@
 """A batch of rows."""
 
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple, Unpack
 
 from lazybridge_worker.client import deployment as deployments
@@ -13,10 +14,19 @@ from lazybridge_worker.client.interrupts import pausing_if_interrupted
 from lazybridge_worker.client.launch import Launch, LimitOptions, Limits
 from lazybridge_worker.client.names import check_name
 from lazybridge_worker.client.project import Project
-from lazybridge_worker.client.records import Pages, Trace, columns_of, read_records, read_trace
+from lazybridge_worker.client.records import (
+    Columns,
+    Pages,
+    Statuses,
+    Trace,
+    checked_statuses,
+    columns_of,
+    read_records,
+    read_trace,
+)
 from lazybridge_worker.client.status import Status, read_status
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.files import check_output, write_records
+from lazybridge_worker.files import check_output, to_frames, write_records
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.options import Amount, Count, check_names, check_values, checked
@@ -77,23 +87,27 @@ class Batch(Handle):
                 for envelope in await self._auntil(lambda: self._next(pages), None, PAGE_POLL_SECONDS):
                     yield envelope
 
-    def records(self) -> Iterator[dict[str, Any]]:
-        """One for each row as it stands now, as `export` writes them."""
-        with self._database.reading() as tx:
-            batch = self._batch(tx)
-            return read_records(self._database, batch, self._limit, columns_of(tx, batch, self._limit))
+    def records(self, *, status: Statuses = None) -> Iterator[dict[str, Any]]:
+        """One for each row as it stands now, as `export` writes them. `status` selects rows, as "failed" does."""
+        return self._table(checked_statuses(status))[1]
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the results so far. The extension picks the format."""
-        batch = self._stored()
+    def export(self, path: str | os.PathLike[str], *, status: Statuses = None) -> None:
+        """Write the results so far, or those rows with that `status`. The extension picks the format."""
+        batch, statuses = self._stored(), checked_statuses(status)
         check_output(path, spec_of(batch.spec).get("input"))
         check_output(path, self.project().input())
         if batch.loaded < min(self._limit or batch.total, batch.total):
             raise UsageError(f"Only {batch.loaded:,} of the {batch.total:,} rows of '{self.name}' are stored so far.")
-        with self._database.reading() as tx:
-            columns = columns_of(tx, batch, self._limit)
-        records = read_records(self._database, batch, self._limit, columns)
-        write_records(path, [*columns.renamed.values(), *columns.added], records)
+        columns, records = self._table(statuses)
+        write_records(path, columns.names, records, columns.details.types, statuses)
+
+    def to_pandas(self, *, status: Statuses = None, wait: bool = True) -> Any:
+        """Its records as a pandas DataFrame, once it has ended. Raises BatchPaused if it pauses."""
+        return self._frame("pandas", to_frames.to_pandas, status, wait)
+
+    def to_polars(self, *, status: Statuses = None, wait: bool = True) -> Any:
+        """Its records as a Polars DataFrame, once it has ended. Raises BatchPaused if it pauses."""
+        return self._frame("polars", to_frames.to_polars, status, wait)
 
     def show(self, row: int) -> Trace:
         """Every call made for one row. Rows count from 1."""
@@ -105,6 +119,30 @@ class Batch(Handle):
         if self._flow is None:
             raise UsageError(f"Resuming needs the pipeline. Call pipeline.resume({self.name!r}).")
         return resume_batch(self._flow, self.name, limits)
+
+    def __repr__(self) -> str:
+        return f"Batch({self.name!r})"
+
+    def _repr_html_(self) -> str:
+        from lazybridge_worker.display.notebook import PREVIEW_ROWS, batch_html  # Rich is slow to import
+
+        columns, records = self._table([])
+        return batch_html(self.status(), columns.names, list(islice(records, PREVIEW_ROWS)))
+
+    def _table(self, statuses: list[str]) -> tuple[Columns, Iterator[dict[str, Any]]]:
+        with self._database.reading() as tx:
+            batch = self._batch(tx)
+            columns = columns_of(tx, batch, self._limit)
+        return columns, read_records(self._database, batch, self._limit, columns, statuses)
+
+    def _frame(self, library: str, build: Callable[..., Any], status: Statuses, wait: bool) -> Any:
+        statuses = checked_statuses(status)
+        to_frames.require_library(library)
+        if wait:
+            self.wait()
+            self._refuse_if_paused(self._stored())
+        columns, records = self._table(statuses)
+        return build(columns.names, records, columns.details.types)
 
     def _stored(self) -> BatchRow:
         with self._database.reading() as tx:

@@ -173,7 +173,7 @@ class Launch:
         self, changes: Changes, batch: LockedBatch, spec: BatchSpec, reading: Reading, limits: Limits, asked: Start
     ) -> None:
         earlier = [each._asdict() for each in earlier_readings(batch.row, reading)]
-        spec = {**spec, **marks_of(self._flow), "labels": self._flow.labels}
+        spec = {**spec, **marks_of(self._flow), **self._flow.outputs, "labels": self._flow.labels}
         spec["reading"], spec["earlier_readings"] = reading._asdict(), earlier
         batch.row.spec, batch.row.pipeline = as_json(spec), self._flow.name
         limits.apply(batch.row)

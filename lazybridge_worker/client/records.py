@@ -1,11 +1,13 @@
 """A batch's rows as records for a file, and one row's trace. Neither needs the pipeline's code."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lazybridge_worker.client.added_columns import AddedColumns, field_columns
 from lazybridge_worker.codec import loads
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.values import ROW, Outcome
 from lazybridge_worker.runtime.rows import cells_of, seed_of, spec_of, task_of
 from lazybridge_worker.store import batches, checkpoints, results, runs
@@ -19,6 +21,8 @@ from lazybridge_worker.store.states import BatchState, RunState
 OWN_COLUMNS = ("status", "output", "error", "cost_usd", "input_tokens", "output_tokens")
 DETOURS = "detours"  # a column only where some row was answered past a fault
 PAGE_ROWS, PAGE_BYTES = 1000, 1_000_000
+
+Statuses = str | Iterable[str] | None  # such as "failed", or several
 
 
 def check_not_replaced(before: BatchRow, now: BatchRow) -> None:
@@ -61,25 +65,47 @@ def status_of(batch: BatchRow, run: RunRow) -> str:
 class Columns(NamedTuple):
     renamed: dict[str, str]  # where each input column goes
     added: list[str]  # those that follow them
+    details: AddedColumns  # and the last: typed outputs' fields, and models
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.renamed.values(), *self.added, *self.details.types]
 
 
 def columns_of(tx: Transaction, batch: BatchRow, limit: int | None) -> Columns:
     spec, detours = spec_of(batch.spec), [DETOURS] if runs.count_by_detours(tx, batch, limit or batch.total) else []
     added = [*OWN_COLUMNS, *detours, *(f"{label}.output" for label in spec["labels"])]
-    taken, renamed = {*added, *spec["columns"]}, {}
+    # When results are run again as rows, the fields of their old output make way along with it.
+    fields = (name for name, field in field_columns(spec) if label_under(field.label, "output") in spec["columns"])
+    ours = {*added, *fields}
+    taken, renamed = {*ours, *spec["columns"]}, {}
     for column in spec["columns"]:
         name = column
-        while column in added and name in taken:
+        while column in ours and name in taken:
             name = f"input.{name}"
         renamed[column] = name
-    return Columns(renamed, added)
+    return Columns(renamed, added, AddedColumns(spec, [*renamed.values(), *added]))
 
 
-def read_records(database: Database, batch: BatchRow, limit: int | None, columns: Columns) -> Iterator[dict[str, Any]]:
-    pages, (renamed, added), labels = Pages(database, batch, limit), columns, spec_of(batch.spec)["labels"]
+def checked_statuses(status: Statuses) -> list[str]:
+    """None selects every row."""
+    chosen = [] if status is None else status.split(",") if isinstance(status, str) else status
+    known = [*(str(state) for state in RunState if state != RunState.RUNNING), "cancelled"]
+    chosen = [str(each).strip().lower() for each in chosen] if isinstance(chosen, Iterable) else []
+    if status is not None and not (chosen and set(chosen) <= set(known)):
+        raise UsageError(f"The status is {status!r:.80}. Choose one or more of {', '.join(known)}.")
+    return chosen
+
+
+def read_records(
+    database: Database, batch: BatchRow, limit: int | None, columns: Columns, statuses: Collection[str] = ()
+) -> Iterator[dict[str, Any]]:
+    pages, (renamed, added, details), labels = Pages(database, batch, limit), columns, spec_of(batch.spec)["labels"]
     has_detours = DETOURS in added
     while page := pages.read(only_finished=False):
         for run, (outcome, steps) in page:
+            if statuses and status_of(pages.batch, run) not in statuses:
+                continue
             record = {renamed[column]: value for column, value in cells_of(run).items()}
             record["status"] = status_of(pages.batch, run)
             record["output"] = outcome.text if run.state == RunState.DONE else outcome.text or None
@@ -90,7 +116,7 @@ def read_records(database: Database, batch: BatchRow, limit: int | None, columns
             for label in labels:
                 step = steps.get(label)
                 record[f"{label}.output"] = step and (step.text or (None if step.error else ""))
-            yield record
+            yield record | details.of(outcome, steps)
 
 
 @dataclass
@@ -109,6 +135,7 @@ class TracedCall:
     output_tokens: int
     cost_usd: float | None  # of this call alone
     current: bool  # false for a try that was set aside, or a call that an edit has made obsolete
+    traceback: str = ""  # of the exception that the user's code raised
 
 
 @dataclass
@@ -121,6 +148,11 @@ class Trace:
     error: str | None
     cost_usd: float | None
     calls: list[TracedCall]  # in the order they were recorded
+
+    def _repr_html_(self) -> str:
+        from lazybridge_worker.display.notebook import trace_html  # Rich is slow to import
+
+        return trace_html(self)
 
 
 def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
@@ -152,6 +184,7 @@ def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
                 output_tokens=paid.output_tokens,
                 cost_usd=paid.cost_usd,
                 current=not obsolete and checkpoints.VOID not in row.key and row.key.startswith(seed_of(run)),
+                traceback=made.traceback,
             )
         )
     error = outcome.error and str(outcome.error)

@@ -16,6 +16,7 @@ from lazybridge_worker.store.tallies import TallyRow
 from lazybridge_worker.store.tickets import TicketCount
 
 MOST_CAUSES = 10
+MOST_FAILED_ROWS = 1000
 
 
 @dataclass
@@ -84,9 +85,15 @@ class Status:
     detoured: int = 0  # done rows that were answered past a tool's error, or by a fallback
     detours: dict[str, int] = field(default_factory=dict)  # how many of them went past each fault
     only_waits_left: bool = False
+    failed_rows: list[int] = field(default_factory=list)  # the numbers of the first thousand, counting from 1
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def _repr_html_(self) -> str:
+        from lazybridge_worker.display.notebook import status_html  # Rich is slow to import
+
+        return status_html(self)
 
 
 def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int | None = None) -> Status:
@@ -131,6 +138,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
         stages=stages,
         errors=[group for cause in causes[:MOST_CAUSES] if (group := _error_group(tx, batch, cause))],
         waits=_waits(tx, batch) if batch.waits else [],
+        failed_rows=[at + 1 for at in runs.failed_positions(tx, batch, total, MOST_FAILED_ROWS)] if failed else [],
         detoured=sum(detours.values()),
         detours=_by_fault(detours),
         only_waits_left=bool(batch.waits) and 0 < left == runs.count(tx, batch, total, RunState.WAITING),

@@ -20,13 +20,15 @@ from lazybridge_worker.errors import LazyBridgeError
 from lazybridge_worker.flow.display import dollars, printable
 
 if TYPE_CHECKING:
-    from lazybridge_worker.client.status import ErrorGroup, Status
+    from lazybridge_worker.client.status import ErrorGroup, StageStatus, Status
 
 POLL_SECONDS = 0.25
 POLLING_SHARE = 0.04  # of the time: a huge batch's status is slow to read
 LINE_SECONDS = 10
 UNSERVED_SECONDS = 3  # for less than this, a worker may only be starting
 LONGEST_ERROR = 200
+MOST_SPANS = 20
+STAGE_FIGURES = ("done", "running", "waiting", "failed", "rejected", "latency", "tokens", "cost")
 STATE_STYLES = {"active": "cyan", "finished": "green", "paused": "yellow", "cancelled": "red"}
 
 Show = Callable[["Status"], object]
@@ -98,11 +100,11 @@ def _in_lines(console: Console, transient: bool) -> Iterator[Show]:
 
     def show(status: Status) -> None:
         nonlocal said_at, said
-        news = status.state, _notice(status)
+        news = status.state, notice_of(status)
         is_due = news != said or monotonic() - said_at > LINE_SECONDS
         if is_due and (status.state == "active" or not transient):
             said_at, said = monotonic(), news
-            line = f"{status.name} is {status.state}: {rows_of(status)}; {_pace(status)}. {news[1]}"
+            line = f"{status.name} is {status.state}: {rows_of(status)}; {pace_of(status)}. {news[1]}"
             print(printable(line.rstrip()), file=console.file, flush=True)
 
     yield show
@@ -115,16 +117,20 @@ def status_view(status: Status) -> RenderableType:
     bar.add_row(
         ProgressBar(status.total, ended, 60, complete_style="cyan"), f"{ended * 100 // max(1, status.total):3}%"
     )
-    stages = table(["stage"], ["done", "running", "waiting", "failed", "rejected", "latency", "tokens", "cost"])
+    stages = table(["stage"], STAGE_FIGURES)
     for stage in status.stages:
-        counts = (f"{count:,}" for count in (stage.done, stage.running, stage.waiting, stage.failed, stage.rejections))
-        latency = "" if stage.latency_ms is None else duration(stage.latency_ms / 1000)
-        paid = (_rounded(stage.input_tokens + stage.output_tokens), dollars(stage.cost_usd)) if stage.calls else ()
-        stages.add_row(plain(stage.name), *counts, latency, *paid)
-    notes = [plain(error_line(group), "red") for group in status.errors]
-    if notice := _notice(status):
+        stages.add_row(plain(stage.name), *figures_of(stage))
+    notes = [plain(line, "red") for line in error_lines(status)]
+    if notice := notice_of(status):
         notes.append(plain(notice, "yellow"))
-    return Group(title, bar, Text(rows_of(status)), Text(_pace(status)), "", stages, *([""] if notes else []), *notes)
+    return Group(title, bar, Text(rows_of(status)), Text(pace_of(status)), "", stages, *([""] if notes else []), *notes)
+
+
+def figures_of(stage: StageStatus) -> list[str]:
+    counts = (f"{count:,}" for count in (stage.done, stage.running, stage.waiting, stage.failed, stage.rejections))
+    latency = "" if stage.latency_ms is None else duration(stage.latency_ms / 1000)
+    paid = (_rounded(stage.input_tokens + stage.output_tokens), dollars(stage.cost_usd)) if stage.calls else ("", "")
+    return [*counts, latency, *paid]
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -152,6 +158,24 @@ def rows_of(status: Status) -> str:
     return ", ".join([f"{status.done:,} of {counted(status.total, 'row')} done", *counts])
 
 
+def error_lines(status: Status) -> list[str]:
+    """Each cause names its first row, so the numbers follow only if there are others."""
+    lines = list(map(error_line, status.errors))
+    return [*lines, _failed_rows(status)] if status.failed_rows and status.failed > len(lines) else lines
+
+
+def _failed_rows(status: Status) -> str:
+    spans: list[list[int]] = []
+    for row in status.failed_rows:
+        if spans and spans[-1][-1] == row - 1:
+            spans[-1].append(row)
+        else:
+            spans.append([row])
+    shown = ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans[:MOST_SPANS])
+    more = status.failed - sum(map(len, spans[:MOST_SPANS]))
+    return f"Failed rows: {shown}{f' and {more:,} more' if more > 0 else ''}"
+
+
 def error_line(group: ErrorGroup) -> str:
     message = " ".join(group.message.split())
     shortened = message if len(message) <= LONGEST_ERROR else f"{message[:LONGEST_ERROR]}..."
@@ -172,7 +196,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms"
 
 
-def _pace(status: Status) -> str:
+def pace_of(status: Status) -> str:
     budget = f" of {dollars(status.max_cost)}" if status.max_cost else ""
     parts = [counted(status.calls, "call"), f"cost {dollars(status.cost_usd)}{budget}"]
     if status.rows_per_second:
@@ -182,7 +206,7 @@ def _pace(status: Status) -> str:
     return ", ".join(parts)
 
 
-def _notice(status: Status) -> str:
+def notice_of(status: Status) -> str:
     if not status.unserved:
         return status.reason
     return (

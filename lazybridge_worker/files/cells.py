@@ -2,11 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from tempfile import TemporaryFile
 from typing import Any
 
+from lazybridge_worker.flow.column_types import INTEGER, MIXED, NUMBER, STRING, ColumnType, common, type_of
+
+_USUAL_TYPES = {"cost_usd": NUMBER, "input_tokens": INTEGER, "output_tokens": INTEGER}
 _NOT_IN_UTF8 = re.compile("[\ud800-\udfff]")
 
 
@@ -14,6 +17,28 @@ def cell_text(value: Any, unwritable: re.Pattern[str] = _NOT_IN_UTF8) -> str:
     """Text as it is and other values as JSON, with a visible escape for each character that the format cannot hold."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return unwritable.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+class ColumnTypes:
+    """Each column's declared type, widened as far as its values need."""
+
+    def __init__(self, columns: Sequence[str], declared: Mapping[str, ColumnType]) -> None:
+        self.found: list[ColumnType] = [declared.get(column) or _USUAL_TYPES.get(column) for column in columns]
+
+    def note(self, position: int, value: Any) -> None:
+        if value is not None and self.found[position] != MIXED:
+            self.found[position] = common(self.found[position], type_of(value))
+
+
+def storable(value: Any, column: ColumnType) -> Any:
+    """The value as a column of that type holds it."""
+    if value is None:
+        return None
+    if isinstance(column, list):
+        return [storable(item, column[0]) for item in value]
+    if isinstance(column, dict):
+        return {name: storable(value[name], inner) for name, inner in column.items()}
+    return cell_text(value) if column in (STRING, MIXED) else float(value) if column == NUMBER else value
 
 
 @contextmanager

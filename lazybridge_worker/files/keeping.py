@@ -8,7 +8,8 @@ import filecmp
 import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -24,19 +25,21 @@ _UNREADABLE = (OSError, ValueError, LookupError, TypeError, RuntimeError, EOFErr
 log = logging.getLogger(__name__)
 
 
-def keep_if_fuller(path: Path, extension: str, draft: Path, done: int) -> None:
+def keep_if_fuller(path: Path, extension: str, draft: Path, done: int, selected: Collection[str] = ()) -> None:
     """Move the file at `path` aside, unless `draft`, with `done` rows done, can replace it at no loss."""
     if not path.exists() or not path.stat().st_size:
         return
     try:
-        had = _COUNTERS[extension](path)
+        statuses = _COUNTERS[extension](path)
     except _UNREADABLE:
         if not _same(path, draft):
             log.warning("%r could not be read as results, so it is kept as %r.", path.name, str(_keep(path)))
         return
-    if had > done:
+    if (had := statuses[DONE]) > done:
         kept = str(_keep(path))
         log.warning("%r had more rows done (%d, against %d now), so it is kept as %r.", path.name, had, done, kept)
+    elif selected and not statuses.keys() <= set(selected):
+        log.warning("%r had rows that this selection leaves out, so it is kept as %r.", path.name, str(_keep(path)))
 
 
 def _keep(path: Path) -> Path:
@@ -70,45 +73,46 @@ def _workbook_parts(path: Path) -> dict[str, tuple[int, int]]:
     return {part.filename: (part.file_size, part.CRC) for part in parts}
 
 
-def _done_in_json(path: Path) -> int:
+def _statuses_in_json(path: Path) -> Counter[str]:
     """An array, too, is written a row to a line."""
     with path.open("rb") as file:
         lines = (line.rstrip(b",\r\n") for line in file)
-        return sum(loads(line)[STATUS] == DONE for line in lines if line not in (b"", b"[", b"]"))
+        return Counter(loads(line)[STATUS] for line in lines if line not in (b"", b"[", b"]"))
 
 
-def _done_in_delimited(path: Path, separator: str) -> int:
+def _statuses_in_delimited(path: Path, separator: str) -> Counter[str]:
     limit = csv.field_size_limit(_LONGEST_CELL)
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = csv.reader(file, delimiter=separator, strict=True)
             position = next(rows, []).index(STATUS)
-            return sum(row[position] == DONE for row in rows if row)
+            return Counter(row[position] for row in rows if row)
     finally:
         csv.field_size_limit(limit)
 
 
-def _done_in_parquet(path: Path) -> int:
+def _statuses_in_parquet(path: Path) -> Counter[str]:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as table:
-        return sum(batch[STATUS].to_pylist().count(DONE) for batch in table.iter_batches(columns=[STATUS]))
+        return Counter(status for batch in table.iter_batches(columns=[STATUS]) for status in batch[STATUS].to_pylist())
 
 
-def _done_in_xlsx(path: Path) -> int:
+def _statuses_in_xlsx(path: Path) -> Counter[str]:
     """Searches the sheets' XML, because loading their cells takes about as long as writing them."""
-    done = 0
+    statuses = Counter[str]()
     with ZipFile(path) as book:
         for sheet in filter(re.compile(r"xl/worksheets/[^/]+\.xml").fullmatch, book.namelist()):
             column = None
             for rows in _whole_rows(book, sheet):
-                column = column or _columns_holding(STATUS, b"[A-Z]+", b"1", rows)[0]
-                done += len(_columns_holding(DONE, column, b"[0-9]+", rows))
-    return done
+                column = column or _cells(b"[A-Z]+", b"1", STATUS.encode(), rows)[0][0]
+                statuses.update(text.decode() for _, text in _cells(column, b'(?!1")[0-9]+', b"[a-z]+", rows))
+    return statuses
 
 
-def _columns_holding(text: str, column: bytes, row: bytes, xml: bytes) -> list[bytes]:
-    return re.findall(b'<c r="(%b)%b" t="inlineStr"><is><t>%b</t>' % (column, row, text.encode()), xml)
+def _cells(column: bytes, row: bytes, text: bytes, xml: bytes) -> list[tuple[bytes, bytes]]:
+    """The column and the text of each cell that fits those patterns."""
+    return re.findall(b'<c r="(%b)%b" t="inlineStr"><is><t>(%b)</t>' % (column, row, text), xml)
 
 
 def _whole_rows(book: ZipFile, sheet: str) -> Iterator[bytes]:
@@ -121,12 +125,12 @@ def _whole_rows(book: ZipFile, sheet: str) -> Iterator[bytes]:
         yield rest
 
 
-_COUNTERS: dict[str, Callable[[Path], int]] = {
-    ".jsonl": _done_in_json,
-    ".ndjson": _done_in_json,
-    ".json": _done_in_json,
-    ".csv": partial(_done_in_delimited, separator=","),
-    ".tsv": partial(_done_in_delimited, separator="\t"),
-    ".xlsx": _done_in_xlsx,
-    ".parquet": _done_in_parquet,
+_COUNTERS: dict[str, Callable[[Path], Counter[str]]] = {
+    ".jsonl": _statuses_in_json,
+    ".ndjson": _statuses_in_json,
+    ".json": _statuses_in_json,
+    ".csv": partial(_statuses_in_delimited, separator=","),
+    ".tsv": partial(_statuses_in_delimited, separator="\t"),
+    ".xlsx": _statuses_in_xlsx,
+    ".parquet": _statuses_in_parquet,
 }

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,9 @@ from lazybridge_worker.files.parquet import write_parquet
 from lazybridge_worker.files.plain_writers import write_delimited, write_json, write_jsonl
 from lazybridge_worker.files.rows import Row
 from lazybridge_worker.files.xlsx import write_xlsx
+from lazybridge_worker.flow.column_types import ColumnType
 
-_WRITERS: dict[str, Callable[[BinaryIO, Sequence[str], Iterable[Row]], None]] = {
+_WRITERS: dict[str, Callable[..., None]] = {
     ".jsonl": write_jsonl,
     ".ndjson": write_jsonl,
     ".json": write_json,
@@ -67,10 +68,16 @@ def _is_input(path: Path, input_path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def write_records(path: str | os.PathLike[str], columns: Sequence[str], records: Iterable[Row]) -> None:
+def write_records(
+    path: str | os.PathLike[str],
+    columns: Sequence[str],
+    records: Iterable[Row],
+    types: Mapping[str, ColumnType] | None = None,
+    selected: Collection[str] = (),
+) -> None:
     """Stream `records` to a file in the format of its extension, or as JSONL to standard output for "-".
 
-    A file that has more rows done is kept beside the new one.
+    A file that has more rows done, or rows of a status that was not `selected`, is kept beside the new one.
     """
     if path == "-":
         sys.stdout.flush()
@@ -86,9 +93,10 @@ def write_records(path: str | os.PathLike[str], columns: Sequence[str], records:
             done += record.get(STATUS) == DONE
             yield record
 
+    write = partial(write_parquet, declared=types or {}) if extension == ".parquet" else _WRITERS[extension]
     try:
-        with _replacing(real, lambda draft: keep_if_fuller(real, extension, draft, done)) as file:
-            _WRITERS[extension](file, columns, counted())
+        with _replacing(real, lambda draft: keep_if_fuller(real, extension, draft, done, selected)) as file:
+            write(file, columns, counted())
     except OSError as error:
         raise LazyBridgeError(
             f"Cannot write {os.fspath(path)!r}: {error.strerror or error}. Put that right, then export again."

@@ -1,15 +1,16 @@
 """Parquet, in and out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.files.cells import cell_text, surveyed
+from lazybridge_worker.files.cells import ColumnTypes, cell_text, storable, surveyed
 from lazybridge_worker.files.rows import Row, check_distinct, check_size, json_value
+from lazybridge_worker.flow.column_types import BOOLEAN, INTEGER, LONG, MIXED, NUMBER, ColumnType
 
 _READ_ROWS = 256
 _GROUP_BYTES = 8 * 1024 * 1024
-_TYPES_WHEN_EMPTY = {"cost_usd": "float64", "input_tokens": "int64", "output_tokens": "int64"}
+_SCALARS = {BOOLEAN: "bool", INTEGER: "int64", LONG: "int64", NUMBER: "float64"}
 
 
 def read_parquet(file: BinaryIO) -> Iterator[Row]:
@@ -19,7 +20,7 @@ def read_parquet(file: BinaryIO) -> Iterator[Row]:
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         check_distinct(table.schema_arrow.names)
-        rows = (row for batch in table.iter_batches(_READ_ROWS) for row in python_rows(batch))
+        rows = (row for batch in table.iter_batches(_READ_ROWS) for row in with_times_as_text(batch).to_pylist())
         for number, row in enumerate(map(json_value, rows), 1):
             if cells := [str(value) for value in row.values() if value is not None]:
                 check_size("".join(cells), "row", number)
@@ -28,68 +29,54 @@ def read_parquet(file: BinaryIO) -> Iterator[Row]:
         raise UsageError(f"it is not a readable Parquet file ({str(error)!r}). Export it again.") from None
 
 
-def python_rows(batch: Any) -> list[Row]:
+def with_times_as_text(batch: Any) -> Any:
+    """Nanoseconds are finer than Python's times, so Arrow has to spell them."""
     import pyarrow.compute
 
     for position, field in enumerate(batch.schema):
-        if getattr(field.type, "unit", None) == "ns":  # finer than Python's times, so Arrow has to spell them
+        if getattr(field.type, "unit", None) == "ns":
             text = batch[position].cast("string")
             batch = batch.set_column(position, field.name, pyarrow.compute.replace_substring(text, " ", "T"))
-    return list(batch.to_pylist())
+    return batch
 
 
-def write_parquet(file: BinaryIO, columns: Sequence[str], records: Iterable[Row]) -> None:
+def write_parquet(
+    file: BinaryIO, columns: Sequence[str], records: Iterable[Row], declared: Mapping[str, ColumnType]
+) -> None:
+    """Lists and objects are kept as such only where their type was declared, and otherwise are JSON text."""
     import pyarrow
     import pyarrow.parquet
 
-    kinds: list[set[str]] = [set() for _ in columns]
-
-    def note(position: int, value: Any) -> None:
-        if value is not None:
-            kinds[position].add(_kind(value))
-
-    with surveyed(([record.get(column) for column in columns] for record in records), note) as rows:
-        types = [_column_type(column, found) for column, found in zip(columns, kinds, strict=True)]
-        schema = pyarrow.schema(zip(map(cell_text, columns), types, strict=True))
+    survey = ColumnTypes(columns, declared)
+    with surveyed(([record.get(column) for column in columns] for record in records), survey.note) as rows:
+        types = [
+            MIXED if isinstance(found, list | dict) and column not in declared else found
+            for column, found in zip(columns, survey.found, strict=True)
+        ]
+        schema = pyarrow.schema(zip(map(cell_text, columns), map(_arrow_type, types), strict=True))
         with pyarrow.parquet.ParquetWriter(file, schema) as writer:
             for group in _groups(rows, types):
                 writer.write_table(pyarrow.table(list(zip(*group, strict=True)), schema=schema))
 
 
-def _kind(value: Any) -> str:
-    match value:
-        case bool():
-            return "bool"
-        case float():
-            return "float64"
-        case int() if abs(value) <= 2**53:
-            return "int64"
-        case int() if abs(value) < 2**63:
-            return "int64 that a float would round"
-        case _:
-            return "string"
+def _arrow_type(found: ColumnType) -> Any:
+    import pyarrow
+
+    if isinstance(found, list):
+        return pyarrow.list_(_arrow_type(found[0]))
+    if isinstance(found, dict):
+        return pyarrow.struct([(name, _arrow_type(inner)) for name, inner in found.items()])
+    return pyarrow.type_for_alias(_SCALARS.get(found or "", "string"))
 
 
-def _column_type(column: str, kinds: set[str]) -> str:
-    """The type that holds all of a column's values unchanged, or else text."""
-    if not kinds:
-        return _TYPES_WHEN_EMPTY.get(column, "string")
-    if all(kind.startswith("int64") for kind in kinds):
-        return "float64" if column == "cost_usd" else "int64"
-    if kinds <= {"int64", "float64"}:
-        return "float64"
-    return "bool" if kinds == {"bool"} else "string"
-
-
-def _groups(rows: Iterable[list[Any]], types: Sequence[str]) -> Iterator[list[list[Any]]]:
-    text_positions = [position for position, kind in enumerate(types) if kind == "string"]
+def _groups(rows: Iterable[list[Any]], types: Sequence[ColumnType]) -> Iterator[list[list[Any]]]:
+    with_text = [position for position, found in enumerate(types) if found not in list(_SCALARS)]
     group, size = [], 0
     for row in rows:
         size += 32 * len(row)  # about what a cell weighs beside its text
-        for position in text_positions:
-            if row[position] is not None:
-                row[position] = cell_text(row[position])
-                size += len(row[position])
+        for position in with_text:
+            row[position] = storable(row[position], types[position])
+            size += len(str(row[position]))
         group.append(row)
         if size >= _GROUP_BYTES:
             yield group

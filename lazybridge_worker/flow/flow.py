@@ -10,6 +10,7 @@ from lazybridge_worker.flow.arguments import Arguments, split_inputs
 from lazybridge_worker.flow.checks import Checks
 from lazybridge_worker.flow.columns import listed, matching
 from lazybridge_worker.flow.node import Node, Stage, walk
+from lazybridge_worker.flow.outputs import Outputs, fields_of, written_by_models
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE, PlanSetting, Scope
 from lazybridge_worker.flow.shapes import announced
@@ -37,6 +38,10 @@ class Flow:
     @cached_property
     def checks(self) -> Checks:
         return Checks(self.node)
+
+    @cached_property
+    def outputs(self) -> Outputs:
+        return {"fields": [field._asdict() for field in fields_of(self.node)], "models": written_by_models(self.node)}
 
     def check_arguments(self, names: Collection[str]) -> None:
         """`names` are a call's keywords or a batch's columns."""

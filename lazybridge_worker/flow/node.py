@@ -123,6 +123,7 @@ class Stage(Node):
     """A leaf: one Celery task and one checkpoint. Its signature is its fingerprint."""
 
     model = ""  # set where the stage is a call to a model
+    kind = ""  # the type that it is declared to give, as in Outcome
     runs_user_code = True
     writes_to_memory = False  # this process's, so a function that is run again must repeat it; it is safe to repeat
     location = ""  # the server or store that it uses. That shapes no checkpoint, but a worker must have the same.

@@ -34,6 +34,13 @@ def kind_of(annotation: Any) -> str:
     return kind
 
 
+def json_schema_of(kind: str) -> dict[str, Any]:
+    """That of the text of a value of a type that was declared in this process."""
+    with suppress(PydanticUserError):
+        return _adapters[kind].json_schema(mode="serialization")
+    return {}
+
+
 def type_name(kind: str) -> str:
     """The kind without any exact form, which holds only for the text that it came with."""
     return kind.partition("\n")[0]

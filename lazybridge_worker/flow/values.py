@@ -112,6 +112,7 @@ class Outcome:
     key: str = ""  # the checkpoint that holds this text, if one does
     guessed: bool = False  # stands in for a call that a dry run does not make
     detours: tuple[str, ...] = ()  # of a whole run or tool loop: the faults that it went past, as "tool lookup failed"
+    traceback: str = ""  # of the user's exception. Only its checkpoint keeps it, so `pack` leaves it out.
     inner: tuple[InnerCall, ...] = ()
     own_usage: Usage | None = None  # not stored. Set if `usage` has inner calls', which were billed as they were made.
 

@@ -21,7 +21,7 @@ from lazybridge_worker.runtime.pacing import Gate
 from lazybridge_worker.runtime.stage_context import StageContext, current_stage
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall
 from lazybridge_worker.settings import redact
-from lazybridge_worker.tracking.ownership import users_line_of
+from lazybridge_worker.tracking.ownership import users_line_of, users_traceback_of
 
 LONGEST_ERROR = 4000  # characters. It is stored for each row that fails.
 
@@ -82,7 +82,7 @@ async def _perform(
         task = asyncio.current_task()
         if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
             raise
-        outcome = Outcome(error=failure_from(error))
+        outcome = Outcome(error=failure_from(error), traceback=_shortened(redact(users_traceback_of(error))))
         if isinstance(error, StageError) and error.usage:
             outcome.usage = error.usage
     finally:

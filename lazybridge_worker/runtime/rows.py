@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.flow.arguments import as_inputs
 from lazybridge_worker.flow.columns import listed
 from lazybridge_worker.flow.fields import Unfilled, as_text, cell_at
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.outputs import Outputs
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.runs import RunRow
@@ -51,7 +52,7 @@ def _value(cells: Mapping[str, Any], column: str, default: Any = None) -> Any:
         return default
 
 
-class BatchSpec(TypedDict, total=False):
+class BatchSpec(Outputs, total=False):
     """What is stored of how a batch was started."""
 
     columns: list[str]

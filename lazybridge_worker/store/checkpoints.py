@@ -80,7 +80,7 @@ def new(
         "tries": tries,
         "paid": as_json(paid._asdict()) if paid.calls else None,
         "input": as_json(given),
-        "outcome": as_json(outcome.pack()),
+        "outcome": as_json(outcome.pack() | ({"traceback": outcome.traceback} if outcome.traceback else {})),
     }
 
 

@@ -65,6 +65,7 @@ _IDS = select(_c.identity, _c.id).where(Among(_c.identity, "identities"))
 _CAUSE = select(_c.cause).where(_c.id == bindparam("run"))
 _PAGE = Query(RunRow, _IN_ORDER.where(_FROM))
 _FAILED = Query(FailedRun, _IN_ORDER.where(_c.state == RunState.FAILED, _FROM))
+_FAILED_POSITIONS = _IN_ORDER.where(_c.state == RunState.FAILED).with_only_columns(_c.position, _c.id)
 _STILL_CALLING = select(tickets.c.run_id).where(
     tickets.c.batch_id == bindparam("batch"), tickets.c.state == TicketState.STALE
 )
@@ -132,6 +133,10 @@ def page(tx: Transaction, batch: BatchRow, start: int, limit: int) -> list[RunRo
 
 def failed(tx: Transaction, batch: BatchRow, start: int, end: int, limit: int) -> list[FailedRun]:
     return tx.rows(_FAILED, **_first(batch, end), start=start, limit=limit)
+
+
+def failed_positions(tx: Transaction, batch: BatchRow, end: int, limit: int) -> list[int]:
+    return list(tx.mapping(_FAILED_POSITIONS, **_first(batch, end), limit=limit))
 
 
 def pending(tx: Transaction, batch: BatchRow, end: int, limit: int) -> list[RunRow]:

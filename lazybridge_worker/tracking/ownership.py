@@ -56,6 +56,14 @@ def users_line_of(error: BaseException) -> str:
     return next((f"{os.path.basename(path)}, line {line}" for path, line in own), "")
 
 
+def users_traceback_of(error: BaseException) -> str:
+    """From the first frame of the user's own code on, if there is one."""
+    start = error.__traceback__
+    while start and not is_own_namespace(start.tb_frame.f_globals):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start)).rstrip() if start else ""
+
+
 @lru_cache(maxsize=8192)
 def _is_own_file(filename: str, project_only: bool) -> bool:
     path = Path(filename).resolve()

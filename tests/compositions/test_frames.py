@@ -1,4 +1,5 @@
 from datetime import date
+from itertools import repeat
 
 import pandas
 import polars
@@ -6,6 +7,7 @@ import pyarrow
 import pytest
 
 from lazybridge_worker import Pipeline, UsageError, step
+from lazybridge_worker.files import held_rows
 from tests.compositions.cast import echo
 
 COLUMNS = {"Text": ["a", "b"], "n": [1.5, None], "day": [date(2030, 1, 2), None], "tags": [["x"], ["y", "z"]]}
@@ -13,6 +15,8 @@ FRAMES = {
     "pandas": lambda: pandas.DataFrame(COLUMNS),
     "pandas with arrays and NA": lambda: pyarrow.table(COLUMNS).to_pandas().convert_dtypes(),
     "polars": lambda: polars.DataFrame(COLUMNS),
+    "lazy polars": lambda: polars.LazyFrame(COLUMNS),
+    "pandas with times": lambda: pandas.DataFrame(COLUMNS, index=[7, 7]).astype({"day": "date32[pyarrow]"}),
     "arrow": lambda: pyarrow.table(COLUMNS),
     "arrow batch": lambda: pyarrow.record_batch(COLUMNS),
     "arrow stream": lambda: pyarrow.table(COLUMNS).to_reader(),
@@ -42,9 +46,25 @@ def test_a_frames_records_may_hold_arrays_and_missing_values():
 
 def test_a_frame_that_cannot_be_read_is_refused(run_rows):
     with pytest.raises(UsageError, match="Collect it first"):
-        run_rows(echo("a"), polars.LazyFrame(COLUMNS))
+        run_rows(echo("a"), type("Remote", (), {"columns": ["a"]})())
     with pytest.raises(UsageError, match="two columns"):
         run_rows(echo("a"), pandas.DataFrame([[1, 2]], columns=["a", "a"]))
+
+
+def test_a_frame_of_many_chunks_keeps_its_order_and_a_lazy_one_is_read_as_needed():
+    columns = {"prompt": [str(number) for number in range(2500)]}
+    for frame in pandas.DataFrame(columns), polars.LazyFrame(columns), pyarrow.table(columns).to_reader(700):
+        assert [row["prompt"] for row in held_rows(frame)] == columns["prompt"]
+    batch = pyarrow.record_batch(columns)
+    endless = pyarrow.RecordBatchReader.from_batches(batch.schema, repeat(batch))
+    assert echo("a").dry_run(endless, limit=3).calls == 3
+
+
+def test_missing_times_are_empty_and_splits_are_named():
+    frame = pandas.DataFrame({"at": pandas.to_datetime(["2030-01-02 03:04", None]), 0: ["a", None]})
+    assert list(held_rows(frame)) == [{"at": "2030-01-02T03:04:00", "0": "a"}, {"at": None, "0": None}]
+    with pytest.raises(UsageError, match=r"Choose one, as in rows\['train'\]"):
+        echo("a").batch({"train": frame, "test": frame})
 
 
 def test_a_file_with_no_header_keeps_its_first_row(tmp_path):

@@ -1,0 +1,35 @@
+"""The words of a row's trace, the same on a terminal and in a notebook."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lazybridge_worker.display.progress import counted, duration
+from lazybridge_worker.flow.display import dollars
+
+if TYPE_CHECKING:
+    from lazybridge_worker.client.records import Trace, TracedCall
+
+
+def title_of(row: Trace) -> str:
+    return f"{row.batch}, row {row.row}: {row.status}, cost {dollars(row.cost_usd)}"
+
+
+def facts_of(call: TracedCall) -> str:
+    facts = [call.model, duration(call.seconds), counted(call.attempts, "attempt")]
+    if call.input_tokens or call.output_tokens:
+        facts += [f"{call.input_tokens:,} + {call.output_tokens:,} tokens", dollars(call.cost_usd)]
+    if not call.current:
+        facts.append("set aside")
+    return ", ".join(filter(None, facts))
+
+
+def texts_of(call: TracedCall) -> dict[str, str | None]:
+    return {
+        "input": call.input,
+        "context": call.context,
+        "tools": "\n".join(call.tool_calls),
+        "output": call.output,
+        "error": call.error,
+        "traceback": call.traceback,
+    }
