@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypedDict, Unpack
 
 from lazybridge_worker.agents.lowering import Lowerable, StageLike, lower, verified
 from lazybridge_worker.agents.narration import narrate_steps
+from lazybridge_worker.agents.parameters import arguments_in
 from lazybridge_worker.agents.tools import agent_tool
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import PlanCompileError, RunFailed, StageError, UsageError
@@ -211,7 +212,9 @@ class Composable(Lowerable, Generic[Payload]):
         return agent_tool(name or self.name, description or self.description, node)
 
     def _task(self, task: Any, inputs: Mapping[str, Any]) -> Task:
-        wanted = self.node.required_inputs
+        wanted, arguments = self.node.required_inputs, dict[str, str]()
+        if self.flow.arguments:
+            task, inputs, arguments = arguments_in(self.flow, task, inputs, self._takes_inputs)
         if isinstance(task, Mapping) and self._takes_inputs:
             task, inputs = None, {**task, **inputs}
         if task is None and list(inputs) == ["task"] and not self._takes_inputs:
@@ -231,7 +234,7 @@ class Composable(Lowerable, Generic[Payload]):
             )
         if task is None and not self._takes_inputs:
             raise UsageError(f"'{self.name}' was given None. Give it a task: text, JSON values or a pydantic model.")
-        return Task(text, named)
+        return Task(text, named | arguments)
 
     @property
     def _takes_inputs(self) -> bool:

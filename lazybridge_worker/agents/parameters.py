@@ -9,9 +9,11 @@ from typing import Any
 from pydantic import PydanticUserError, ValidationError
 
 from lazybridge_worker.errors import StageError
-from lazybridge_worker.flow.arguments import Arguments
-from lazybridge_worker.flow.columns import listed
+from lazybridge_worker.flow.arguments import Arguments, as_inputs
+from lazybridge_worker.flow.checks import reads_task
+from lazybridge_worker.flow.columns import find_column, listed, matching, prompt_column
 from lazybridge_worker.flow.data import NamedValues
+from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Node, Stage
 from lazybridge_worker.flow.payloads import already_valid, decode
 from lazybridge_worker.flow.schemas import adapter_of
@@ -86,3 +88,20 @@ def _checkable(hint: Any) -> Any:
             adapter_of(hint).json_schema()
             return hint
     return None
+
+
+def arguments_in(
+    flow: Flow, task: Any, inputs: Mapping[str, Any], takes_inputs: bool
+) -> tuple[Any, Mapping[str, Any], dict[str, str]]:
+    """A call's task and keywords, and apart from them those for parameters, which must not become the prompt."""
+    is_row = isinstance(task, Mapping) and (takes_inputs or not inputs.keys() >= set(flow.node.wants))
+    given = {str(name): value for name, value in ({**task, **inputs} if is_row else inputs).items()}
+    flow.check_arguments(given)
+    keys = {name: find_column(list(given), name) for name in flow.arguments if matching(given, name)}
+    arguments = as_inputs({name: given[key] for name, key in keys.items()})
+    if is_row and not flow.node.required_inputs:
+        task = given[prompt_column(list(given), None)] if reads_task(flow.node) else ""
+        return task, given if takes_inputs else {}, arguments
+    only_theirs = {keys[name]: given[keys[name]] for name in flow.node.wants if name not in flow.node.named_inputs}
+    others = {name: value for name, value in given.items() if name not in only_theirs}
+    return None if is_row else task, only_theirs | others if takes_inputs else others, arguments  # the last is the task

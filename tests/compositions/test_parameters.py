@@ -45,6 +45,35 @@ def test_a_scorer_sees_the_gold_answer_and_the_model_does_not(kind):
     assert sorted(prompts(solver)) == ["2+2", "2+3"]
 
 
+@pytest.mark.parametrize("kind", SCORERS)
+def test_a_call_gives_parameters_as_keywords_or_in_a_row(run, kind):
+    solver = MockAgent("4", name="solver")
+    scored = SCORERS[kind](solver)
+    assert outputs([run(scored, "2+2", gold=4), run(scored, ROWS[1]), *scored.run_many(ROWS[:1])]) == [
+        "4=4",
+        "4=5",
+        "4=4",
+    ]
+    with pytest.raises(UsageError, match="takes 'gold', which is neither"):
+        run(scored, "2+4")
+    assert prompts(solver) == ["2+2", "2+3", "2+2"]
+
+
+def test_a_keyword_for_a_parameter_is_never_taken_for_the_task(run):
+    pipeline = Pipeline(step("a", agent=echo("a")), step("right", fn=right))
+    assert run(pipeline, question="q", gold=Label(kind="k")).output == "a(q)={'kind': 'k'}"
+    assert run(Agent(right), {"a": 1}, gold=[1]).output == '{"a": 1}=[1]'
+    with pytest.raises(UsageError, match="Which column"):
+        run(Agent(right), {"question": "q", "gold": 1})
+    with pytest.raises(UsageError, match="not the keywords glod"):
+        run(Agent(right), "q", gold=1, glod=2)
+
+
+def test_an_agent_that_a_function_calls_is_given_its_keywords(run):
+    scorer = Agent(right)
+    assert run(Agent(lambda text: [scorer(text, gold=gold).output for gold in (1, 2)]), "x").payload == ["x=1", "x=2"]
+
+
 def test_a_bare_function_takes_columns_in_their_own_types():
     rows = [{"text": "t", "Gold": gold} for gold in ("4", 4, 4.5, True, None, ["a"], {"a": 1})]
     assert batched(Agent(right), rows, column="text") == [f"t={row['Gold']!r}" for row in rows]
@@ -122,6 +151,7 @@ def test_a_step_that_a_route_passed_by_is_named():
 def test_a_parameter_means_what_the_pipelines_braces_mean():
     pipeline = Pipeline(step("a", fn=right, prompt="<{gold}>"))
     assert batched(pipeline, [{"gold": 4}]) == ["<4>=4"]
+    assert outputs([pipeline(gold=4), pipeline("4")]) == ["<4>=4", "<4>='4'"]
     assert batched(Agent.chain(str.upper, pipeline), ["x"]) == ["<X>='X'"]
 
 
