@@ -122,7 +122,7 @@ class Worker:
 
     def _free_slots(self) -> int:
         """A call that waits for a permit takes none."""
-        return self.slots - len(self._running) - len(self.runner.claimed_ahead) + self.runner.gates.waiting
+        return self.slots - len(self._running) - len(self.runner.claimed_ahead) + self.runner.limiters.waiting
 
     async def _fetch(self) -> None:
         turn = 0

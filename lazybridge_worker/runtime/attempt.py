@@ -14,10 +14,10 @@ from lazybridge_worker.errors import (
     StageError,
     StoreUnavailable,
 )
-from lazybridge_worker.flow.values import Failure, Outcome, Prompt
+from lazybridge_worker.flow.values import FREE, Failure, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.faults import Circumstances, Fail, Tries
-from lazybridge_worker.runtime.loop import await_on_shared_loop, on_shared_loop, shared_loop
-from lazybridge_worker.runtime.pacing import Gate
+from lazybridge_worker.runtime.loop import await_on_shared_loop
+from lazybridge_worker.runtime.rate_limiter import RateLimiter, Turn
 from lazybridge_worker.runtime.stage_context import StageContext, current_stage
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall
 from lazybridge_worker.settings import redact
@@ -37,32 +37,48 @@ async def attempt(
     prompt: Prompt,
     context: StageContext,
     seconds_left: float | None,
-    gates: Sequence[Gate],
+    limiters: Sequence[RateLimiter],
     wait: Wait = simply,
 ) -> Outcome:
-    """Raises PlanPaused, and PassingFault and Refusal for the fault policy. The model's own gate comes last."""
+    """Raises PlanPaused, and PassingFault and Refusal for the fault policy. The model's own limiter comes first."""
     if context.inner:
         return await context.inner.around(_perform(stage, prompt, context, seconds_left))
-    estimate = 0
-    for gate in gates:
-        if isinstance(stage, ModelCall) and not gate.is_open():
-            estimate = estimate or stage.input_tokens(prompt) + int(gate.output_tokens)
-            await await_on_shared_loop(_take_turn(gate, estimate, wait))
+    if not (limiters and isinstance(stage, ModelCall)):
+        return await _perform(stage, prompt, context, seconds_left)
+    model, turns = limiters[0], [Turn(context.key) for _ in limiters]
+    usage: Usage | None = FREE  # None where it is not known
     try:
+        for limiter, turn in zip(limiters, turns, strict=True):
+            if not limiter.is_open():
+                turn.tokens = stage.input_tokens(prompt) + int(limiter.output_tokens) if limiter.tpm else 0
+                await await_on_shared_loop(_take_turn(limiter, turn, wait))
+        model.send(turns[0])
+        usage = None
         outcome = await _perform(stage, prompt, context, seconds_left)
-    except RateLimited as fault:
-        if gates and on_shared_loop():
-            gates[-1].refused(fault, estimate)
-        elif gates:
-            shared_loop().call_soon_threadsafe(gates[-1].refused, fault, estimate)
+        usage = _counted(outcome)
+        return outcome
+    except (PassingFault, Refusal) as fault:
+        if isinstance(fault, RateLimited):
+            model.refuse(turns[0])
+        usage = fault.usage or (None if isinstance(fault, PassingFault) and fault.may_be_billed else FREE)
         raise
-    for gate in gates:
-        gate.settle(estimate, outcome.usage.input_tokens, outcome.usage.output_tokens)
-    return outcome
+    finally:
+        for limiter, turn in zip(limiters, turns, strict=True):
+            limiter.end(turn, usage)
 
 
-async def _take_turn(gate: Gate, tokens: int, wait: Wait) -> None:
-    await wait(gate.join(tokens))
+async def _take_turn(limiter: RateLimiter, turn: Turn, wait: Wait) -> None:
+    permit: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    limiter.join(turn, permit)
+    await wait(permit)
+
+
+def _counted(outcome: Outcome) -> Usage | None:
+    """What the server counts against a limit. A request that it turned down counts for nothing."""
+    if outcome.usage.input_tokens:
+        return outcome.usage
+    was_turned_down = outcome.error and outcome.error.type != "TimeoutError" and not outcome.usage.calls
+    return FREE if was_turned_down else None
 
 
 async def _perform(

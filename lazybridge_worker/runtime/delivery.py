@@ -26,7 +26,7 @@ from lazybridge_worker.runtime.evidence import Evidence, inner_stage_name, stage
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.inner_calls import by_function
-from lazybridge_worker.runtime.pacing import Gate, Gates
+from lazybridge_worker.runtime.rate_limiter import RateLimiter, RateLimiters
 from lazybridge_worker.runtime.stage_context import KeyValues, StageContext
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, limits_among, stated_limits
 from lazybridge_worker.runtime.writer import Writer
@@ -51,7 +51,7 @@ class Facilities(NamedTuple):
     """What all of a worker's deliveries share."""
 
     writer: Writer
-    gates: Gates
+    limiters: RateLimiters
     key_values: KeyValues
     stream: Callable[[int, str, int, str], None]  # the batch, the call's key, an offset, and the text there
     new_attempt: Callable[[], str]
@@ -176,7 +176,7 @@ class Delivery:
         if not stage.engine:
             context.inner = DurableCalls(self, context, link.label, seconds_left, has_fallback, reserved, caller)
         try:
-            outcome = await attempt(stage, prompt, context, seconds_left, self._gates(stage, caller), wait)
+            outcome = await attempt(stage, prompt, context, seconds_left, self._limiters(stage, caller), wait)
         except (PassingFault, Refusal) as fault:
             made = Try(name, self._writer.store_time(context.began), reserved)
             if isinstance(fault, PassingFault) and fault.may_be_billed:
@@ -224,14 +224,14 @@ class Delivery:
             raise Postponed(Retry() if answer is None else answer)
         return answer
 
-    def _gates(self, stage: ExecutableStage, caller: Caller | None) -> list[Gate]:
-        batch, gates = self._batch, self._facilities.gates
+    def _limiters(self, stage: ExecutableStage, caller: Caller | None) -> list[RateLimiter]:
+        batch, limiters = self._batch, self._facilities.limiters
         if not stage.engine:
             return []
-        of_batch = [gates.named(f"batch {batch.id}", batch.rpm, batch.tpm)] if batch.rpm or batch.tpm else []
+        of_batch = [limiters.named(f"batch {batch.id}", batch.rpm, batch.tpm)] if batch.rpm or batch.tpm else []
         flow, engine = self._flow, stage.engine
         limits = limits_among([flow, caller.flow], engine) if caller else stated_limits(flow, engine)
-        return [*of_batch, gates.named(f"model {engine.endpoint}", *limits)]
+        return [limiters.named(f"model {engine.endpoint}", *limits), *of_batch]
 
     async def _wait_for(self, permit: asyncio.Future[None]) -> None:
         self._permits.add(permit)

@@ -17,7 +17,7 @@ from lazybridge_worker.runtime.attempt import Wait, after_tries, attempt, circum
 from lazybridge_worker.runtime.driver import drive
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Retry, decide
 from lazybridge_worker.runtime.inner_calls import InnerCalls
-from lazybridge_worker.runtime.pacing import Edit, Gates
+from lazybridge_worker.runtime.rate_limiter import Edit, RateLimiters
 from lazybridge_worker.runtime.stage_context import StageContext, current_stage
 from lazybridge_worker.runtime.stages import ExecutableStage, stated_limits
 
@@ -44,11 +44,11 @@ class MemoryKeyValues:
 
 
 async def _share_in_process(name: str, edit: Edit) -> Any:
-    return _meters.change(name, lambda stored: edit(stored, time()))
+    return _rate_states.change(name, lambda stored: edit(stored, time()))
 
 
-_meters, _conversations, _gates = MemoryKeyValues(), MemoryKeyValues(), Gates(_share_in_process)
-os.register_at_fork(after_in_child=_gates.clear)
+_rate_states, _conversations, _limiters = MemoryKeyValues(), MemoryKeyValues(), RateLimiters(_share_in_process)
+os.register_at_fork(after_in_child=_limiters.clear)
 
 
 class _DirectCalls(InnerCalls):
@@ -92,7 +92,7 @@ async def _patiently(flow: Flow, call: Call, one_of_many: bool, wait: Wait = sim
     stage, tries, used, wasted = call.link.stage, NO_TRIES, 0.0, list[Usage]()
     assert isinstance(stage, ExecutableStage)
     engine = stage.engine
-    gates = [_gates.named(engine.endpoint, *stated_limits(flow, engine))] if engine else []
+    limiters = [_limiters.named(engine.endpoint, *stated_limits(flow, engine))] if engine else []
 
     def seconds_left() -> float | None:
         return None if call.seconds_left is None else call.seconds_left - used
@@ -102,7 +102,7 @@ async def _patiently(flow: Flow, call: Call, one_of_many: bool, wait: Wait = sim
             context.inner = _DirectCalls(call.key, call.link.label, seconds_left(), call.scope.setting.has_fallback)
             context.inner.recorded = recorded
         try:
-            outcome = await attempt(stage, call.prompt, context, seconds_left(), gates, wait)
+            outcome = await attempt(stage, call.prompt, context, seconds_left(), limiters, wait)
             break
         except (PassingFault, Refusal) as fault:
             used, tries = (

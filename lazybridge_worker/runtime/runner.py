@@ -17,7 +17,7 @@ from lazybridge_worker.runtime.faults import NO_TRIES, Retry
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.heartbeat import Heartbeat
 from lazybridge_worker.runtime.isolation import Isolation
-from lazybridge_worker.runtime.pacing import Edit, Gates
+from lazybridge_worker.runtime.rate_limiter import Edit, RateLimiters
 from lazybridge_worker.runtime.served import ServedFlows
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.runtime.writes import Alone, Claim, Release, Wait
@@ -38,7 +38,7 @@ class Runner:
     def __init__(self, database: Database, sender: Sender, free_slots: Callable[[], int]) -> None:
         self.database, self.heartbeat, self.flows = database, Heartbeat(database), ServedFlows()
         self.writer = Writer(database, self.heartbeat, self._flow_of, self.claimant, self.send)
-        self.gates = Gates(self._share)
+        self.limiters = RateLimiters(self._share)
         self.in_hand: dict[str, Flow] = {}  # tickets whose messages have come
         self.deliveries: dict[str, Delivery] = {}  # those of them that are claimed
         self.claimed_ahead: dict[str, Grant] = {}  # tickets whose messages are on their way here
@@ -46,7 +46,7 @@ class Runner:
         prefix, attempts = self.heartbeat.worker.partition("@")[0], count()
         self._facilities = Facilities(
             self.writer,
-            self.gates,
+            self.limiters,
             entries.StoredKeyValues(database),
             sender.stream,
             lambda: f"{prefix}.{next(attempts)}",
@@ -149,4 +149,4 @@ class Runner:
         return self.flows.get(batch.flow, batch.id)
 
     async def _share(self, name: str, edit: Edit) -> Any:
-        return await self.writer.transact(lambda tx: entries.change(tx, f"meter {name}", lambda old: edit(old, tx.now)))
+        return await self.writer.transact(lambda tx: entries.change(tx, f"rate {name}", lambda old: edit(old, tx.now)))

@@ -1,4 +1,4 @@
-"""Small values by name: users' entries, conversations, and the meters that rate limits share."""
+"""Small values by name: users' entries, conversations, and the state of rate limits."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -76,8 +76,9 @@ class StandIn:
         self._ask("reset")
 
     def configure(self, **changes: Any) -> None:
-        """Change any of latency, rps, error_rate, cut_rate, cost (which each reply then states), account ("good",
-        "empty", "revoked" or "down") and schemas ("ignored", "obeyed" or "refused")."""
+        """Change any of latency, rps, window (the seconds after which that quota is renewed), error_rate, cut_rate,
+        cost (which each reply then states), account ("good", "empty", "revoked" or "down") and schemas ("ignored",
+        "obeyed" or "refused")."""
         checked = asdict(Behaviour(**changes))
         self._ask("configure", codec.dumps({name: checked[name] for name in changes}))
 

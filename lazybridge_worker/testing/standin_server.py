@@ -26,6 +26,7 @@ TOOLS_MARK = re.compile(r"\[\[tools:(\d+)]]")
 class Behaviour:
     latency: float = 0  # seconds a reply takes
     rps: float = 0  # requests a second before a 429; 0 is no limit
+    window: float = 0  # seconds. If set, `rps` is a quota that is renewed so often.
     error_rate: float = 0  # the share of requests answered 500, unbilled
     cut_rate: float = 0  # the share of billed replies that never arrive whole
     account: Account = "good"
@@ -205,11 +206,14 @@ class Server:
         return None
 
     def over_rate(self) -> bool:
-        """Each request books 1/rps of a second, up to a second ahead: that is the burst allowed."""
+        """Each request books 1/rps of a second, up to a second ahead or to its window's end."""
         if not self.behaviour.rps:
             return False
         now, share = time.monotonic(), 1 / self.behaviour.rps
-        if self.booked_until - now > max(0, 1 - share):
+        ahead = max(0, 1 - share)
+        if window := self.behaviour.window:
+            now, ahead = now - now % window, window - share / 2
+        if self.booked_until - now > ahead:
             return True
         self.booked_until = max(self.booked_until, now) + share
         return False
