@@ -5,11 +5,12 @@ It is pure. What it needs to know of other rows is the stage's Evidence, which i
 
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from time import gmtime, strftime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lazybridge_worker.codec import from_fields
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal, StageError
 from lazybridge_worker.runtime.evidence import Evidence
 from lazybridge_worker.settings import number
@@ -53,24 +54,40 @@ class Tries:
     faults: int = 0  # not counting 429s
     billed: int = 0  # that may have been paid for
     strikes: int = 0  # made after the server had answered another row since the try before
-    first_began: float = 0
+    first_began: float = 0  # or, if the last was refused, when that one began
     last_ended: float = 0
     stage: str = ""  # this and the next three are set while it is parked for a refusal
     reason: str = ""
     likeness: str = ""
     looks_general: bool = False
     blamed: bool = False  # others' luck has shown that a refusal is its own
+    inner: Mapping[str, Any] = field(default_factory=dict)  # on a ticket: those of each call inside its stage, by key
 
     def after(self, fault: StageError, began: float, now: float, answered_at: float) -> "Tries":
+        is_refused = not isinstance(fault, PassingFault) or (fault.retry_after_seconds or 0) > outage_seconds()
         return replace(
             self,
             count=self.count + 1,
             faults=self.faults + (not isinstance(fault, RateLimited)),
             billed=self.billed + (isinstance(fault, PassingFault) and fault.may_be_billed),
             strikes=self.strikes + (0 < self.last_ended < answered_at),
-            first_began=self.first_began or began,
+            first_began=began if is_refused else self.first_began or began,
             last_ended=now,
         )
+
+    def by_call(self, stage_key: str) -> dict[str, "Tries"]:
+        """From a ticket's. Its blame falls on the calls that were parked for the same stage's refusal."""
+        calls = {key: from_fields(Tries, fields) for key, fields in self.inner.items()} or {stage_key: self}
+        return {
+            key: replace(each, reason="", blamed=self.blamed and each.stage == self.stage) if each.reason else each
+            for key, each in calls.items()
+        }
+
+    @staticmethod
+    def of_ticket(calls: Mapping[str, "Tries"], stage_key: str) -> "Tries":
+        """If one of its calls is parked, that one speaks for it."""
+        worst = max(calls.values(), key=lambda each: (bool(each.reason), each.count), default=NO_TRIES)
+        return replace(worst, inner={key: vars(each) for key, each in calls.items() if key != stage_key})
 
 
 NO_TRIES = Tries()
@@ -152,11 +169,12 @@ def _asked_to_wait(around: Circumstances, seconds: float, fault: PassingFault) -
     return f"{around.server} asks for a wait of {seconds:,.0f} s ({fault}). Start again after {until}."
 
 
-def rows_are_to_blame(refused: Sequence[Tries], answered_at: float, rows: int) -> bool:
-    """For calls that were refused alike, once their batch has nothing else to try.
+def rows_are_to_blame(refused: Sequence[Tries], answered_at: float, rows: int, at_any_stage: int) -> bool:
+    """For calls that one stage had refused alike, once their batch has nothing else to try.
 
     An account that runs dry refuses the last calls to be made. Bad rows lie scattered among good ones.
+    `at_any_stage` counts the rows that were refused so.
     """
     overtaken = sum(tries.first_began < answered_at for tries in refused)
     are_scattered = 2 * overtaken > len(refused) and 2 * len(refused) < rows
-    return are_scattered or len(refused) <= (1 if refused[0].looks_general else FEW_ROWS)
+    return are_scattered or at_any_stage <= (1 if refused[0].looks_general else FEW_ROWS)

@@ -33,6 +33,7 @@ def settle(changes: Changes, batch: LockedBatch) -> None:
 
 def _judge_parked(changes: Changes, batch: LockedBatch, window_is_full: bool) -> None:
     row, alike = batch.row, defaultdict[tuple[str, str], list[Ticket]](list)
+    rows_refused = defaultdict[str, set[int]](set)
     for ticket in changes.track(tickets.parked(changes.tx, row.id)):
         tries = tries_of(ticket)
         if not tries.reason:
@@ -41,9 +42,10 @@ def _judge_parked(changes: Changes, batch: LockedBatch, window_is_full: bool) ->
                 "Raise --max-cost (max_cost= in Python) to continue."
             )
         alike[tries.stage, tries.likeness].append(ticket)
-    for (stage, _), refused in alike.items():
-        answered_at = batch.evidence(stage).answered_at
-        if not window_is_full and rows_are_to_blame(list(map(tries_of, refused)), answered_at, row.selected):
+        rows_refused[tries.likeness].add(ticket.run_id)
+    for (stage, likeness), refused in alike.items():
+        answered_at, rows = batch.evidence(stage).answered_at, len(rows_refused[likeness])
+        if not window_is_full and rows_are_to_blame(list(map(tries_of, refused)), answered_at, row.selected, rows):
             for ticket in refused:
                 blame(changes, ticket)
     if not row.tickets_held:

@@ -139,3 +139,26 @@ def test_a_failed_reply_that_states_its_cost_is_in_the_bill():
         MockAgent(script())("x").metadata.cost_usd,
     ]
     assert costs == [pytest.approx(0.251)] * 3
+
+
+@pytest.mark.parametrize(
+    "ending_fault", [AccountFault("PaymentRequired", "No credit is left."), PassingFault("Quota", "daily", 86_400)]
+)
+def test_rows_that_were_being_retried_when_the_account_ran_dry_do_not_fail(ending_fault):
+    answered = []
+
+    def reply(prompt):
+        if len(answered) == 20:
+            return ending_fault
+        if "bad" in prompt:
+            return PassingFault("InternalServerError", "500", 0.2)
+        answered.append(prompt)
+        return "fine"
+
+    assert ending(MockAgent(reply).batch(rows_with(range(6), 26), concurrency=10)) == ("paused", 20, 0)
+
+
+def test_an_empty_account_fails_no_row_that_is_alone_at_its_stage():
+    empty = AccountFault("PaymentRequired", "No credit is left.")
+    first, second = MockAgent({"bad": "fine", "*": empty}, name="first"), MockAgent(empty, name="second")
+    assert ending(Agent.chain(first, second).batch(rows_with({0}, 10))) == ("paused", 0, 0)
