@@ -9,7 +9,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from lazybridge_worker.codec import from_fields, loads
-from lazybridge_worker.errors import PassingFault, Refusal, StageError
+from lazybridge_worker.errors import PassingFault, PlanPaused, Refusal, StageError, StoreRefused
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call, Inline, Link, seed_in
 from lazybridge_worker.flow.planner import Planner
@@ -23,15 +23,16 @@ from lazybridge_worker.runtime.dispatch import Grant
 from lazybridge_worker.runtime.driver import drive
 from lazybridge_worker.runtime.durable_calls import Caller, DurableCalls
 from lazybridge_worker.runtime.evidence import Evidence, inner_stage_name, stage_name
-from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry
+from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry, Tries
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.inner_calls import by_function
 from lazybridge_worker.runtime.rate_limiter import RateLimiter, RateLimiters
 from lazybridge_worker.runtime.stage_context import KeyValues, StageContext
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, limits_among, stated_limits
 from lazybridge_worker.runtime.writer import Writer
-from lazybridge_worker.runtime.writes import Commit, Fault, Following, ReadInner, Release, Reserve, Try, Wait
+from lazybridge_worker.runtime.writes import Bill, Commit, Fault, Following, ReadInner, Release, Reserve, Try, Wait
 from lazybridge_worker.store import checkpoints, tickets
+from lazybridge_worker.store.batches import BatchRow
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,8 @@ class Delivery:
         prompt = handoff.prompt or grant.prompt
         assert prompt
         self._prompt = prompt
-        self._tries, self._seconds = tries_of(grant.ticket), grant.ticket.seconds  # of its timeout, used up
+        self._tries = tries_of(grant.ticket).by_call(self._key) if grant.ticket.tries else {}
+        self._seconds, self._backoff = grant.ticket.seconds, 0.0  # of its timeout: used up, and about to be
         self._made: Try | None = None
         self._permits: set[asyncio.Future[None]] = set()
         self._by_function: dict[str, dict[str, Outcome]] | None = None
@@ -102,8 +104,8 @@ class Delivery:
             handed = self._prompt.after(outcome, stage.reads_context)
             key = then.key(seed_in(self._key), handed)
             following = Following(tickets.ticket_id(key, tickets.generation_of(handoff.ticket)), then, handed)
-        paid = FREE if isinstance(stage, Inline) else outcome.paid
-        batch = await self._writer.write(self._commit(self._link, self._prompt, outcome, paid, self._made, following))
+        paid, made, self._made = FREE if isinstance(stage, Inline) else outcome.paid, self._made, None
+        batch = await self._record(self._commit(self._link, self._prompt, outcome, paid, made, following))
         if not (batch and following):
             return None
         return handoff._replace(
@@ -115,7 +117,8 @@ class Delivery:
         )
 
     async def release(self, then: Retry | Park | Wait) -> None:
-        await self._writer.write(Release(*self._about, then, self._tries, self._seconds))
+        tries = Tries.of_ticket(self._tries, self._key)
+        await self._writer.write(Release(*self._about, then, tries, self._seconds + self._backoff))
         if isinstance(then, Retry) and then.seconds:  # or it would wait for the next sweep
             asyncio.get_running_loop().call_later(then.seconds + 0.002, self._writer.refill, [self.handoff.batch_id])
 
@@ -134,13 +137,32 @@ class Delivery:
         outcome, made = await self._call(
             call.link, call.prompt, call.key, call.seconds_left, call.scope.setting.has_fallback, caller
         )
-        batch = await self._writer.write(self._commit(call.link, call.prompt, outcome, outcome.paid, made))
+        batch = await self._record(self._commit(call.link, call.prompt, outcome, outcome.paid, made))
+        self._tries.pop(call.key, None)
         if not batch:
             raise Postponed
-        self._batch, self._tries = batch, NO_TRIES
+        self._batch = batch
         return outcome
 
+    async def _record(self, commit: Commit) -> BatchRow | None:
+        try:
+            return await self._writer.write(commit)
+        except StoreRefused:
+            blank = Outcome(key=commit.checkpoint["key"])
+            bill = self._commit(self._link, Prompt(""), blank, commit.paid, commit.made)
+            await self._writer.write(Bill(*self._about, bill))
+            raise
+
     async def _perform_inside(self, stage: Inline, seconds_left: float | None) -> Outcome:
+        stops: list[Postponed | PlanPaused] = []
+
+        async def perform(call: Call) -> Outcome:
+            try:
+                return await self.call_inside(call)
+            except (Postponed, PlanPaused) as stop:
+                stops.append(stop)
+                raise
+
         setting = PlanSetting(
             seed_in(self._key), inside=True, deadline=seconds_left, has_fallback=self.handoff.has_fallback
         )
@@ -148,10 +170,10 @@ class Delivery:
         planner = Planner(stage.plan_inside(scope, self._prompt, self._key), scope.trail)
         earlier = (replace(outcome, seconds=0) for outcome in self._inner)  # their time is in the ticket's
         try:
-            return replace(await drive(planner, self.call_inside, planner.feed(earlier)))
+            return replace(await drive(planner, perform, planner.feed(earlier)))
         except Postponed:
             self._seconds += max((call.scope.trail.seconds for call in planner.due.values()), default=0)
-            raise
+            raise max(stops, key=_length_of) from None
 
     async def _call(
         self,
@@ -188,7 +210,7 @@ class Delivery:
         made.shows_cost = made.was_answered or not stage.engine
         if outcome.error and outcome.error.type == "TimeoutError" and (seconds_left or 0) > 0:
             made.unbilled = _quote(stage, prompt)
-        return after_tries(context.totalled(outcome), self._tries), made
+        return after_tries(context.totalled(outcome), self._tries.get(key, NO_TRIES)), made
 
     async def _meet(
         self,
@@ -207,12 +229,13 @@ class Delivery:
         around = circumstances(link.stage, not has_fallback, None if seconds_left is None else seconds_left - seconds)
         failed = Outcome(error=failure, key=context.key)
         bill = self._commit(link, prompt, failed, fault.usage, None) if fault.usage else None
-        write = Fault(*self._about, fault, failure._replace(stage=link.label), made, self._tries, around, bill)
-        decision, self._tries = await self._writer.write(write) or (Retry(), self._tries)
+        earlier = self._tries.get(context.key, NO_TRIES)
+        write = Fault(*self._about, fault, failure._replace(stage=link.label), made, earlier, around, bill)
+        decision, self._tries[context.key] = await self._writer.write(write) or (Retry(), earlier)
         if isinstance(decision, Fail):
             return given_up(fault, decision, context.key, seconds)
         if isinstance(decision, Retry) and decision.uses_timeout:
-            self._seconds += seconds + decision.seconds
+            self._backoff = max(self._backoff, seconds + decision.seconds)
         raise Postponed(Retry() if isinstance(decision, Pause) else decision)
 
     async def _reserve(self, name: str, stage: ExecutableStage, prompt: Prompt) -> float:
@@ -252,11 +275,19 @@ class Delivery:
         following: Following | None = None,
     ) -> Commit:
         parent, token = None if outcome.key == self._key else self._key, self._facilities.new_attempt()
-        earlier_tries = self._tries.count - bool(self._tries.count and outcome.error and outcome.error.outage)
+        tries = self._tries.get(outcome.key, NO_TRIES).count
+        earlier_tries = tries - bool(tries and outcome.error and outcome.error.outage)
         checkpoint = checkpoints.new(
             self.handoff.run_id, link.label, prompt, outcome, paid, token, earlier_tries, parent
         )
         return Commit(*self._about, checkpoint, self._link.label, paid, outcome, made, following)
+
+
+def _length_of(stop: Postponed | PlanPaused) -> tuple[int, float]:
+    """When several calls inside one stage are put off, the stage stops for the one that may last longest."""
+    if isinstance(stop, PlanPaused):
+        return 2, 0
+    return (1, bool(stop.then.reason)) if isinstance(stop.then, Park) else (0, stop.seconds)
 
 
 def _quote(stage: ExecutableStage, prompt: Prompt) -> Quote | None:

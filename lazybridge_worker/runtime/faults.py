@@ -87,7 +87,8 @@ class Tries:
     def of_ticket(calls: Mapping[str, "Tries"], stage_key: str) -> "Tries":
         """If one of its calls is parked, that one speaks for it."""
         worst = max(calls.values(), key=lambda each: (bool(each.reason), each.count), default=NO_TRIES)
-        return replace(worst, inner={key: vars(each) for key, each in calls.items() if key != stage_key})
+        has_inner = calls.keys() - {stage_key}
+        return replace(worst, inner={key: vars(each) for key, each in calls.items()}) if has_inner else worst
 
 
 NO_TRIES = Tries()

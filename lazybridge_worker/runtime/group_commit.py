@@ -11,6 +11,7 @@ from lazybridge_worker.runtime.dispatch import Claimant, Dispatch, Grant
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
 from lazybridge_worker.runtime.writes import (
     Alone,
+    Bill,
     Claim,
     Commit,
     Fault,
@@ -82,6 +83,10 @@ class GroupCommit:
                 return self._claim(write, ticket)
             case Fault():
                 return self._fault(write, mine)
+            case Bill(commit=commit):
+                self._keep_for_its_cost(commit)
+                if commit.made:
+                    self._learn(commit, commit.made)
             case Reserve() if mine:
                 return self._reserve(write, mine)
             case ReadInner() if mine:

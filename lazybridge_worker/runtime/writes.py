@@ -76,6 +76,13 @@ class Commit(TicketWrite[BatchRow]):
 
 
 @dataclass(slots=True)
+class Bill(TicketWrite[None]):
+    """Keeps the cost of a call whose reply the store has refused."""
+
+    commit: Commit
+
+
+@dataclass(slots=True)
 class Fault(TicketWrite[tuple[Decision, Tries]]):
     """The ticket stays claimed, since other calls inside its stage may still be out."""
 
