@@ -7,6 +7,7 @@ from lazybridge_worker.agents.agent import Agent, ParallelAgent
 from lazybridge_worker.agents.boundary import ContentGuard, Guard, GuardAction, GuardChain
 from lazybridge_worker.agents.compose import compose, pipe
 from lazybridge_worker.agents.functions import version
+from lazybridge_worker.agents.lists import keep, majority
 from lazybridge_worker.agents.pipeline import Pipeline, parallel, step
 from lazybridge_worker.agents.plan import Plan
 from lazybridge_worker.agents.predicates import when
@@ -33,6 +34,7 @@ from lazybridge_worker.errors import (
     RateLimited,
     Refusal,
     RunFailed,
+    Skip,
     StageError,
     StoreRefused,
     UsageError,
@@ -72,6 +74,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "Session",
+    "Skip",
     "StageError",
     "Step",
     "Store",
@@ -88,7 +91,9 @@ __all__ = [
     "from_start",
     "from_step",
     "idempotency_key",
+    "keep",
     "list_batches",
+    "majority",
     "open_batch",
     "parallel",
     "pipe",

@@ -23,6 +23,10 @@ class PlanPaused(LazyBridgeError):
     """Raise this in a step to stop the run there. Resuming repeats that step."""
 
 
+class Skip(LazyBridgeError):
+    """Raise this in a step, with the reason, to drop its item or else its row. That is no failure."""
+
+
 class BatchPaused(LazyBridgeError):
     """What was waited for is paused, and will not finish until it is started again."""
 

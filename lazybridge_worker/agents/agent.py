@@ -12,17 +12,21 @@ from lazybridge_worker.agents.keywords import (
     TEXT,
     AgentOptions,
     EngineLike,
+    FieldPath,
     GuardLike,
     McpServers,
     Model,
     NativeTools,
+    OnError,
     Other,
     OutputType,
     ParallelOptions,
     QueueName,
+    Samples,
     Sources,
     ToolOptions,
 )
+from lazybridge_worker.agents.lists import repeated
 from lazybridge_worker.agents.lowering import (
     StageLike,
     limited,
@@ -39,6 +43,7 @@ from lazybridge_worker.agents.watching import Printer, Session
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope, Payload
 from lazybridge_worker.flow.history import Turn
+from lazybridge_worker.flow.mapping import Map, Sample
 from lazybridge_worker.flow.node import Inline, Node
 from lazybridge_worker.flow.shapes import Fan, Named
 from lazybridge_worker.flow.shapes import Sequence as Chain
@@ -129,7 +134,7 @@ class Agent(Frozen, Awaited[Payload]):
         for_models |= {"tool_timeout": tool_timeout, "max_retries": max_retries, "retry_delay": retry_delay}
 
         node: Node
-        if isinstance(engine, Engine | Composable | Chain):
+        if isinstance(engine, Engine | Composable | Node):
             _refuse("It is for an agent whose engine is a function", version=version)
         if isinstance(engine, Engine):
             self._set_name(name, engine.model)
@@ -140,8 +145,8 @@ class Agent(Frozen, Awaited[Payload]):
             self.checkpointing, node = engine.checkpointing, engine.build(tools or (), store)
         else:
             _refuse("Give it to the agent that calls a model", tools=tools, **for_models)
-            if isinstance(engine, Chain):
-                self._set_name(name, "chain")
+            if isinstance(engine, Node):
+                self._set_name(name, "chain" if isinstance(engine, Chain) else type(engine).__name__.lower())
                 node = engine
             elif isinstance(engine, Composable) or not callable(engine):
                 inner = lower(engine)
@@ -181,6 +186,36 @@ class Agent(Frozen, Awaited[Payload]):
         misplaced = dict.fromkeys(sorted(options.keys() & wrapping), True)
         _refuse("Wrap the parallel in Agent.chain(...), and give it to that", **misplaced)
         return ParallelAgent(*branches, **options)
+
+    @classmethod
+    @checked(PlanCompileError)
+    def map(
+        cls,
+        stage: StageLike,
+        over: FieldPath | None = None,
+        concurrency_limit: CountOrZero | None = None,
+        on_error: OnError = "fail",
+        **options: Unpack[AgentOptions],
+    ) -> Agent[list[Any]]:
+        """Run the stage on each item of the list that it is given, or of that list field, and answer with a list.
+
+        `concurrency_limit` is the most items under way at once. With `on_error="skip"` an item that fails is dropped.
+        """
+        path = over.split(".") if over else []
+        return Agent(Map(repeated(stage), path, concurrency_limit, on_error == "skip"), **options)
+
+    @classmethod
+    @checked(PlanCompileError)
+    def sample(
+        cls,
+        stage: StageLike,
+        n: Samples,
+        concurrency_limit: CountOrZero | None = None,
+        on_error: OnError = "fail",
+        **options: Unpack[AgentOptions],
+    ) -> Agent[list[Any]]:
+        """Run the stage `n` times on the same task, and answer with a list. Raising `n` pays only for the new ones."""
+        return Agent(Sample(repeated(stage), n, concurrency_limit, on_error == "skip"), **options)
 
     @classmethod
     def with_builtins(

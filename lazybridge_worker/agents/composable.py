@@ -334,6 +334,8 @@ def _raise_if_failed(envelope: Envelope) -> Envelope:
 
 def _text_of(task: Any) -> str:
     if isinstance(task, Envelope):
+        if task.skipped:
+            raise UsageError(f"The task is an Envelope that was skipped ({task.skip_reason}). Check `.ok` first.")
         if task.error:
             raise UsageError(f"The task is an Envelope that failed ({task.error}). Check `.ok` first.")
         return task.text()

@@ -1,7 +1,7 @@
 """Python functions, and other libraries' agents, as stages."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar, get_origin, get_type_hints
@@ -10,9 +10,10 @@ from pydantic import BaseModel
 
 from lazybridge_worker.agents.foreign import foreign_fingerprint, is_foreign_agent
 from lazybridge_worker.agents.parameters import Further
-from lazybridge_worker.errors import PlanCompileError
+from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.data import SeenFailure
 from lazybridge_worker.flow.envelope import Envelope
+from lazybridge_worker.flow.lists import list_for
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import already_valid, encode, kind_of
 from lazybridge_worker.flow.schemas import adapter_of
@@ -81,8 +82,10 @@ def declared_kind(function: Any) -> str:
     return ""
 
 
-def function_stage(function: Any, takes: Any = None, label: str | None = None, as_str: bool = False) -> Node:
-    """It is given the text, or an instance if it `takes` a model; and `context=`, columns and steps by name."""
+def function_stage(
+    function: Any, takes: Any = None, label: str | None = None, as_str: bool = False, as_truth: bool = False
+) -> Node:
+    """It is given the text, or the model or list that it `takes`; and `context=`, columns and steps by name."""
     is_agent = is_foreign_agent(function)
     identity = f"version {label}" if label else foreign_fingerprint(function) if is_agent else fingerprint(function)
     if is_agent:
@@ -91,24 +94,38 @@ def function_stage(function: Any, takes: Any = None, label: str | None = None, a
     parameters = _parameters(function, further.hints)
     wants_context, declared = "context" in parameters[1:], declared_kind(function)
     first = hints_of(function).get(parameters[0]) if parameters else None
-    takes = takes or (first if inspect.isclass(first) and issubclass(first, BaseModel) else None)
+    takes_list = not takes and (get_origin(first) or first) in (list, Sequence)
+    takes = takes or (first if takes_list or (inspect.isclass(first) and issubclass(first, BaseModel)) else None)
     parser = adapter_of(takes) if takes not in (None, str) else None
 
     async def act(prompt: Prompt) -> Outcome:
         given: Any = prompt.text
-        if parser and (given := already_valid(prompt.text, prompt.kind, takes)) is None:
+        if takes_list:
+            given = list_for(prompt.text, prompt.kind, takes)
+        elif parser and (given := already_valid(prompt.text, prompt.kind, takes)) is None:
             given = parser.validate_json(prompt.text, by_alias=True, by_name=True)
         keywords = further.values(prompt)
         if wants_context:
             keywords["context"] = joined(prompt.sources, prompt.context)
         value = await invoke(function, given, **keywords)
+        if as_truth:
+            return _truth_of(value)
         if type(value) is str:
             return Outcome(value)
         return Outcome(str(value)) if as_str and not is_envelope(value) else outcome_of(value, declared)
 
-    stage = FunctionStage(act, [identity, parser and kind_of(takes), as_str], wants_context)
-    stage.kind = "" if as_str else declared
+    stage = FunctionStage(act, [identity, parser and kind_of(takes), "truth" if as_truth else as_str], wants_context)
+    stage.kind = "" if as_str or as_truth else declared
     return further.around(stage)
+
+
+def _truth_of(value: Any) -> Outcome:
+    if not is_envelope(value):
+        return outcome_of(bool(value))
+    outcome = outcome_of(value)  # the function asked an agent, and any Envelope is a true value
+    if not outcome.error and type(value.payload) is not bool:
+        raise StageError("TypeError", "The Envelope holds neither True nor False. Give its agent output=bool.")
+    return outcome
 
 
 def outcome_of(value: Any, declared: str = "") -> Outcome:
@@ -122,6 +139,8 @@ def outcome_of(value: Any, declared: str = "") -> Outcome:
         error=error
         and Failure(error.type, redact(error.message), error.retryable, outage=getattr(error, "outage", False)),
     )
+    if isinstance(value, Envelope) and value.skip_reason:
+        outcome = Outcome.skipped(value.skip_reason)
     if not (inputs or outputs or spent.cost_usd) or (isinstance(value, Envelope) and value.is_billed):
         return outcome
     cost = (spent.cost_usd or 0) + spent.nested_cost_usd

@@ -1,7 +1,7 @@
 """The types of keywords. They guide an editor, and `options.checked` holds callers to them."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field, SkipValidation
 from typing_extensions import TypeForm, TypeVar
@@ -10,7 +10,7 @@ from lazybridge_worker.agents.boundary import Guard
 from lazybridge_worker.agents.lowering import StageLike
 from lazybridge_worker.agents.state import Memory, Store
 from lazybridge_worker.agents.watching import Session
-from lazybridge_worker.flow.node import Node
+from lazybridge_worker.flow.node import MOST_ITEMS, Node
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.options import Amount, Count, CountOrZero, Function, Items, Must, Seconds
 
@@ -26,6 +26,9 @@ McpServers = Annotated[Items, Must("a list", secret=True)]  # a server's headers
 NativeTools = Annotated[
     Sequence[Annotated[str, Field(pattern="^web_search$")]], Must("a list, and the only one offered is 'web_search'")
 ]
+OnError = Annotated[Literal["fail", "skip"], Must("'fail' or 'skip'")]
+FieldPath = Annotated[str, Field(pattern=r"^[^.]+(\.[^.]+)*$"), Must("a field's name, such as 'pages' or 'book.pages'")]
+Samples = Annotated[int, Field(ge=1, le=MOST_ITEMS), Must(f"a whole number from 1 to {MOST_ITEMS:,}")]
 EngineLike = SkipValidation[StageLike | Node | str]  # a Node is for `Agent.chain`
 
 

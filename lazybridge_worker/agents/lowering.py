@@ -11,7 +11,7 @@ from pydantic import PydanticUserError, SkipValidation, ValidationError
 from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import function_stage, hints_of, is_envelope, name_of, outcome_of, user_stage
 from lazybridge_worker.agents.parameters import Further
-from lazybridge_worker.errors import PlanCompileError, StageError
+from lazybridge_worker.errors import PlanCompileError, Skip, StageError
 from lazybridge_worker.flow.loops import INVALID, Validate, Verify
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.parsing import parse
@@ -178,6 +178,8 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
         try:
             value = await invoke(parse, prompt.text, prompt.kind, output) if typed else prompt.text
             replacement = await invoke(validator, value) if validator else None
+        except Skip:
+            raise
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc'])) or 'the reply'}: {each['msg']}" for each in error.errors())
             raise StageError(INVALID, "; ".join(problems)) from None

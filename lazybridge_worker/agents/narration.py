@@ -68,6 +68,7 @@ def _whole(stages: Sequence[Sequence[str]], done: set[str]) -> int:
 
 
 def _told(event: Event, kind: str, message: str, /, **payload: Any) -> Event:
+    payload |= {name: event.payload[name] for name in ("item", "skip_reason") if name in event.payload}
     return Event(kind, message, payload, event.timestamp)
 
 

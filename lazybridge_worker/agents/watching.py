@@ -58,11 +58,13 @@ class Printer:
             print(printable(redact(line)), flush=True)
 
     def _lines(self, kind: str, about: dict[str, Any]) -> list[str]:
-        heading, lines = self._heading(about), []
+        heading, lines, item = self._heading(about), [], ".".join(map(str, about.get("item", ())))
         if kind == "agent_start" and heading:
-            lines = [f"[{self._name} ▶ {heading}]", _said("user", about["task"])]
+            lines = [f"[{self._name} ▶ {heading}{item and '  item '}{item}]", _said("user", about["task"])]
         elif kind == "agent_finish" and heading:
-            lines = [_said("error", about["error"]) if about["error"] else _said("assistant", about["output"])]
+            who, field = ("skipped", "skip_reason") if "skip_reason" in about else ("assistant", "output")
+            who, field = ("error", "error") if about["error"] else (who, field)
+            lines = [_said(f"{who} (item {item})" if item else who, about[field])]  # items end in any order
         elif kind == "model_request" and about["context"]:
             lines = [_said("context", about["context"])]
         elif kind == "tool_call":
@@ -74,7 +76,8 @@ class Printer:
         if kind == "agent_finish" and about["outermost"]:
             totals = f"total_cost={dollars(about['cost_usd'])}  "
             totals += f"total_tokens={about['input_tokens']}/{about['output_tokens']}"
-            lines.append(f"[{'failed' if about['error'] else 'done'}] stages={self._count}  {totals}")
+            ending = "failed" if about["error"] else "skipped" if "skip_reason" in about else "done"
+            lines.append(f"[{ending}] stages={self._count}  {totals}")
         return lines
 
     def _heading(self, about: dict[str, Any]) -> str | None:

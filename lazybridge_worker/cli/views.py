@@ -41,9 +41,10 @@ def command(verb: str, name: str) -> str:
 
 
 def listing(batches: Sequence[Status], submitted: Mapping[str, int]) -> RenderableType:
-    rows = table(["batch", "state"], ["rows", "done", "failed", "cost", "updated"])
+    endings = ["done", *(["skipped"] if any(batch.skipped for batch in batches) else []), "failed"]
+    rows = table(["batch", "state"], ["rows", *endings, "cost", "updated"])
     for batch in batches:
-        counts = (f"{count:,}" for count in (batch.total, batch.done, batch.failed))
+        counts = (f"{getattr(batch, name):,}" for name in ("total", *endings))
         state = Text("no worker", "yellow") if batch.unserved else Text(batch.state, STATE_STYLES[batch.state])
         age = f"{duration(max(1, time.time() - batch.updated_at))} ago"
         rows.add_row(plain(batch.name), state, *counts, dollars(batch.cost_usd), age)

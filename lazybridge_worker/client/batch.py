@@ -173,7 +173,8 @@ class Batch(Handle):
                 calling = any(group.worker for group in tickets.count_by_stage(tx, batch.id))
                 return not calling or not self._deployment.has_workers(tx, batch) or None
             if batch.state == BatchState.ACTIVE and self._limit and self._limit < batch.selected:  # of a wider run
-                ended = (runs.count(tx, batch, self._limit, state) for state in (RunState.DONE, RunState.FAILED))
+                states = RunState.DONE, RunState.FAILED, RunState.SKIPPED
+                ended = (runs.count(tx, batch, self._limit, state) for state in states)
                 return sum(ended) == self._limit or None
             return batch.state != BatchState.ACTIVE or None
 

@@ -11,6 +11,7 @@ from typing import Any
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.client.intake import Intake
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.mapping import ASSUMED_ITEMS, Map
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.rows import planner_of_row, seed_of
@@ -92,6 +93,8 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
         None if None in costs else sum(filter(None, costs)),
     )
     found.basis = _basis(found.stages)
+    if found.stages and any(type(node) is Map for node in flow.nodes):
+        found.basis += f" A list that is not made yet is taken to have {ASSUMED_ITEMS} items, all of which are kept."
     return found
 
 

@@ -174,6 +174,8 @@ class Launch:
     ) -> None:
         earlier = [each._asdict() for each in earlier_readings(batch.row, reading)]
         spec = {**spec, **marks_of(self._flow), **self._flow.outputs, "labels": self._flow.labels}
+        if self._flow.has_items:
+            spec["all_labels"] = self._flow.all_labels
         spec["reading"], spec["earlier_readings"] = reading._asdict(), earlier
         batch.row.spec, batch.row.pipeline = as_json(spec), self._flow.name
         limits.apply(batch.row)

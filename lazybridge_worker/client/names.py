@@ -73,7 +73,7 @@ def _has_stopped_short(tx: Transaction, batch: BatchRow) -> bool:
     """Then it has no answer to be mistaken for another pipeline's, and an edit may be meant to mend it."""
     if batch.state == BatchState.ACTIVE:
         return not deployments.current().has_workers(tx, batch)
-    return not runs.count(tx, batch, 1, RunState.DONE)
+    return not any(runs.count(tx, batch, 1, state) for state in (RunState.DONE, RunState.SKIPPED))
 
 
 def _path_digest(path: str) -> str:

@@ -29,7 +29,7 @@ class StageStatus:
     running: int = 0
     waiting: int = 0
     failed: int = 0
-    rejections: int = 0
+    rejections: int = 0  # drafts that a judge turned down, and items that it dropped
     latency_ms: float | None = None  # the mean
     calls: int = 0
     input_tokens: int = 0
@@ -86,6 +86,7 @@ class Status:
     detours: dict[str, int] = field(default_factory=dict)  # how many of them went past each fault
     only_waits_left: bool = False
     failed_rows: list[int] = field(default_factory=list)  # the numbers of the first thousand, counting from 1
+    skipped: int = 0  # rows that `keep` or `Skip` dropped, which are neither done nor failed
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -105,7 +106,8 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
     stages = _stages(batch, tallied, due, causes, living)
     done, running = (runs.count(tx, batch, total, state) for state in (RunState.DONE, RunState.RUNNING))
     failed = sum(group.rows for group in causes)
-    left = max(0, total - done - failed)
+    skipped = runs.count(tx, batch, total, RunState.SKIPPED)
+    left = max(0, total - done - failed - skipped)
     state = BatchState.FINISHED if total < batch.total and not left else batch.state
     active, detours = state == BatchState.ACTIVE, runs.count_by_detours(tx, batch, total)
     elapsed = (tx.now if active else batch.updated_at) - batch.started_at
@@ -121,6 +123,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
         total=total,
         done=done,
         failed=failed,
+        skipped=skipped,
         running=running,
         waiting=max(0, left - running),
         calls_in_flight=sum(stage.running for stage in stages),
@@ -153,7 +156,7 @@ def _stages(
     def stage(label: str) -> StageStatus:
         return stages.setdefault(label, StageStatus(label or batch.pipeline))
 
-    labels = spec_of(batch.spec)["labels"]
+    labels = spec_of(batch.spec).get("all_labels") or spec_of(batch.spec)["labels"]
     containers = {label.rpartition(".")[0] for label in labels}
     for label in labels:
         if label not in containers:

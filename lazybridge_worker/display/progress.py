@@ -113,7 +113,7 @@ def _in_lines(console: Console, transient: bool) -> Iterator[Show]:
 def status_view(status: Status) -> RenderableType:
     title = Text.assemble(plain(status.name, "bold"), "  ", (status.state, STATE_STYLES[status.state]))
     bar = Table.grid(padding=(0, 1))
-    ended = status.done + status.failed
+    ended = status.done + status.failed + status.skipped
     bar.add_row(
         ProgressBar(status.total, ended, 60, complete_style="cyan"), f"{ended * 100 // max(1, status.total):3}%"
     )
@@ -149,7 +149,7 @@ def table(names: Sequence[str], figures: Sequence[str]) -> Table:
 
 
 def rows_of(status: Status) -> str:
-    others = {"failed": status.failed}
+    others = {"skipped": status.skipped, "failed": status.failed}
     if status.state == "active" and not status.unserved:
         others |= {"running": status.running, "waiting": status.waiting}
     else:

@@ -89,12 +89,28 @@ class Envelope(Generic[Payload]):
     @property
     def error(self) -> Failure | None:
         """What failed, with its `type`, `message` and `stage`; or None."""
-        return self._outcome.error
+        return self._outcome.failure
 
     @property
     def ok(self) -> bool:
-        """Whether it ended without an error."""
-        return self.error is None
+        """Whether it has an answer: it neither failed nor was skipped."""
+        return self._outcome.error is None
+
+    @property
+    def skipped(self) -> bool:
+        """Whether `keep` or `Skip` dropped it. It then has no answer and no error."""
+        return self.skip_reason is not None
+
+    @property
+    def skip_reason(self) -> str | None:
+        """Why it was dropped, if it was."""
+        return self._outcome.skip_reason
+
+    @cached_property
+    def items(self) -> list[Envelope]:
+        """For a map or a sample: each item's result with its own steps, in order. Dropped ones are there too."""
+        items = self._outcome.items or ()
+        return [Envelope.of(item.outcome, item.given.text, item.steps, self.name) for item in items]
 
     def text(self) -> str:
         """The answer as text. A typed answer is JSON."""
@@ -108,7 +124,7 @@ class Envelope(Generic[Payload]):
     @cached_property
     def payload(self) -> Payload:
         """The text, or the typed value that it spells. Check `ok` first: a failure with no text has None."""
-        return cast(Payload, None if self.error and not self.output else decode(self.output, self._outcome.kind))
+        return cast(Payload, None if not (self.ok or self.output) else decode(self.output, self._outcome.kind))
 
     @cached_property
     def metadata(self) -> Metadata:
@@ -144,6 +160,8 @@ class Envelope(Generic[Payload]):
         result["steps"] = {name: {"name": name, **_described(step)} for name, step in self._steps.items()}
         if rounds := self.rounds:
             result["rounds"] = [turn._asdict() for turn in rounds]
+        if self.items:
+            result["items"] = [{"input": item.task, **item.to_dict()} for item in self.items]
         if self.detours:
             result["detours"] = list(self.detours)
         return result
@@ -152,6 +170,8 @@ class Envelope(Generic[Payload]):
         return self.output
 
     def __repr__(self) -> str:
+        if self.skipped:
+            return f"Envelope(skip_reason={self.skip_reason!r})"
         return f"Envelope(error={str(self.error)!r})" if self.error else f"Envelope(output={self.output!r})"
 
 
@@ -159,7 +179,9 @@ def _described(outcome: Outcome) -> dict[str, Any]:
     described: dict[str, Any] = {"output": outcome.text}
     if outcome.kind:
         described["parsed"] = decode(outcome.text, "json")
-    if error := outcome.error:
+    if outcome.skip_reason:
+        described["skip_reason"] = outcome.skip_reason
+    if error := outcome.failure:
         described["error"] = {"type": error.type, "message": error.message, "retryable": error.retryable}
     return described
 

@@ -9,6 +9,7 @@ from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.arguments import Arguments, split_inputs
 from lazybridge_worker.flow.checks import Checks
 from lazybridge_worker.flow.columns import listed, matching
+from lazybridge_worker.flow.mapping import Map, item_labels
 from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.outputs import Outputs, fields_of, written_by_models
 from lazybridge_worker.flow.planner import Planner
@@ -29,7 +30,10 @@ class Flow:
         self.hash = digest(name, node.signature, self.queues, *locations)[
             :16
         ]  # equal hashes may take each other's work
-        self.labels = list(dict.fromkeys(node.labels()))
+        self.has_items = any(isinstance(node, Map) for node in self.nodes)
+        self.all_labels = list(dict.fromkeys(node.labels()))
+        of_items = item_labels(node) if self.has_items else ()
+        self.labels = [label for label in self.all_labels if label not in of_items]  # the row's own steps
         self.takers = {name: each.function for each in self.nodes if isinstance(each, Arguments) for name in each.wants}
         self.arguments = [*node.wants, *(name for name in node.required_inputs if name in self.takers)]  # from a row
         self.is_observed = any(isinstance(node, Observe) for node in self.nodes)

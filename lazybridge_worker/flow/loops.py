@@ -122,7 +122,7 @@ class Validate(Redraft):
     def decide(self, scope: Scope, checking: Scope, task: Prompt, draft: Outcome) -> Deciding:
         answer = yield from self.check.plan(checking, _as_is(draft))
         if not answer.error:
-            return replace(answer, model=draft.model, provider=draft.provider, data=draft.data)
+            return replace(answer, model=draft.model, provider=draft.provider, data=draft.data, items=draft.items)
         if answer.error.type != INVALID:
             return replace(draft, error=answer.error)
         return f"Your last reply was not valid: {answer.error.message}", answer.error

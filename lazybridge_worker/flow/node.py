@@ -17,6 +17,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 
 KEY_DIGITS = len(digest())
 MAX_DEPTH = 400  # nodes; a plain chain or parallel inside another adds two
+MOST_ITEMS = 250_000  # in one run, over all its lists: its planner holds every one in memory
 EVERY_INPUT = "*"  # in Node.inputs: a router may look at any of them
 OPTIONAL = "?"  # in Node.inputs: starts a name that is used only if the rows have it
 
@@ -64,6 +65,18 @@ class Fork(NamedTuple):
 
     lanes: Sequence[Planning]
     limit: int | None
+    items: int = 0  # how many of them count towards MOST_ITEMS
+
+
+@dataclass
+class GivenUp(Exception):
+    """The planner throws this into a run that it ends early."""
+
+    outcome: Outcome
+
+
+def too_many_items(count: int) -> str:
+    return f"It has {count:,} items, and the limit for one row is {MOST_ITEMS:,}. Spread them over several rows."
 
 
 class Node:
@@ -137,7 +150,9 @@ class Stage(Node):
             scope.emit("model_request", given.text, model=self.model, prompt=given.text, context=given.context)
         outcome: Outcome = yield call
         if error := outcome.error:
-            error = error._replace(stage=error.stage or link.label, redo=(*error.redo, call.key))
+            error = error._replace(
+                stage=error.stage or link.label, redo=() if error.skipped else (*error.redo, call.key)
+            )
             outcome = replace(outcome, error=error)
         if outcome.detours:  # a tool loop's, which ran as one stage
             scope.trail.went_past(*outcome.detours)

@@ -19,6 +19,7 @@ from lazybridge_worker.flow.exact import Unspellable, restore, same, spell, with
 from lazybridge_worker.flow.schemas import adapter_of, has_own_serializer, restorer_of
 
 PLAIN = "json"
+ITEMS = "items"  # a list whose second line has the kind of each item
 _PLAIN_TYPES = (dict, list, int, float, bool, type(None))
 _adapters: dict[str, TypeAdapter[Any]] = {}
 
@@ -138,6 +139,9 @@ def decode(text: str, kind: str) -> Any:
     if not text:
         return None
     kind, _, exact = kind.partition("\n")
+    if exact and kind == ITEMS:
+        items = zip(json.loads(text), json.loads(exact), strict=True)
+        return [item if each in ("", PLAIN) else decode(json.dumps(item), each) for item, each in items]
     if exact:
         with suppress(LookupError, ValueError):
             return restore(json.loads(exact))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lazybridge_worker.flow.node import Call, Fork, Planning
+from lazybridge_worker.flow.node import MOST_ITEMS, Call, Fork, GivenUp, Planning, too_many_items
 from lazybridge_worker.flow.scope import Trail
 from lazybridge_worker.flow.values import Outcome, Usage
 
@@ -37,6 +38,7 @@ class Planner:
         self._waiting: dict[str, _Lane] = {}
         self.recorded: dict[str, Outcome] = {}
         self._ready: deque[tuple[_Lane, Any]] = deque([(_Lane(planning), None)])
+        self._root, self._items = planning, 0
 
     @classmethod
     def failed(cls, kind: str, message: str) -> Planner:
@@ -58,12 +60,23 @@ class Planner:
         while self._ready:
             if call := self._advance(*self._ready.popleft()):
                 calls.append(call)
+            if self._items > MOST_ITEMS:
+                self._give_up()
+                return []
         return calls
 
     def stopped(self, kind: str, message: str, stage: str) -> Outcome:
         """Stands for the result of a run that cannot go on for now, with what it has cost so far."""
         usage = Usage.total(outcome.usage for outcome in self.recorded.values())
         return replace(Outcome.failed(kind, message, stage), usage=usage, seconds=self.trail.seconds)
+
+    def _give_up(self) -> None:
+        """The whole run ends, since which of several lists goes past the limit depends on the order of the feeds."""
+        self.result = self.stopped("TooManyItems", too_many_items(self._items), "")
+        self.due.clear()
+        self._ready.clear()
+        with suppress(GivenUp):
+            self._root.throw(GivenUp(self.result))
 
     def _advance(self, lane: _Lane, answer: Any) -> Call | None:
         try:
@@ -75,6 +88,7 @@ class Planner:
         except StopIteration as end:
             self._finish(lane, end.value)
             return None
+        self._items += request.items
         join = _Join(lane, enumerate(request.lanes), len(request.lanes))
         for _ in range(min(request.limit or join.missing, join.missing)):
             self._start_one(join)
@@ -91,6 +105,8 @@ class Planner:
         if join is None:
             if outcome.error and (failures := self.trail.inner_failures()):
                 outcome = replace(outcome, error=outcome.error._replace(redo=(*outcome.error.redo, *failures)))
+            if outcome.skip_reason:  # a draft that was dropped is no answer
+                outcome = replace(outcome, text="", kind="", key="")
             self.result = self.trail.totalled(outcome, (0, 0.0))
             if self.trail.detours:
                 self.result = replace(self.result, detours=self.trail.detours)

@@ -22,7 +22,7 @@ class Trail:
     steps: dict[str, Outcome] = field(default_factory=dict)  # the latest result under each label
     rejections: list[str] = field(default_factory=list)  # a label for each draft that its judge turned down
     detours: tuple[str, ...] = ()  # a label for each kind of fault that the lane went past
-    unsaved_turns: tuple[tuple[object, str, list[str]], ...] = ()  # history that a row hides from the other rows
+    unsaved_turns: list[tuple[object, str, list[str]]] = field(default_factory=list)  # hidden from the other rows
 
     def lineage(self) -> Iterator[Trail]:
         trail: Trail | None = self
@@ -82,6 +82,8 @@ class PlanSetting(NamedTuple):
     frame: str = ""  # the label that references to steps start from
     start: Prompt = Prompt("")  # what that frame was given
     turns: list[list[str]] | None = None  # the conversation so far
+    item: tuple[int, ...] = ()  # its place in each list around it, from 1
+    window: int = 0  # its share of the items that the list around it may have under way
 
 
 @dataclass(slots=True)
@@ -117,6 +119,8 @@ class Scope:
         return self.having(last=False) if self.setting.streaming and self.setting.last else self
 
     def emit(self, kind: str, message: str = "", /, **payload: Any) -> None:
+        if self.setting.item:
+            payload["item"] = self.setting.item
         for watcher in self.setting.watchers:
             watcher(Event(kind, message, {"stage": self.label, "path": self.names, **payload}))
 

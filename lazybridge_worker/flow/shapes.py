@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lazybridge_worker.flow.arguments import in_order
 from lazybridge_worker.flow.data import NamedValues, SeenFailure
-from lazybridge_worker.flow.node import Fork, Link, Node, Planning, Stage
+from lazybridge_worker.flow.node import Fork, GivenUp, Link, Node, Planning, Stage
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 
@@ -22,8 +22,18 @@ def announced(node: Node, scope: Scope, given: Prompt, name: str, outermost: boo
     """Plan the node as the agent of that name, and tell the watchers when it starts and ends."""
     mark = scope.trail.mark()
     scope.emit("agent_start", name, agent=name, outermost=outermost, task=given.text, inputs=list(scope.setting.inputs))
-    outcome = scope.trail.totalled((yield from node.plan(scope, given)), mark)
-    error = outcome.error and str(outcome.error)
+    try:
+        outcome = scope.trail.totalled((yield from node.plan(scope, given)), mark)
+    except GivenUp as end:
+        _announce_end(scope, name, outermost, end.outcome)
+        raise
+    _announce_end(scope, name, outermost, outcome)
+    return outcome
+
+
+def _announce_end(scope: Scope, name: str, outermost: bool, outcome: Outcome) -> None:
+    error = outcome.failure and str(outcome.failure)
+    skipped = {"skip_reason": outcome.skip_reason} if outcome.skip_reason else {}
     scope.emit(
         "agent_finish",
         name,
@@ -32,8 +42,8 @@ def announced(node: Node, scope: Scope, given: Prompt, name: str, outermost: boo
         output=outcome.text,
         error=error,
         **outcome.usage._asdict(),
+        **skipped,
     )
-    return outcome
 
 
 def passed_on(given: Prompt) -> Outcome:
@@ -129,9 +139,11 @@ class Fan(Node):
 
 
 def first_of(errors: list[Failure]) -> Failure | None:
-    """The first, standing for them all."""
+    """The first, standing for them all. A skip comes before any failure, since nothing of the row is wanted."""
     if not errors:
         return None
+    if skip := next((error for error in errors if error.skipped), None):
+        return skip
     redo = tuple(key for error in errors for key in error.redo)
     return errors[0]._replace(redo=redo, outage=any(error.outage for error in errors))
 
@@ -217,6 +229,8 @@ class Graph(Node):
             visits[index] += 1
             here = (scope if index == last and not move.route else scope.muted()).again("visit", visits[index])
             outcome = yield from move.node.plan(here, replace(prompt, schema=given.schema if index == last else ""))
+            if outcome.skip_reason:
+                break
             target = ""
             if move.route and (move.routes_errors or not outcome.error):
                 failure: SeenFailure | None = outcome.error[:3] if outcome.error else None

@@ -71,8 +71,9 @@ class ToolLoop(Node):
                 for index, (_, name, arguments) in enumerate(calls, 1)
             ]
             results = yield from side_by_side(scope, work, self.limit)
-            if outage := first_of([result.error for result in results if result.error and result.error.outage]):
-                return Outcome(error=outage)  # or the model's excuse would be kept as the answer
+            errors = filter(None, (result.error for result in results))
+            if ending := first_of([error for error in errors if error.outage or error.skipped]):
+                return Outcome(error=ending)  # or the model's excuse would be kept as the answer
             shown = [
                 (call[0], f"Error: {result.error}" if result.error else result.text, bool(result.error))
                 for call, result in zip(calls, results, strict=True)
@@ -112,7 +113,7 @@ class _Use(Node):
         outcome = yield from self._run(scope.having(inputs={}), given.text)
         scope.trail.steps.clear()  # or the tool's next call would take them for its own
         if outcome.error:
-            if not outcome.error.outage:
+            if not (outcome.error.outage or outcome.error.skipped):
                 scope.trail.went_past(f"tool {self.name} failed" if self.tool else "unknown tool")
             scope.emit("tool_error", self.name, tool=self.name, error=str(outcome.error))
         else:

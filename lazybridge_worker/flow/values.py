@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +41,7 @@ class Failure(NamedTuple):
     redo: tuple[str, ...] = ()  # the checkpoints that a retry sets aside; "KEY/" takes those inside it too
     where: str = ""  # the line of the user's code that raised it
     outage: bool = False  # of a server, an account or the store, so nothing that a model could work round
+    skipped: bool = False  # it ends its item or row as a failure would, but nothing is to make up for it
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
@@ -115,10 +116,24 @@ class Outcome:
     traceback: str = ""  # of the user's exception. Only its checkpoint keeps it, so `pack` leaves it out.
     inner: tuple[InnerCall, ...] = ()
     own_usage: Usage | None = None  # not stored. Set if `usage` has inner calls', which were billed as they were made.
+    items: Sequence[Item] | None = None  # of a map, dropped ones too. Only a run's result keeps them.
 
     @property
     def paid(self) -> Usage:
         return self.usage if self.own_usage is None else self.own_usage
+
+    @staticmethod
+    def skipped(reason: str, stage: str = "") -> Outcome:
+        return Outcome(error=Failure("Skip", reason, stage=stage, skipped=True))
+
+    @property
+    def skip_reason(self) -> str | None:
+        return self.error.message if self.error and self.error.skipped else None
+
+    @property
+    def failure(self) -> Failure | None:
+        """Its error, unless that is a skip."""
+        return None if self.error and self.error.skipped else self.error
 
     @staticmethod
     def failed(kind: str, message: str, stage: str = "", redo: Iterable[str] = (), text: str = "") -> Outcome:
@@ -155,3 +170,12 @@ class Outcome:
         if outcome.inner:
             outcome.inner = tuple(map(InnerCall.unpack, packed["inner"]))
         return outcome
+
+
+class Item(NamedTuple):
+    """One item of a map, or one sample."""
+
+    given: Outcome
+    outcome: Outcome
+    steps: dict[str, Outcome]  # by their labels below the map's
+    calls: Sequence[str]  # their keys, or in a stored result the ends of those

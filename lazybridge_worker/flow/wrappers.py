@@ -111,7 +111,7 @@ class Fallback(Node):
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         first = yield from self.body.plan(scope.muted().having(has_fallback=True), given)
-        if not first.error:
+        if not first.error or first.error.skipped:
             return first
         context = joined(given.context, f"An earlier attempt failed with {first.error}")
         second = yield from self.other.plan(scope.aside("fallback"), replace(given, context=context))

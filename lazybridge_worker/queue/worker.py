@@ -188,7 +188,7 @@ class Worker:
         if delivered is None:
             raise Ignore
         outcome, following = delivered
-        if error := outcome.error:
+        if error := outcome.failure:
             shown = f"{error.type} {self._courier.preview(error.message)}".rstrip()
             log.info("batch %r row %d stage %r failed: %s", handoff.batch, handoff.row, link.label, shown)
             raise StageFailed(shown)

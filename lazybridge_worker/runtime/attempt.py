@@ -11,6 +11,7 @@ from lazybridge_worker.errors import (
     PlanPaused,
     RateLimited,
     Refusal,
+    Skip,
     StageError,
     StoreUnavailable,
 )
@@ -92,6 +93,8 @@ async def _perform(
             outcome = await _within(seconds_left, stage, prompt, context)
     except (PassingFault, Refusal, PlanPaused, GeneratorExit):
         raise
+    except Skip as skip:
+        outcome = Outcome.skipped(redact(str(skip)) or "No reason was given.")
     except StoreUnavailable as error:
         raise PassingFault("StoreUnavailable", str(error)) from error
     except BaseException as error:  # SystemExit and CancelledError too: from a user's function they fail one row

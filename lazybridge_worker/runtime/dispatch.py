@@ -84,7 +84,7 @@ class Dispatch:
     def plan(self, parents: Mapping[int, str | None]) -> dict[int, RunReplay]:
         """Bring those runs up to date, and act on what they ask for. A parent is the ticket that led to that."""
         wanted = []
-        for run in runs.get(self.tx, parents) if parents else ():
+        for run in self._replays.runs(self.tx, parents):
             batch = self.batches[run.batch_id].row
             is_current = run.state == RunState.RUNNING and run.input_version == batch.input_version
             if is_current and (flow := self._flow_of(batch)):
@@ -147,11 +147,15 @@ class Dispatch:
         if waiting and planner.due.keys() <= waiting.keys():
             wait = waiting[next(iter(planner.due))]
             return self._end(replay, planner.stopped("PlanPaused", loads(wait.reason), wait.label))
+        must_queue = parent is not None and batch.row.tickets_held > 0
         for call in replay.newly_due:
             if (ticket_id := _ticket_id(call, replay)) in self.changes.tickets or call.key in waiting:
                 continue
             ticket = self.changes.issue(ticket_id, run.batch_id, run.id, call.link)
-            if batch.room:
+            is_item = bool(call.scope.setting.item)
+            if is_item:  # held items go in their rows' order, so that few long replays are needed at a time
+                ticket.due_at = run.position
+            if batch.room and not (is_item and must_queue):
                 self.changes.send(ticket)
                 if may_claim and not sent:  # the other branches are left to whoever is free
                     self.claim_ahead(ticket, call.link, call.prompt)
@@ -163,7 +167,8 @@ class Dispatch:
         planner, run = replay.planner, replay.run
         reused = [call.key for call in planner.trail.calls if call.key in replay.older]
         results.attach(run, replay.result(outcome), planner.recorded, reused)
-        move = RunMove.WAIT if planner.result is None else RunMove.FAIL if outcome.error else RunMove.SUCCEED
+        move = RunMove.SKIP if outcome.skip_reason else RunMove.FAIL if outcome.error else RunMove.SUCCEED
+        move = RunMove.WAIT if planner.result is None else move
         run.state = move.after(run.state)
         self._ended.append(run)
         if not run.is_finished:
@@ -198,10 +203,11 @@ class Dispatch:
 
     def _start_runs(self, flow: Flow, batch: LockedBatch) -> None:
         row, starts = batch.row, 0
+        together = 1 if flow.has_items else MOST_STARTS  # one row's items may take all the room
         while not batch.none_pending:
             # Calls that are put off leave their room to others, but only so many: the window stays bounded.
             in_window = row.tickets_out + row.tickets_held + row.tickets_parked
-            wanted = min(batch.room, 2 * row.concurrency + SPARE_ROWS - in_window, MOST_STARTS)
+            wanted = min(batch.room, 2 * row.concurrency + SPARE_ROWS - in_window, together)
             if wanted <= 0:
                 return
             if starts >= MOST_STARTS:

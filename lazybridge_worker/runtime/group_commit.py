@@ -183,7 +183,7 @@ class GroupCommit:
     def _count_as_made(self, commit: Commit) -> None:
         tally = self._dispatch.tallies[commit.batch_id, commit.label]
         tally["calls_used"] += commit.outcome.usage.calls
-        if not commit.outcome.error:
+        if not commit.outcome.failure:
             tally["made"] += 1
             tally["seconds"] += commit.outcome.seconds
 

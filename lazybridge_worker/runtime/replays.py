@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
@@ -12,7 +12,7 @@ from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.values import Outcome, Usage
 from lazybridge_worker.runtime.rows import planner_for, seed_of
-from lazybridge_worker.store import checkpoints
+from lazybridge_worker.store import checkpoints, runs
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.checkpoints import CheckpointRow
 from lazybridge_worker.store.results import Result
@@ -20,6 +20,7 @@ from lazybridge_worker.store.runs import RunRow
 from lazybridge_worker.store.sql import Transaction
 
 KEPT_BYTES = 96_000_000
+LONG = 200  # calls. Such a run's new checkpoints are read apart, or an idle run would have them all read again.
 READ_TOGETHER = 100  # runs
 CALL_BYTES = 1500  # what a planner holds for each call, besides its text
 WORTH_KEEPING = 6  # calls; a shorter run is replayed in less time than its planner is worth in memory
@@ -79,7 +80,17 @@ def _weight(replay: RunReplay) -> int:
 
 class Replays:
     def __init__(self) -> None:
-        self._kept: MutableMapping[tuple[int, int], RunReplay] = LRUCache(KEPT_BYTES, getsizeof=_weight)
+        self._kept: MutableMapping[int, RunReplay] = LRUCache(KEPT_BYTES, getsizeof=_weight)
+
+    def runs(self, tx: Transaction, ids: Collection[int]) -> list[RunRow]:
+        """As they are now. The cells of one whose replay is kept are not read again at each of its calls."""
+        found = {}
+        for run in runs.heads(tx, [id_ for id_ in ids if id_ in self._kept]):
+            known = self._kept[run.id].run
+            if known.input_version == run.input_version:
+                run.cells, found[run.id] = known.cells, run
+        others = [id_ for id_ in ids if id_ not in found]
+        return [*found.values(), *(runs.get(tx, others) if others else ())]
 
     def current(self, tx: Transaction, wanted: Sequence[Wanted], starting: bool = False) -> list[RunReplay]:
         """A replay for each (flow, batch, run). A run that is starting for the first time has nothing to read."""
@@ -93,16 +104,18 @@ class Replays:
         cold = [
             replay.run.id for replay in replays if not replay.seen and not (starting and replay.run.generation == 1)
         ]
-        warm = [replay for replay in replays if replay.seen]
-        since = min((replay.seen for replay in warm), default=0)
+        warm = [replay for replay in replays if replay.seen and replay.calls < LONG]
+        reads = [(cold, 0), ([replay.run.id for replay in warm], min((replay.seen for replay in warm), default=0))]
+        reads += [([replay.run.id], replay.seen) for replay in replays if replay.seen and replay.calls >= LONG]
         rows = defaultdict(list)
-        for row in checkpoints.since(tx, cold, 0) + checkpoints.since(tx, [replay.run.id for replay in warm], since):
-            rows[row.run_id].append(row)
+        for ids, since in reads:
+            for row in checkpoints.since(tx, ids, since):
+                rows[row.run_id].append(row)
         for replay, (_, batch, run) in zip(replays, wanted, strict=True):
             replay.run = run
             replay.feed(rows[run.id], batch.reuse_below)
             if replay.planner.result is None and replay.calls >= WORTH_KEEPING:
-                self._kept[run.id, run.generation] = replay
+                self._kept[run.id] = replay
         return replays
 
     def discard(self, replay: RunReplay) -> None:
@@ -110,8 +123,9 @@ class Replays:
         self._take(replay.flow, replay.run)
 
     def _take(self, flow: Flow, run: RunRow) -> RunReplay | None:
-        replay = self._kept.pop((run.id, run.generation), None)
-        return replay if replay and replay.flow is flow else None  # the caller may have built the pipeline again
+        replay = self._kept.pop(run.id, None)
+        is_current = replay and replay.run.generation == run.generation
+        return replay if replay and is_current and replay.flow is flow else None  # its flow may have been built again
 
     def forget(self) -> None:
         """After a transaction fails, they may know of checkpoints that were never kept."""

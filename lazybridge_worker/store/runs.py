@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import bindparam, func, or_, select
+from sqlalchemy import bindparam, func, literal, null, or_, select
 
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Among, Query, Transaction
@@ -32,7 +32,7 @@ class RunRow:
 
     @property
     def is_finished(self) -> bool:
-        return self.state in (RunState.DONE, RunState.FAILED)
+        return self.state in (RunState.DONE, RunState.FAILED, RunState.SKIPPED)
 
     @property
     def has_result(self) -> bool:
@@ -60,6 +60,8 @@ _SELECTED = _IN_BATCH & (_c.position < bindparam("end"))
 _FROM, _LIMIT = _c.position >= bindparam("start"), bindparam("limit", type_=_c.position.type)
 _IN_ORDER = select(runs).where(_SELECTED).order_by(_c.position).limit(_LIMIT)
 _BY_IDS = Query(RunRow, select(runs).where(Among(_c.id, "ids")))
+_SMALL = [column for column in _c if column.name not in ("result", "cells")]
+_HEADS = Query(RunRow, select(*_SMALL, null().label("result"), literal("").label("cells")).where(Among(_c.id, "ids")))
 _BY_IDENTITIES = Query(RunRow, select(runs).where(Among(_c.identity, "identities")))
 _IDS = select(_c.identity, _c.id).where(Among(_c.identity, "identities"))
 _CAUSE = select(_c.cause).where(_c.id == bindparam("run"))
@@ -114,6 +116,11 @@ def add(tx: Transaction, batch: BatchRow, start: int, rows: Iterable[tuple[str, 
 
 def get(tx: Transaction, ids: Iterable[int]) -> list[RunRow]:
     return tx.rows(_BY_IDS, ids=list(ids))
+
+
+def heads(tx: Transaction, ids: list[int]) -> list[RunRow]:
+    """Without their cells and results, which may be large."""
+    return tx.rows(_HEADS, ids=ids) if ids else []
 
 
 def identified(tx: Transaction, identities: Iterable[str]) -> list[RunRow]:

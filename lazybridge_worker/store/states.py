@@ -40,6 +40,7 @@ class RunState(StrEnum):
     WAITING = "waiting"  # it has waits, and no ticket
     DONE = "done"
     FAILED = "failed"
+    SKIPPED = "skipped"  # dropped on purpose, so not retried
 
 
 class RunMove:
@@ -47,6 +48,7 @@ class RunMove:
     WAIT = Move((RunState.RUNNING,), RunState.WAITING)
     SUCCEED = Move((RunState.RUNNING,), RunState.DONE)
     FAIL = Move((RunState.RUNNING,), RunState.FAILED)
+    SKIP = Move((RunState.RUNNING,), RunState.SKIPPED)
     RETRY = Move((RunState.FAILED,), RunState.PENDING)
     INTERRUPT = Move((RunState.RUNNING, RunState.WAITING), RunState.PENDING)
     RESET = Move(tuple(RunState), RunState.PENDING)  # after an edit, or for new samples

@@ -66,7 +66,7 @@ def _change_runs(op: Operations) -> None:
     """What was "waiting" is now "pending". SQLite changes a constraint only with its table, so both copy the table."""
     for index in ("lazybridge_run_position", "lazybridge_run_state"):
         op.drop_index(index)
-    states = ("pending", "running", "waiting", "done", "failed")
+    states = ("pending", "running", "waiting", "done", "failed", "skipped")
     op.create_table(
         "lazybridge_run_2",
         sa.Column("id", ID, primary_key=True),
