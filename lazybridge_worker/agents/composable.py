@@ -30,7 +30,7 @@ from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.options import Count, check_values, checked
 from lazybridge_worker.runtime.direct import call_now
 from lazybridge_worker.runtime.loop import block_on, start
-from lazybridge_worker.runtime.stage_context import check_not_importing
+from lazybridge_worker.runtime.stage_context import check_not_importing, is_in_durable_function
 from lazybridge_worker.runtime.stages import check_engines
 
 if TYPE_CHECKING:
@@ -243,7 +243,7 @@ class Composable(Lowerable, Generic[Payload]):
     async def _perform(self, task: Task, index: int | None = None, **setting: Any) -> Envelope:
         """`index` is set for one task of many."""
         check_not_importing()
-        if self.checkpointing:
+        if self.checkpointing and not is_in_durable_function():
             if setting:
                 raise UsageError("A plan with a checkpoint_key streams through submit(task).stream().")
             return await (await asyncio.to_thread(self._submit, task, None, index)).aresult()

@@ -52,6 +52,8 @@ class Host(Protocol):
 
 
 class DurableCalls(InnerCalls):
+    is_durable = True
+
     def __init__(
         self,
         host: Host,
@@ -172,6 +174,7 @@ class DurableCalls(InnerCalls):
         if self._in_flight:
             await asyncio.wait(self._in_flight)
         self._host.held.pop(self.key, None)
+        del self._context  # or each function stage would leave a cycle for the collector
 
     def _seconds_left(self) -> float:
         return self._deadline + self._waited - (self._waiting_since or monotonic())

@@ -40,6 +40,8 @@ def by_function(outcomes: Iterable[Outcome]) -> dict[str, dict[str, Outcome]]:
 class InnerCalls:
     """Those of one try at one function. A subclass says how a call is made."""
 
+    is_durable = False
+
     def __init__(self, key: str, label: str, seconds_left: float | None, has_fallback: bool) -> None:
         self.key, self.has_ended = key, False
         self.stop: BaseException | None = None  # set once the function may start no more calls

@@ -47,6 +47,11 @@ class Unwound(BaseException):
 current_stage: ContextVar[StageContext] = ContextVar("current_stage")
 
 
+def is_in_durable_function() -> bool:
+    stage = current_stage.get(None)
+    return bool(stage and stage.inner and stage.inner.is_durable)
+
+
 def idempotency_key() -> str:
     """A name for the running tool call or function stage. It outlives crashes and retries, but not edits."""
     try:

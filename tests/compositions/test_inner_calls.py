@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 
-from lazybridge_worker import Agent, ContentGuard, GuardAction, Memory, PlanPaused, Session, version
+from lazybridge_worker import Agent, ContentGuard, GuardAction, Memory, Plan, PlanPaused, Session, Step, Store, version
 from lazybridge_worker.errors import AccountFault, PassingFault, StageError, UsageError
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.testing import MockAgent, ScriptedModel
@@ -347,3 +347,26 @@ def test_a_function_that_calls_no_agent_asks_nothing_more_of_the_store(key, monk
     monkeypatch.setattr(Writer, "write", lambda self, what: kinds.add(type(what).__name__) or write(self, what))
     assert start(Agent.chain(str.upper, str.lower), key, "abc").wait(30).done == 3
     assert kinds == {"Claim", "Commit"}
+
+
+def test_a_plan_with_a_checkpoint_key_is_inside_the_stage_too(key):
+    plan = Agent(Plan(Step(echo("inner")), store=Store(), checkpoint_key=key))
+    batch = start(stage(lambda text: plan(text).output), key, "ab")
+    assert ([result.output for result in batch.results()], batch.status().cost_usd) == (
+        ["inner(a)", "inner(b)"],
+        cost_of(2),
+    )
+
+
+def test_a_loop_that_starts_over_draws_new_inner_samples(key):
+    inner = MockAgent(["bad", "good"])
+    agent = stage(lambda text: inner(text).output, verify=lambda text: text == "good", max_verify=1)
+    assert [start(agent, key).wait(30).failed for _ in range(2)] == [1, 0]
+
+
+def test_a_route_may_ask_an_agent(run):
+    inner = echo("inner")
+    routes = {"last": version("1")(lambda result: inner(result.output).ok)}
+    plan = Agent(Plan(Step(echo("first"), routes=routes), Step(echo("skipped")), Step(echo("last"))))
+    result = run(plan, "t")
+    assert (result.output, result.metadata.cost_usd) == ("last(first(t))", cost_of(3))
