@@ -82,6 +82,8 @@ EXAMPLES = [path.name for path in sorted(ROOT.glob("examples/*.py")) if not path
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks_in(page)])
 def test_a_page_ends_well_and_prints_what_it_shows(name, standin):
+    if name == "recipes":  # they ask real models' names for typed answers
+        standin.configure(schemas="obeyed")
     check_page(PAGES[name], standin, name)
 
 

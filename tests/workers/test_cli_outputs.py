@@ -239,3 +239,13 @@ def test_an_old_batch_whose_origin_cannot_be_told_asks_for_its_output(tmp_path):
     shutil.rmtree(tmp_path / "a" / STORE.parent)
     with pytest.raises(UsageError, match="may be a copy"):
         seen_from(tmp_path / "b").output()
+
+
+def test_a_bare_scorer_takes_columns_and_its_failed_rows_are_found_without_a_script(cli):
+    Path("score.py").write_text("def ratio(text, whole: int):\n    return int(text) / whole\n")
+    Path("in.csv").write_text("part,whole\n1,2\n1,0\n2,0\n")
+    assert "Failed rows: 2-3" in cli("run score.py:ratio in.csv --column part --name b -o out.jsonl", 1).stderr
+    assert "return int(text) / whole" in cli("show b 2").stdout
+    cli("export b -o out.jsonl --status failed")
+    assert column("part") == ["1", "2"]
+    assert column("output", "out.kept-1.jsonl") == ["0.5", None, None]
