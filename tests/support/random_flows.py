@@ -1,8 +1,10 @@
 """Random nested compositions whose models answer from their prompts alone, and note each call."""
 
+import asyncio
 import json
 import random
 import zlib
+from collections import Counter
 
 from lazybridge_worker import (
     Agent,
@@ -16,6 +18,8 @@ from lazybridge_worker import (
     parallel,
     step,
 )
+from lazybridge_worker.errors import AccountFault, PassingFault, Refusal
+from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.testing import ScriptedModel, call_tool
 
 
@@ -23,9 +27,48 @@ def number(text):
     return zlib.crc32(text.encode())
 
 
+class FaultyModel(ScriptedModel):
+    """Its provider's faults follow from the request alone, so every way of running it meets the same ones.
+
+    With no fallback above, a batch waits out what fails a direct call. Those faults are left for models under one.
+    """
+
+    def __init__(self, script, model, flow):
+        self.has_fallback, self.met, self._tries = flow.fallbacks_above > 0, flow.faults_met, Counter()
+        super().__init__(script, model=model)
+
+    async def complete(self, request, on_text=None):
+        asked = repr((self.model, request))
+        self._tries[asked] += 1
+        kind, fault = self.fault(number(asked) % 50, self._tries[asked])
+        if not fault:
+            return await super().complete(request, on_text)
+        self.requests.append(request)
+        self.met[kind] += 1
+        raise fault
+
+    def fault(self, luck, tries):
+        if luck < 9 and tries <= 1 + luck % 3:
+            return "clears", PassingFault("InternalServerError", "500")
+        if luck < 12 and tries == 1:
+            return "is billed", PassingFault("Overloaded", "cut short", usage=Usage(100, 5, 0.0005, 1))
+        if luck == 12:
+            return "refusal", Refusal("BadRequestError", "Blocked.")
+        if self.has_fallback and luck >= 35:
+            return [
+                ("lasts", PassingFault("APIConnectionError", "No route.")),
+                ("may be billed", PassingFault("APITimeoutError", "No answer.", may_be_billed=True)),
+                ("quota", PassingFault("Overloaded", "Come back tomorrow.", 86_400)),
+                ("account", AccountFault("PaymentRequired", "No credit is left.")),
+                ("key", AccountFault("AuthenticationError", "Revoked.", certain=True)),
+            ][luck % 5]
+        return None, None
+
+
 class RandomFlow:
-    def __init__(self, seed):
+    def __init__(self, seed, faulty_model=None):
         self.random, self.models = random.Random(seed), []
+        self.faulty_model, self.fallbacks_above, self.faults_met = faulty_model, 0, Counter()
         self.agent = Agent.chain(self.build(3), name=f"flow{seed}")
 
     @property
@@ -33,7 +76,8 @@ class RandomFlow:
         return sorted(repr((model.model, request)) for model in self.models for request in model.requests)
 
     def model(self, script):
-        self.models.append(ScriptedModel(script, model=f"m{len(self.models)}"))
+        name, faulty = f"m{len(self.models)}", self.faulty_model
+        self.models.append(faulty(script, name, self) if faulty else ScriptedModel(script, model=name))
         return self.models[-1]
 
     def build(self, depth):
@@ -49,6 +93,7 @@ class RandomFlow:
             self.piped,
             self.tools,
             self.backed,
+            *([self.backed, self.timed] if self.faulty_model else []),
         ]
         return self.random.choice(shapes)(lambda: self.build(depth - 1))
 
@@ -72,7 +117,20 @@ class RandomFlow:
         return Agent.chain(part(), verify=lambda text: number(text) % 3 > 0 or f"Not {number(text)}.", max_verify=4)
 
     def backed(self, part):
-        return Agent.chain(part(), fallback=part())
+        self.fallbacks_above += 1
+        first = part()
+        self.fallbacks_above -= 1
+        return Agent.chain(first, fallback=part())
+
+    def timed(self, part):
+        """A model that never answers, or asks for a longer wait than its timeout leaves."""
+        hangs = self.random.random() < 0.5
+
+        async def reply(request):
+            return await asyncio.sleep(3600) if hangs else PassingFault("Overloaded", "Later.", 60)
+
+        self.models.append(ScriptedModel(reply, model=f"late{len(self.models)}"))
+        return Agent(self.models[-1], timeout=0.05 if hangs else 30, fallback=part())
 
     def plan(self, part):
         return Plan(

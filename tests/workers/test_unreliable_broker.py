@@ -1,11 +1,12 @@
 import asyncio
 import random
+from collections import Counter
 
 import pytest
 
 from lazybridge_worker.queue.broker import Broker
 from lazybridge_worker.runtime import reconciler
-from tests.support.random_flows import RandomFlow
+from tests.support.random_flows import FaultyModel, RandomFlow
 
 FLOWS = 40
 
@@ -43,3 +44,20 @@ def test_any_flow_gives_the_result_and_calls_of_a_direct_run(store_url, monkeypa
     assert [flow.calls for flow in durable] == [flow.calls for flow in direct]
     assert min(unreliable_broker.values()) > 10
     assert 0 < sum(bool(error) for _, error, *_ in expected) < FLOWS / 2
+
+
+def test_any_flow_meets_its_providers_faults_as_a_direct_run_does(store_url, monkeypatch, unreliable_broker):
+    async def call_all():
+        return await asyncio.gather(*(flow.agent.run("a task") for flow in direct))
+
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
+    direct, durable = ([RandomFlow(seed, FaultyModel) for seed in range(FLOWS)] for _ in range(2))
+    expected = asyncio.run(call_all())
+    runs = [flow.agent.submit("a task") for flow in durable]
+    results = [run.result(100) for run in runs]
+    assert [(summary(each), each.detours) for each in results] == [(summary(each), each.detours) for each in expected]
+    assert [flow.calls for flow in durable] == [flow.calls for flow in direct]
+    met = sum((flow.faults_met for flow in durable), Counter())
+    assert met.keys() == {"clears", "is billed", "refusal", "lasts", "may be billed", "quota", "account", "key"}
+    for words in ("No result in the 0.05 s", "Its timeout left no time"):
+        assert any(words in call for flow in durable for call in flow.calls)
