@@ -57,13 +57,14 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
     new = status.calls - (before.calls if before else 0)
     reused = max(0, status.calls_used - new)
     lines = [f"{status.name}: {rows_of(status)}."]
-    if status.calls:
+    if status.calls or status.calls_used:
+        borrowed = f" ({status.borrowed:,} from other batches)" if status.borrowed else ""
         cost = f"Cost {dollars(status.cost_usd)}"
         if before and before.cost_usd and status.cost_usd is not None:
             cost = (
                 f"Cost {dollars(round(status.cost_usd - before.cost_usd, 10))} now, {dollars(status.cost_usd)} in all"
             )
-        lines.append(f"{counted(new, 'new call')}, {reused:,} reused. {cost}.")
+        lines.append(f"{counted(new, 'new call')}, {reused:,} reused{borrowed}. {cost}.")
     lines += error_lines(status)
     if status.detoured:
         faults = ", ".join(f"{fault} ({rows:,})" for fault, rows in status.detours.items())

@@ -9,6 +9,7 @@ from json import loads
 from typing import Any
 
 from lazybridge_worker.client import deployment as deployments
+from lazybridge_worker.client.foreseen_replies import ForeseenReplies
 from lazybridge_worker.client.intake import Intake
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.mapping import ASSUMED_ITEMS, Map
@@ -72,7 +73,7 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
 
     with closing(intake.spool):
         renamings = intake.renamings(batch) if batch and not fresh else ()
-        formerly = defaultdict(list)
+        formerly, replies = defaultdict(list), ForeseenReplies(database, batch, intake.spool, fresh)
         for names in renamings:
             for old, new in names.items():
                 formerly[new].append(old)
@@ -84,7 +85,7 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
                     planner = planner_of_row(flow, intake.reading, loads(cells), True, seed=seed, inside=True)
                     calls = planner.feed(recorded)
                     while calls:
-                        calls = planner.feed([guess(call) for call in calls])
+                        calls = planner.feed([replies.to(call, planner.asked) or guess(call) for call in calls])
                     found.reused += sum(call.usage.calls for call in planner.trail.calls)
     found.stages = list(stages.values())
     costs = [stage.cost_usd for stage in found.stages]

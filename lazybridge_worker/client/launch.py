@@ -11,6 +11,7 @@ from pydantic import Field
 from lazybridge_worker.client.deployment import Deployment
 from lazybridge_worker.client.intake import Intake, earlier_readings, reading_of
 from lazybridge_worker.client.names import marks_of, name_under_key, submitted_name
+from lazybridge_worker.client.older_replies import describe_older_replies
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
@@ -124,6 +125,7 @@ class Launch:
                 reading = reading_of(self._flow, spec["columns"], spec["column"])
             self._start(changes, batch, spec, reading, limits, self._asked(row.digest, row.total, None, False))
 
+        describe_older_replies(self._deployment.database, self._flow, found)
         return self._transact(lambda tx: _lock_existing(tx, found), begin)
 
     def task(self, key: str, task: str, inputs: Mapping[str, str], anew_if_done: bool = False) -> BatchRow:
@@ -186,6 +188,8 @@ class Launch:
         database = self._deployment.database
         with database.reading() as tx:
             batch = batches.named(tx, name)
+        if batch:
+            describe_older_replies(database, self._flow, batch)
         if batch and batch.digest != intake.spool.digest:
             for names in intake.renamings(batch):
                 with database.writing() as tx:

@@ -87,6 +87,7 @@ class Status:
     only_waits_left: bool = False
     failed_rows: list[int] = field(default_factory=list)  # the numbers of the first thousand, counting from 1
     skipped: int = 0  # rows that `keep` or `Skip` dropped, which are neither done nor failed
+    borrowed: int = 0  # replies taken from other batches since the last edit
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -142,6 +143,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
         errors=[group for cause in causes[:MOST_CAUSES] if (group := _error_group(tx, batch, cause))],
         waits=_waits(tx, batch) if batch.waits else [],
         failed_rows=[at + 1 for at in runs.failed_positions(tx, batch, total, MOST_FAILED_ROWS)] if failed else [],
+        borrowed=sum(tally.borrowed for tally in tallied),
         detoured=sum(detours.values()),
         detours=_by_fault(detours),
         only_waits_left=bool(batch.waits) and 0 < left == runs.count(tx, batch, total, RunState.WAITING),

@@ -37,6 +37,7 @@ class Planner:
         self.due: dict[str, Call] = {}
         self._waiting: dict[str, _Lane] = {}
         self.recorded: dict[str, Outcome] = {}
+        self.asked: set[str] = set()  # the keys of its calls so far, recorded or due
         self._ready: deque[tuple[_Lane, Any]] = deque([(_Lane(planning), None)])
         self._root, self._items = planning, 0
 
@@ -81,6 +82,7 @@ class Planner:
     def _advance(self, lane: _Lane, answer: Any) -> Call | None:
         try:
             while isinstance(request := lane.planning.send(answer), Call):
+                self.asked.add(request.key)
                 answer = self.recorded.get(request.key)
                 if answer is None:
                     self.due[request.key], self._waiting[request.key] = request, lane

@@ -87,6 +87,15 @@ class Engine(Frozen, ABC):
         """Names what one rate limit covers. It is stored, so it holds no secret."""
         return f"{self.provider}/{self.model}"
 
+    @property
+    def server(self) -> str:
+        """The name that its replies are recorded under. It is stored, so it holds no secret."""
+        return f"{self.provider} {self.location}".rstrip()
+
+    def sampling(self, with_tools: bool) -> Any:
+        """JSON for what, besides the server and the Request, makes one reply as good as another."""
+        return self.identity()
+
     def identity(self) -> Any:
         """JSON for whatever shapes an answer; stages run again when it changes. By default: code and attributes."""
         shaping = copy.copy(self)

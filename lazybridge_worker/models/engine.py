@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Annotated, Any, Self
+from urllib.parse import SplitResult
 
 from pydantic import Field
 
@@ -56,6 +57,7 @@ class LLMEngine(Engine):
         system: The system prompt.
         provider: "anthropic", "openai", "google", "deepseek", "openrouter", "azure", "bedrock" or "vertex".
         base_url: A server that speaks chat completions, or the API of `provider` if that is given.
+        server: The name that its replies are recorded under; by default its address. For a server that moves.
         api_key: By default the provider's usual variable or sign-in, which is never sent to another host.
         temperature: From 0 to 2. Many reasoning models refuse it, and `top_p`.
         top_p: From 0 to 1.
@@ -88,6 +90,7 @@ class LLMEngine(Engine):
         system: str | None = "",
         provider: Name | None = None,
         base_url: Secret | None = None,
+        server: Name | None = None,
         api_key: Secret | None = None,
         temperature: Temperature | None = None,
         top_p: Share | None = None,
@@ -122,7 +125,7 @@ class LLMEngine(Engine):
         self.price, self.rpm, self.tpm = price and (price[0], price[1]), rpm, tpm
         self._extra_body, self._headers = copied_body(extra_body or {}), secret_headers(extra_headers or {})
 
-        self._given = {"provider": provider, "base_url": base_url, "api_key": api_key}
+        self._given = {"provider": provider, "base_url": base_url, "server": server, "api_key": api_key}
         self._base_url = None if base_url is None else parse_url(base_url, "base_url")
         self._provider = choose_provider(model, provider, self._base_url)
         if self._provider.dialect is RESPONSES and (self.stop or seed is not None):  # that API has neither
@@ -153,11 +156,23 @@ class LLMEngine(Engine):
     @property
     def endpoint(self) -> str:
         """Names what one rate limit covers: this model on its server."""
+        return f"{host_and_port(self._url)}/{self.model}"
+
+    @property
+    def server(self) -> str:
+        return self._given["server"] or f"{host_and_port(self._url)}{self._url.path.rstrip('/')}"
+
+    @property
+    def _url(self) -> SplitResult:
         if self._caller or self.provider in CLOUDS:
-            url = (self._caller or self._read_settings()).address.url
-        else:
-            url = find_url(self._provider, self._base_url)
-        return f"{host_and_port(url)}/{self.model}"
+            return (self._caller or self._read_settings()).address.url
+        return find_url(self._provider, self._base_url)
+
+    def sampling(self, with_tools: bool) -> Json:
+        # A reply that ended by itself serves any max_tokens that it fits in. Only tool calls are kept in a dialect.
+        left_out = {"system", "server", *(() if self.allow_truncated else ["max_tokens"])}
+        left_out |= set() if with_tools else {"dialect", "tool_choice"}
+        return {name: value for name, value in self.identity().items() if name not in left_out}
 
     def replace(self, **changes: Any) -> Self:
         """A new engine with these options changed. It takes the keywords of LLMEngine."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.faults import NO_TRIES
 from lazybridge_worker.runtime.locked_batch import LockedBatch
-from lazybridge_worker.store import checkpoints, results, runs, tallies, tickets, waits
+from lazybridge_worker.store import checkpoints, replies, results, runs, tallies, tickets, waits
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.states import BatchMove, TicketMove, TicketState
@@ -38,6 +38,9 @@ def start(changes: Changes, batch: LockedBatch, asked: Start) -> None:
     new_rows, edited = all_fresh or asked.digest != row.digest, all_fresh or asked.is_edit_of(row)
     row.flow, row.row_limit, row.started_at, row.finished = asked.flow, asked.row_limit, tx.now, 0
     batch.start()
+    if asked.fresh:
+        row.replies_after = replies.new_number(tx.now)
+        replies.withdraw(tx, row, asked.row_limit)
     if row.input_version:
         _set_failures_aside(tx, row, row.total if edited else row.selected)
         if edited or row.row_limit or row.waits:

@@ -27,12 +27,25 @@ from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry,
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.inner_calls import by_function
 from lazybridge_worker.runtime.rate_limiter import RateLimiter, RateLimiters
+from lazybridge_worker.runtime.replies import Question, findable, question_of
 from lazybridge_worker.runtime.stage_context import KeyValues, StageContext
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, limits_among, stated_limits
 from lazybridge_worker.runtime.writer import Writer
-from lazybridge_worker.runtime.writes import Bill, Commit, Fault, Following, ReadInner, Release, Reserve, Try, Wait
+from lazybridge_worker.runtime.writes import (
+    Bill,
+    Commit,
+    Fault,
+    Find,
+    Following,
+    ReadInner,
+    Release,
+    Reserve,
+    Try,
+    Wait,
+)
 from lazybridge_worker.store import checkpoints, tickets
 from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.replies import new_number
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +113,8 @@ class Delivery:
         """The next link's hand-off, if this delivery is to send it."""
         handoff, stage, following = self.handoff, self._link.stage, None
         outcome.key = self._key
+        if self._made and self._made.found_as:  # the planner has taken over
+            return None
         if then and not outcome.error:
             handed = self._prompt.after(outcome, stage.reads_context)
             key = then.key(seed_in(self._key), handed)
@@ -188,6 +203,12 @@ class Delivery:
         assert isinstance(stage, ExecutableStage)
         if caller:
             name = inner_stage_name(link, self._link.label, loads(batch.evidence))
+        request = ""
+        if isinstance(stage, ModelCall) and not batch.submitted:
+            question = question_of(stage, prompt)
+            if found := await self._find(question, link, prompt, key):
+                return found
+            request = question.request
         reserved = await self._reserve(name, stage, prompt) if batch.max_cost is not None else 0
         if self.halted:
             raise Postponed
@@ -205,7 +226,7 @@ class Delivery:
                 made.unbilled = _quote(stage, prompt)
             outcome = await self._meet(fault, made, link, prompt, context, seconds_left, has_fallback)
             return context.totalled(outcome), Try(name, made.began, reserved)
-        made = Try(name, self._writer.store_time(context.began), reserved)
+        made = Try(name, self._writer.store_time(context.began), reserved, request=request)
         made.was_answered = bool(outcome.usage.calls) or not outcome.error
         made.shows_cost = made.was_answered or not stage.engine
         if outcome.error and outcome.error.type == "TimeoutError" and (seconds_left or 0) > 0:
@@ -237,6 +258,13 @@ class Delivery:
         if isinstance(decision, Retry) and decision.uses_timeout:
             self._backoff = max(self._backoff, seconds + decision.seconds)
         raise Postponed(Retry() if isinstance(decision, Pause) else decision)
+
+    async def _find(self, question: Question, link: Link, prompt: Prompt, key: str) -> tuple[Outcome, Try] | None:
+        blank = self._commit(link, prompt, Outcome(key=key), FREE, None).checkpoint
+        outcome = await self._writer.write(Find(*self._about, question, blank, self._link.label))
+        if outcome is None:
+            raise Postponed
+        return (outcome, Try(stage_name(link), 0, 0, found_as=blank["attempt"])) if outcome else None
 
     async def _reserve(self, name: str, stage: ExecutableStage, prompt: Prompt) -> float:
         quote = _quote(stage, prompt)
@@ -274,12 +302,23 @@ class Delivery:
         made: Try | None,
         following: Following | None = None,
     ) -> Commit:
-        parent, token = None if outcome.key == self._key else self._key, self._facilities.new_attempt()
+        parent = None if outcome.key == self._key else self._key
+        token = made.found_as if made and made.found_as else self._facilities.new_attempt()
         tries = self._tries.get(outcome.key, NO_TRIES).count
         earlier_tries = tries - bool(tries and outcome.error and outcome.error.outage)
         checkpoint = checkpoints.new(
-            self.handoff.run_id, link.label, prompt, outcome, paid, token, earlier_tries, parent
+            self.handoff.run_id,
+            link.label,
+            prompt,
+            outcome,
+            paid,
+            token or self._facilities.new_attempt(),
+            earlier_tries,
+            parent,
         )
+        if made and made.request and not outcome.error:
+            number = new_number(self._writer.store_time(monotonic()))
+            checkpoint = findable(checkpoint, self._batch.id, made.request, number, outcome.usage.output_tokens)
         return Commit(*self._about, checkpoint, self._link.label, paid, outcome, made, following)
 
 

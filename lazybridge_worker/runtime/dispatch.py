@@ -204,6 +204,8 @@ class Dispatch:
     def _start_runs(self, flow: Flow, batch: LockedBatch) -> None:
         row, starts = batch.row, 0
         together = 1 if flow.has_items else MOST_STARTS  # one row's items may take all the room
+        if row.loaded < row.total and row.input_version > 1:  # a row could take the replies of one yet to be stored
+            return
         while not batch.none_pending:
             # Calls that are put off leave their room to others, but only so many: the window stays bounded.
             in_window = row.tickets_out + row.tickets_held + row.tickets_parked

@@ -9,12 +9,14 @@ from lazybridge_worker.runtime import budget, faults, standstill
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.dispatch import Claimant, Dispatch, Grant
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
+from lazybridge_worker.runtime.taking import take_replies
 from lazybridge_worker.runtime.writes import (
     Alone,
     Bill,
     Claim,
     Commit,
     Fault,
+    Find,
     ReadInner,
     Release,
     Reserve,
@@ -60,8 +62,15 @@ class GroupCommit:
                 answers[index] = self._answer(write)
                 if type(answers[index]) is Grant and type(write) is Claim and write.needs_prompt:
                     self._without_prompts.append((index, answers[index]))
+        finds = {index: write for index, write in enumerate(self._writes) if type(write) is Find and self._holds(write)}
         checkpoints.add(self._tx, self._checkpoints)
         waits.add(self._tx, self._waits)
+        found = take_replies(self._dispatch, finds)
+        for index, find in finds.items():
+            answers[index] = found.get(index, False)
+            if index in found and find.blank["parent"] is None:
+                self._claimant.free_slots += 1
+                self._close(self._changes.tickets[find.ticket], plan_next=True)
         replays = self._dispatch.plan({grant.ticket.run_id: None for _, grant in self._without_prompts} | self._to_plan)
         for index, grant in self._without_prompts:
             replay = replays.get(grant.ticket.run_id)
@@ -96,6 +105,10 @@ class GroupCommit:
             case Alone() if mine:
                 self._changes.mark_alone(mine)
         return None
+
+    def _holds(self, write: TicketWrite[Any]) -> bool:
+        ticket = self._changes.tickets.get(write.ticket)
+        return ticket is not None and ticket.worker == self._claimant.worker and ticket.state == TicketState.CLAIMED
 
     def _close(self, ticket: Ticket, plan_next: bool) -> None:
         self._changes.close(ticket)

@@ -47,6 +47,10 @@ class RunReplay:
             if row.id <= seen:
                 continue
             self.seen = max(self.seen, row.id)
+            if row.displaced:
+                self.planner.recorded.pop(row.displaced, None)
+            if checkpoints.OUTDATED in row.key or (row.parent and row.displaced):
+                continue
             if checkpoints.VOID in row.key:
                 if row.key.startswith(seed_of(self.run)):  # or it was for an earlier sample
                     self.wasted.append(checkpoints.usage_of(row))

@@ -87,6 +87,11 @@ def seed_of(run: RunRow) -> str:
     return f"{run.id:08x}{run.sample or run.identity[:10]}"
 
 
+def run_id_in(seed: str) -> int:
+    """0 for the empty seed, of a row that is not stored."""
+    return int(seed[:-10] or "0", 16)
+
+
 def planner_for(flow: Flow, batch: BatchRow, run: RunRow, **setting: Any) -> Planner:
     reading = Reading.unpack(spec_of(batch.spec)["reading"])
     return planner_of_row(flow, reading, cells_of(run), not batch.submitted, seed=seed_of(run), **setting)

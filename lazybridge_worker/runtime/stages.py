@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.data import ToolsWanted, ToolTurn
 from lazybridge_worker.flow.flow import Flow
@@ -19,6 +20,7 @@ from lazybridge_worker.runtime.loop import await_on_shared_loop
 from lazybridge_worker.runtime.stage_context import StageContext
 
 CHARACTERS_PER_TOKEN = 4
+SEEN_BY_THE_MODEL = ("prompt", "system", "history", "exchanges", "tools", "web_search", "schema")  # of a Request
 PROGRAM_SETTING = "LAZYBRIDGE_PROGRAM"  # a command passes it to its own worker processes
 THIS_PROGRAM = os.environ.get(PROGRAM_SETTING) or secrets.token_hex(8)  # the place of what is kept in memory
 
@@ -62,7 +64,7 @@ class ModelCall(ExecutableStage):
         self.engine, self.model, self.web_search, self.cache = engine, engine.model, web_search, cache
         self.reads_context, self.location = True, engine.location
         self.verbatim = [engine.system]
-        self._answers = Answers(engine)
+        self._answers, self._sampling = Answers(engine), [digest(engine.sampling(tools)) for tools in (False, True)]
 
     def request(self, prompt: Prompt) -> Request:
         system = self.engine.system
@@ -79,6 +81,12 @@ class ModelCall(ExecutableStage):
                 Exchange(said, [ToolResult(*result) for result in results]) for said, results in turn["exchanges"]
             ]
         return request
+
+    def request_digest(self, prompt: Prompt) -> str:
+        """Names the server and all that the model sees. Replies are found by it, so it must never change."""
+        request = self.request(prompt)
+        seen = {name: value for name in SEEN_BY_THE_MODEL if (value := getattr(request, name))}
+        return digest(self.engine.server, self._sampling[bool(request.tools)], _plain(seen))
 
     def input_tokens(self, prompt: Prompt) -> int:
         """A rough count, from the length alone."""
@@ -102,6 +110,13 @@ class ModelCall(ExecutableStage):
         elif not reply.error and (not reply.text or reply.text.isspace()):
             outcome.error = Outcome.failed("EmptyReply", "The model replied with no text.").error
         return outcome
+
+
+def _plain(value: Any) -> Any:
+    """With lists for named tuples."""
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def engines_of(flow: Flow) -> list[Engine]:

@@ -1,7 +1,7 @@
 """What a delivery asks its worker's writer to record. Each is safe to repeat, since a commit's reply can be lost."""
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from lazybridge_worker.errors import StageError
 from lazybridge_worker.flow.node import Link
@@ -9,6 +9,7 @@ from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.budget import Quote
 from lazybridge_worker.runtime.dispatch import Grant
 from lazybridge_worker.runtime.faults import Circumstances, Decision, Park, Retry, Tries
+from lazybridge_worker.runtime.replies import Question
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.checkpoints import NewCheckpoint
 
@@ -44,6 +45,15 @@ class ReadInner(TicketWrite[Grant]):
 
 
 @dataclass(slots=True)
+class Find(TicketWrite[Outcome | Literal[False]]):
+    """If the store has a reply to the question, it is recorded in that blank checkpoint, and no commit is needed."""
+
+    question: Question
+    blank: NewCheckpoint
+    label: str  # that it is counted under
+
+
+@dataclass(slots=True)
 class Try:
     """One try at one call."""
 
@@ -52,6 +62,8 @@ class Try:
     reserved: float
     was_answered: bool = False
     shows_cost: bool = False  # what it cost is a guide to the stage's other calls
+    request: str = ""  # what its reply is to be found by
+    found_as: str = ""  # the attempt that recorded it, if the store had the reply
     unbilled: Quote | None = None  # set if it may be billed, at a cost that nobody stated
 
 

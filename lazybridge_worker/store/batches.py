@@ -31,6 +31,7 @@ class BatchRow:
     loaded: int = 0
     row_limit: int | None = None
     reuse_below: int = 0
+    replies_after: int = 0
     state: BatchState = BatchState.ACTIVE
     reason: str = '""'
     concurrency: int = 1

@@ -1,17 +1,20 @@
 """Checkpoints: what each call made and cost, found by content."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import bindparam, func, null, select
 
 from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.values import Outcome, Prompt, Usage
+from lazybridge_worker.store import replies
 from lazybridge_worker.store.sql import Among, Query, Transaction, as_json
 from lazybridge_worker.store.tables import checkpoints
 
-VOID = "~"
+VOID = "~"  # after the key of a checkpoint that is kept only for its cost
+OUTDATED = "~~"  # after that of one that something it depended on has made stale
 EXCERPT = 1000  # characters kept of an input that is not simply an earlier output
 
 
@@ -25,6 +28,11 @@ class NewCheckpoint(TypedDict):
     paid: str | None
     input: str
     outcome: str
+    batch_id: NotRequired[int]
+    request: NotRequired[str]
+    reply: NotRequired[int]
+    reply_tokens: NotRequired[int | None]
+    displaced: NotRequired[str]
 
 
 @dataclass(slots=True)
@@ -36,6 +44,7 @@ class CheckpointRow:
     label: str
     paid: str | None
     outcome: str
+    displaced: str | None
 
 
 @dataclass(slots=True)
@@ -57,12 +66,14 @@ _OUTCOMES = select(_c.key, _c.outcome).where(_KEYED)
 _INSIDE = Query(CheckpointRow, select(checkpoints).where(_OF_RUNS, Among(_c.parent, "keys"), _LIVE))
 _LATER = select(checkpoints).where(_OF_RUNS, _c.id > bindparam("seen"))
 _SINCE = Query(CheckpointRow, _LATER)
-_STAGES_SINCE = Query(CheckpointRow, _LATER.where(_c.parent.is_(None) | ~_LIVE))
+_STAGES_SINCE = Query(CheckpointRow, _LATER.where(_c.parent.is_(None) | ~_LIVE | _c.displaced.is_not(None)))
 _HISTORY = Query(HistoryRow, select(checkpoints).where(_c.run_id == bindparam("run")).order_by(_c.id))
 _PAID = Query(PaidRow, select(checkpoints).where(_OF_RUNS, _c.paid.is_not(None)))
 _LAST_ID = select(func.max(_c.id))
-_VOID = checkpoints.update().where(_OF_RUNS, _LIVE, _KEYED | Among(_c.parent, "parents"))
-_VOID = _VOID.values(key=_c.key + VOID + _c.attempt)
+_NAMED = checkpoints.update().where(_OF_RUNS, _LIVE, _KEYED | Among(_c.parent, "parents"))
+_OUTDATE = _NAMED.values(key=_c.key + OUTDATED + _c.attempt)
+# Numbering it anew keeps the call from taking any reply that is older than the wish for another.
+_VOID = _NAMED.values(key=_c.key + VOID + _c.attempt, reply_tokens=null(), reply=bindparam("number"))
 
 
 def new(
@@ -86,7 +97,7 @@ def new(
 
 def voided(checkpoint: NewCheckpoint) -> NewCheckpoint:
     """The same, to be kept only for its cost."""
-    return {**checkpoint, "key": f"{checkpoint['key']}{VOID}{checkpoint['attempt']}"}
+    return {**checkpoint, "key": f"{checkpoint['key']}{VOID}{checkpoint['attempt']}", "reply_tokens": None}
 
 
 def outcome_of(row: CheckpointRow) -> Outcome:
@@ -98,7 +109,11 @@ def usage_of(row: CheckpointRow | PaidRow) -> Usage:
 
 
 def add(tx: Transaction, added: Sequence[NewCheckpoint]) -> None:
-    tx.insert(checkpoints, added)
+    alike = defaultdict(list)
+    for checkpoint in added:
+        alike[tuple(checkpoint)].append(checkpoint)
+    for rows in alike.values():
+        tx.insert(checkpoints, rows)
 
 
 def attempts(tx: Transaction, keys: list[str]) -> dict[str, str]:
@@ -137,8 +152,17 @@ def next_id(tx: Transaction) -> int:
 
 def void(tx: Transaction, run_ids: list[int], redo: Sequence[str]) -> None:
     """Set aside what a Failure's `redo` names, keeping its cost on record."""
-    parents = [key.removesuffix("/") for key in redo if key.endswith("/")]
-    tx.run(_VOID, runs=run_ids, keys=[key.removesuffix("/") for key in redo], parents=parents)
+    tx.run(_VOID, runs=run_ids, number=replies.new_number(tx.now), **_named(redo))
+
+
+def outdate(tx: Transaction, run_ids: list[int], keys: Sequence[str]) -> None:
+    """As `void`, for checkpoints that are merely stale: their replies still serve a call that asks the same."""
+    tx.run(_OUTDATE, runs=run_ids, **_named(keys))
+
+
+def _named(keys: Sequence[str]) -> dict[str, list[str]]:
+    parents = [key.removesuffix("/") for key in keys if key.endswith("/")]
+    return {"keys": [key.removesuffix("/") for key in keys], "parents": parents}
 
 
 def is_set_aside(row: CheckpointRow, redo: set[str]) -> bool:

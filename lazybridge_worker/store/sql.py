@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Dialect, Double, Table, Text, bindparam, c
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.elements import ClauseElement
+from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import NullType
 
 from lazybridge_worker.codec import dumps
@@ -48,6 +49,25 @@ def _among_json(among: Among, compiler: Any, **options: Any) -> str:
 def _among_array(among: Among, compiler: Any, **options: Any) -> str:
     of, kind = compiler.process(among.of, **options), among.of.type.compile(compiler.dialect)
     return f"{of} = ANY({compiler.process(among.parameter)}::{kind}[])"
+
+
+class _Elements(FunctionElement[str]):
+    name, inherit_cache = "elements", True
+
+
+@compiles(_Elements, "sqlite")
+def _json_each(elements: _Elements, compiler: Any, **options: Any) -> str:
+    return f"json_each({compiler.process(elements.clauses, **options)})"
+
+
+@compiles(_Elements, "postgresql")
+def _json_array_elements(elements: _Elements, compiler: Any, **options: Any) -> str:
+    return f"json_array_elements_text({compiler.process(elements.clauses, **options)}::json)"
+
+
+def each_of(name: str) -> ColumnElement[str]:
+    """A column of the strings in a parameter that is a JSON list."""
+    return _Elements(bindparam(name, type_=Text)).table_valued(column("value", Text), name=name).c.value
 
 
 def as_json(value: Any) -> str:

@@ -50,6 +50,7 @@ class BatchTable(Model, table=True):
     loaded: int  # rows stored so far
     row_limit: int | None  # only so many of its first rows are to run
     reuse_below: int = Field(sa_type=Id)  # checkpoints with lower ids were made before the last edit
+    replies_after: int = Field(sa_type=Id)  # it was run afresh then, and takes no earlier reply from other batches
     state: str
     reason: str  # JSON: why it is paused
     concurrency: int
@@ -132,7 +133,13 @@ class WaitTable(Model, table=True):
 
 class CheckpointTable(Model, table=True):
     __tablename__ = "lazybridge_checkpoint"
-    __table_args__ = (Index("lazybridge_checkpoint_run", "run_id", "id"), NEVER_REUSE_IDS)
+    __table_args__ = (
+        Index("lazybridge_checkpoint_run", "run_id", "id"),
+        Index("lazybridge_reply", "request", "reply", **only_where("request IS NOT NULL")),
+        Index("lazybridge_reply_batch", "batch_id", "request", "reply", **only_where("request IS NOT NULL")),
+        Index("lazybridge_reply_run", "run_id", "request", **only_where("request IS NOT NULL")),
+        NEVER_REUSE_IDS,
+    )
 
     id: int = Field(primary_key=True, sa_type=Id)
     key: str = Field(unique=True)  # a void one, kept only for its cost, has "~" and more after its key
@@ -144,6 +151,11 @@ class CheckpointTable(Model, table=True):
     paid: str | None  # JSON: the usage of this call alone
     input: str = Field(sa_type=Text)  # JSON: a reference to earlier text, or an excerpt
     outcome: str = Field(sa_type=Text)
+    batch_id: int | None = Field(sa_type=Id)  # this and the next three are set for a model's reply to a batch's row
+    request: str | None  # a digest of the server and of what the model saw
+    reply: int | None = Field(sa_type=Id)  # the same in every copy of one reply, and higher for a later one
+    reply_tokens: int | None  # the least max_tokens that it serves; null once it has been set aside
+    displaced: str | None  # the key that it took its reply from, in the same run
 
 
 class TallyTable(Model, table=True):
@@ -151,8 +163,9 @@ class TallyTable(Model, table=True):
 
     batch_id: int = Field(primary_key=True, sa_type=Id)
     label: str = Field(primary_key=True)
-    made: int  # this and the next four count from the last edit
+    made: int  # this and the next five count from the last edit
     reused: int
+    borrowed: int  # replies taken from other batches
     calls_used: int  # replies from models behind those
     rejections: int
     seconds: float = Field(sa_type=Double)

@@ -11,7 +11,7 @@ from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.store.sql import Query, Transaction
 from lazybridge_worker.store.tables import tallies
 
-SINCE_EDIT = ("made", "reused", "calls_used", "rejections", "seconds")
+SINCE_EDIT = ("made", "reused", "borrowed", "calls_used", "rejections", "seconds")
 COUNTERS = (*SINCE_EDIT, "calls", "unpriced", "input_tokens", "output_tokens", "cost_usd")
 
 
@@ -20,6 +20,7 @@ class TallyRow:
     label: str
     made: int
     reused: int
+    borrowed: int
     calls_used: int
     rejections: int
     seconds: float

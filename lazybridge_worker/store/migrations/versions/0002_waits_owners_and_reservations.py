@@ -21,6 +21,7 @@ def upgrade(op: Operations) -> None:
     _change_batches(op)
     _change_runs(op)
     _replace_tickets(op)
+    _index_replies(op)
     op.create_table(
         "lazybridge_wait",
         sa.Column("key", sa.String(), primary_key=True),
@@ -54,6 +55,7 @@ def _change_batches(op: Operations) -> None:
     added: list[sa.Column[Any]] = [
         sa.Column("owner", sa.String(), nullable=False, server_default=""),
         sa.Column("row_limit", sa.Integer()),
+        sa.Column("replies_after", ID, nullable=False, server_default="0"),
         sa.Column("reserved", sa.Double(), nullable=False, server_default="0"),
         sa.Column("evidence", sa.Text(), nullable=False, server_default="{}"),
         *(sa.Column(name, sa.Integer(), nullable=False, server_default="0") for name in counts),
@@ -147,3 +149,23 @@ def _replace_tickets(op: Operations) -> None:
     op.create_index(
         "lazybridge_ticket_due", "lazybridge_ticket", ["batch_id", "due_at"], sqlite_where=held, postgresql_where=held
     )
+
+
+def _index_replies(op: Operations) -> None:
+    op.add_column("lazybridge_tally", sa.Column("borrowed", sa.Integer(), nullable=False, server_default="0"))
+    kinds: dict[str, Any] = {
+        "batch_id": ID,
+        "request": sa.String(),
+        "reply": ID,
+        "reply_tokens": sa.Integer(),
+        "displaced": sa.String(),
+    }
+    for name, kind in kinds.items():
+        op.add_column("lazybridge_checkpoint", sa.Column(name, kind))
+    is_reply = sa.text("request IS NOT NULL")
+    for index, columns in (
+        ("lazybridge_reply", ["request", "reply"]),
+        ("lazybridge_reply_batch", ["batch_id", "request", "reply"]),
+        ("lazybridge_reply_run", ["run_id", "request"]),
+    ):
+        op.create_index(index, "lazybridge_checkpoint", columns, sqlite_where=is_reply, postgresql_where=is_reply)

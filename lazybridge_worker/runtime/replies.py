@@ -1,0 +1,115 @@
+"""Answering a model call with a reply that the store has to the same request.
+
+In one batch a reply is held by one checkpoint at a time, so no two calls can share it. Taken from another batch it is
+copied; within a batch it is moved, from a call that is no longer made.
+"""
+
+import sys
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from lazybridge_worker.codec import loads
+from lazybridge_worker.flow.values import Outcome, Prompt, Usage
+from lazybridge_worker.runtime.stages import ModelCall
+from lazybridge_worker.store import checkpoints, replies
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.checkpoints import NewCheckpoint
+from lazybridge_worker.store.replies import StoredReply
+from lazybridge_worker.store.sql import Transaction, as_json
+
+PAID_ELSEWHERE = Usage(calls=1)
+
+
+class Question(NamedTuple):
+    request: str  # a digest of the server, and of all that the model sees
+    max_tokens: int
+    is_local: bool  # the web changes, so a search's reply serves only its own batch
+
+
+def question_of(stage: ModelCall, prompt: Prompt) -> Question:
+    return Question(stage.request_digest(prompt), stage.engine.max_tokens or sys.maxsize, stage.web_search)
+
+
+class Found(NamedTuple):
+    stored: StoredReply
+    is_borrowed: bool  # from another batch
+
+    def outcome(self, key: str) -> Outcome:
+        outcome = replace(Outcome.unpack(loads(self.stored.outcome), key), seconds=0)
+        return replace(outcome, usage=PAID_ELSEWHERE) if self.is_borrowed else outcome
+
+
+class ReplyFinder:
+    """For one batch. It only reads, and remembers what it has given out."""
+
+    def __init__(self, batch: BatchRow, kept_runs: Container[int] = ()) -> None:
+        """`kept_runs` only look retired, as they do before a new input is stored."""
+        self._batch, self._kept_runs = batch, kept_runs
+        self._has_retired_runs: bool | None = None
+        self._last_retired: dict[str, int] = {}
+        self._last_borrowed: dict[str, int] = {}
+        self._given: set[int] = set()
+
+    def find(
+        self, tx: Transaction, question: Question, run_id: int, keys_in_use: Callable[[], Container[str | None]]
+    ) -> Found | None:
+        """The row's own earlier reply, or else that of a row that is gone, or else another batch's."""
+        if stored := self._own(tx, question, run_id, keys_in_use) or self._of_retired_runs(tx, question):
+            return Found(stored, False)
+        if question.is_local:
+            return None
+        after = self._last_borrowed.get(question.request, self._batch.replies_after)
+        if stored := replies.next_of_other_batches(tx, self._batch.id, question.request, question.max_tokens, after):
+            self._last_borrowed[question.request] = stored.reply
+        return Found(stored, True) if stored else None
+
+    def _own(
+        self, tx: Transaction, question: Question, run_id: int, keys_in_use: Callable[[], Container[str | None]]
+    ) -> StoredReply | None:
+        before = self._batch.reuse_below
+        earlier = replies.of_run(tx, run_id, before, question.request, question.max_tokens) if before else []
+        in_use = keys_in_use() if earlier else ()
+        for stored in sorted(earlier, key=lambda each: each.id):
+            is_free = checkpoints.OUTDATED in stored.key or not (stored.key in in_use or stored.parent in in_use)
+            if is_free and stored.id not in self._given:
+                self._given.add(stored.id)
+                return stored
+        return None
+
+    def _of_retired_runs(self, tx: Transaction, question: Question) -> StoredReply | None:
+        batch, request = self._batch, question.request
+        if self._has_retired_runs is None:
+            self._has_retired_runs = replies.has_retired_runs(tx, batch.id, batch.input_version)
+        while self._has_retired_runs:
+            after = self._last_retired.get(request, 0)
+            if not (stored := replies.next_of_retired_runs(tx, batch, request, question.max_tokens, after)):
+                break
+            self._last_retired[request] = stored.reply
+            if stored.run_id not in self._kept_runs:
+                return stored
+        return None
+
+
+def findable(checkpoint: NewCheckpoint, batch_id: int, request: str, reply: int, tokens: int) -> NewCheckpoint:
+    return {**checkpoint, "batch_id": batch_id, "request": request, "reply": reply, "reply_tokens": tokens}
+
+
+def taken(blank: NewCheckpoint, batch_id: int, question: Question, found: Found) -> NewCheckpoint:
+    """The call's checkpoint, with the reply that was found for it."""
+    stored = found.stored
+    checkpoint = findable(blank, batch_id, question.request, stored.reply, stored.reply_tokens)
+    checkpoint["outcome"] = as_json(found.outcome(blank["key"]).pack())
+    if not found.is_borrowed:
+        checkpoint["paid"] = stored.paid
+        if stored.run_id == blank["run_id"] and checkpoints.OUTDATED not in stored.key:
+            checkpoint["displaced"] = stored.parent or stored.key
+    return checkpoint
+
+
+def vacate(tx: Transaction, moved: Iterable[StoredReply]) -> None:
+    """A stage that was made of such a call goes with it, or its old result could bring the reply back."""
+    moved = list(moved)
+    replies.delete(tx, [stored.id for stored in moved])
+    if inner := [stored for stored in moved if stored.parent and checkpoints.OUTDATED not in stored.key]:
+        checkpoints.outdate(tx, [stored.run_id for stored in inner], [stored.parent or "" for stored in inner])

@@ -1,0 +1,41 @@
+"""Recording the replies that were found for a transaction's calls."""
+
+from collections.abc import Container, Mapping
+from functools import cache, partial
+
+from lazybridge_worker.flow.values import Outcome
+from lazybridge_worker.runtime.dispatch import Dispatch
+from lazybridge_worker.runtime.replies import Found, ReplyFinder, taken, vacate
+from lazybridge_worker.runtime.writes import Find
+from lazybridge_worker.store import checkpoints, replies
+
+
+def take_replies(dispatch: Dispatch, finds: Mapping[int, Find]) -> dict[int, Outcome]:
+    """The outcomes of those that were answered, under the same numbers."""
+    tx = dispatch.tx
+    known = replies.known(tx, {find.question.request for find in finds.values()}) if finds else set()
+    if not (hopeful := {index: find for index, find in finds.items() if find.question.request in known}):
+        return {}
+    recorded = checkpoints.outcomes(tx, [find.blank["key"] for find in hopeful.values()])  # as by this write, replayed
+    finders = {batch_id: ReplyFinder(batch.row) for batch_id, batch in dispatch.batches.items()}
+    plan = cache(partial(dispatch.plan, dict.fromkeys(find.run_id for find in hopeful.values())))
+
+    def keys_in_use(run_id: int) -> Container[str | None]:
+        return plan()[run_id].planner.asked
+
+    outcomes, found = {}, list[tuple[Find, Found]]()
+    for index, find in hopeful.items():
+        if outcome := recorded.get(key := find.blank["key"]):
+            outcomes[index] = outcome
+        elif reply := finders[find.batch_id].find(tx, find.question, find.run_id, partial(keys_in_use, find.run_id)):
+            outcomes[index] = reply.outcome(key)
+            found.append((find, reply))
+    vacate(tx, (reply.stored for _, reply in found if not reply.is_borrowed))
+    checkpoints.add(tx, [taken(find.blank, find.batch_id, find.question, reply) for find, reply in found])
+    for find, reply in found:
+        tally = dispatch.tallies[find.batch_id, find.label]
+        tally["borrowed"] += reply.is_borrowed
+        if find.blank["parent"] is None:  # an inner call is counted with its stage
+            tally["reused"] += 1
+            tally["calls_used"] += 1
+    return outcomes
