@@ -38,6 +38,8 @@ Tpm = Annotated[float | None, Option(metavar="N", help="Tokens a minute, over al
 WithFlower = Annotated[bool, Option("--flower", help="Run Flower on 127.0.0.1 while the batch runs.")]
 Port = Annotated[int, Option(metavar="PORT", min=1, max=65535, help="Flower's port.")]
 Detach = Annotated[bool, Option("--detach", help="Check and store the rows, then go on in the background.")]
+EXPLODE_HELP = "Write a record for each item of a row's list."
+Explode = Annotated[bool, Option("--explode", help=EXPLODE_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
 
 
@@ -46,6 +48,7 @@ def run(
     target: Annotated[str, Argument(metavar="TARGET", help=TARGET_HELP)],
     source: Annotated[str, Argument(metavar="INPUT", help="A table, JSON or text file, or - for standard input.")],
     output: Output = None,
+    explode: Explode = False,
     name: Annotated[
         str | None, Option(metavar="BATCH", help="By default, from the target and the input's path.")
     ] = None,
@@ -75,7 +78,7 @@ def run(
     if dry_run:
         return run_command.dry_run(pipeline, rows, as_json)
     limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
-    command = run_command.BatchCommand(detach, flower_port if flower else None, as_json)
+    command = run_command.BatchCommand(detach, flower_port if flower else None, as_json, explode)
     raise Exit(command.run(pipeline, rows, output, workers, limits))
 
 
@@ -84,6 +87,7 @@ def resume(
     batch: BatchName,
     target: Annotated[str | None, Option("--target", metavar="TARGET", help=TARGET_HELP)] = None,
     output: Output = None,
+    explode: Annotated[bool | None, Option("--explode/--no-explode", help=EXPLODE_HELP)] = None,
     concurrency: Concurrency = None,
     workers: Annotated[int | None, Option(metavar="N", min=0, help="Local worker processes.")] = None,
     max_cost: MaxCost = None,
@@ -99,7 +103,9 @@ def resume(
 
     limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
     raise Exit(
-        BatchCommand(detach, flower_port if flower else None, as_json).resume(batch, target, output, workers, limits)
+        BatchCommand(detach, flower_port if flower else None, as_json, explode).resume(
+            batch, target, output, workers, limits
+        )
     )
 
 
@@ -134,12 +140,13 @@ def export(
     status: Annotated[
         str | None, Option("--status", metavar="STATUS", help="Only these rows: failed, or failed,pending.")
     ] = None,
+    explode: Explode = False,
 ) -> None:
     """Write a batch's results so far."""
     from lazybridge_worker.client.batch import open_batch
 
     interrupt_on_signals()  # so that no partial file is left
-    open_batch(batch).export(output, status=status)
+    open_batch(batch).export(output, status=status, explode=explode)
 
 
 @app.command()

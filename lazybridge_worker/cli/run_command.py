@@ -62,11 +62,11 @@ def dry_run(target: Target, rows: Rows, as_json: bool) -> None:
 class BatchCommand:
     """One command's time with a batch."""
 
-    def __init__(self, detach: bool, flower_port: int | None, as_json: bool) -> None:
+    def __init__(self, detach: bool, flower_port: int | None, as_json: bool, explode: bool | None) -> None:
         if detach and as_json:
             raise UsageError("With --detach there is no final status for --json to print. Use `status --json`.")
         self._background = Background() if detach else None
-        self._flower_port, self._as_json = flower_port, as_json
+        self._flower_port, self._as_json, self._explode = flower_port, as_json, explode
         self._stdout, self._flower = reserve_stdout(), Supervisor("Flower")
         self._stopping, self._is_limited = Stopping(), False
 
@@ -96,6 +96,7 @@ class BatchCommand:
             raise UsageError(
                 f"'{name}' was started from Python. Say where its pipeline is, with --target file.py:name."
             )
+        self._explode = stored.get("explode") if self._explode is None else self._explode
         workers = stored.get("workers", 1) if workers is None else workers
         with self._prepare(Target.parse(target), output or project.output(), project.input(), workers):
             checked = replace(started.limits, **limits)
@@ -147,7 +148,7 @@ class BatchCommand:
             deque(batch.results(), maxlen=0)  # sessions and `verbose` hear of a run when it is read
         with redirect_stdout(self._stdout):
             if self._output:
-                batch.export(self._output)
+                batch.export(self._output, explode=bool(self._explode))
             if self._as_json:
                 print_json(status.to_dict())
         say(
@@ -170,6 +171,7 @@ class BatchCommand:
         deployment.courier  # noqa: B018 (it starts the broker, or finds it out of reach)
         output = self._output and self._output != "-" and os.path.abspath(self._output)
         command = {"target": str(self._target), "output": output or None, "workers": self._worker_count}
+        command |= {"explode": True} if self._explode else {}
         command |= whereabouts(deployment.database.path, self._input)
         slots, owner = max(deployments.SLOTS, limits.concurrency), deployment.owner if self._worker_count else ""
         orders = {"hashes": [self._flow.hash], "slots": slots, "queues": [], "owner": owner, "log_level": "WARNING"}

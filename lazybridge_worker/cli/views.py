@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lazybridge_worker.display.progress import STATE_STYLES, counted, duration, error_lines, plain, rows_of, table
-from lazybridge_worker.display.traces import facts_of, texts_of, title_of
+from lazybridge_worker.display.traces import ending_of, facts_of, texts_of, title_of
 from lazybridge_worker.flow.display import dollars
 
 if TYPE_CHECKING:
@@ -110,8 +110,8 @@ def trace(row: Trace) -> RenderableType:
     parts: list[RenderableType] = [title, _fields({name: str(cell) for name, cell in row.cells.items()})]
     for call in row.calls:
         parts += ["", Padding.indent(Group(*_call(call)), 4 * call.inside)]
-    if row.output or row.error:
-        parts += ["", Text("result", "bold"), _fields({"output": row.output, "error": row.error})]
+    if any(ending_of(row).values()):
+        parts += ["", Text("result", "bold"), _fields(ending_of(row))]
     return Group(*parts)
 
 

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple, Unpack
 
 from lazybridge_worker.client import deployment as deployments
+from lazybridge_worker.client.explode import exploded
 from lazybridge_worker.client.handle import Asked, Handle
 from lazybridge_worker.client.intake import Intake, Source
 from lazybridge_worker.client.interrupts import pausing_if_interrupted
@@ -15,9 +16,9 @@ from lazybridge_worker.client.launch import Launch, LimitOptions, Limits
 from lazybridge_worker.client.names import check_name
 from lazybridge_worker.client.project import Project
 from lazybridge_worker.client.records import (
-    Columns,
     Pages,
     Statuses,
+    Table,
     Trace,
     checked_statuses,
     columns_of,
@@ -87,27 +88,33 @@ class Batch(Handle):
                 for envelope in await self._auntil(lambda: self._next(pages), None, PAGE_POLL_SECONDS):
                     yield envelope
 
-    def records(self, *, status: Statuses = None) -> Iterator[dict[str, Any]]:
-        """One for each row as it stands now, as `export` writes them. `status` selects rows, as "failed" does."""
-        return self._table(checked_statuses(status))[1]
+    def records(self, *, status: Statuses = None, explode: bool = False) -> Iterator[dict[str, Any]]:
+        """One for each row as it stands now, as `export` writes them. `status` selects rows, as "failed" does.
 
-    def export(self, path: str | os.PathLike[str], *, status: Statuses = None) -> None:
-        """Write the results so far, or those rows with that `status`. The extension picks the format."""
+        With `explode` there is one for each item of a row's list, with the row's columns, its place and its own steps.
+        """
+        return self._table(checked_statuses(status), explode).records
+
+    def export(self, path: str | os.PathLike[str], *, status: Statuses = None, explode: bool = False) -> None:
+        """Write the results so far, or those rows with that `status`. The extension picks the format.
+
+        `explode` writes a record for each item, as `records` does.
+        """
         batch, statuses = self._stored(), checked_statuses(status)
         check_output(path, spec_of(batch.spec).get("input"))
         check_output(path, self.project().input())
         if batch.loaded < min(self._limit or batch.total, batch.total):
             raise UsageError(f"Only {batch.loaded:,} of the {batch.total:,} rows of '{self.name}' are stored so far.")
-        columns, records = self._table(statuses)
-        write_records(path, columns.names, records, columns.details.types, statuses)
+        names, types, records = self._table(statuses, explode)
+        write_records(path, names, records, types, statuses)
 
-    def to_pandas(self, *, status: Statuses = None, wait: bool = True) -> Any:
+    def to_pandas(self, *, status: Statuses = None, explode: bool = False, wait: bool = True) -> Any:
         """Its records as a pandas DataFrame, once it has ended. Raises BatchPaused if it pauses."""
-        return self._frame("pandas", to_frames.to_pandas, status, wait)
+        return self._frame("pandas", to_frames.to_pandas, status, explode, wait)
 
-    def to_polars(self, *, status: Statuses = None, wait: bool = True) -> Any:
+    def to_polars(self, *, status: Statuses = None, explode: bool = False, wait: bool = True) -> Any:
         """Its records as a Polars DataFrame, once it has ended. Raises BatchPaused if it pauses."""
-        return self._frame("polars", to_frames.to_polars, status, wait)
+        return self._frame("polars", to_frames.to_polars, status, explode, wait)
 
     def show(self, row: int) -> Trace:
         """Every call made for one row. Rows count from 1."""
@@ -126,23 +133,26 @@ class Batch(Handle):
     def _repr_html_(self) -> str:
         from lazybridge_worker.display.notebook import PREVIEW_ROWS, batch_html  # Rich is slow to import
 
-        columns, records = self._table([])
-        return batch_html(self.status(), columns.names, list(islice(records, PREVIEW_ROWS)))
+        names, _, records = self._table([])
+        return batch_html(self.status(), names, list(islice(records, PREVIEW_ROWS)))
 
-    def _table(self, statuses: list[str]) -> tuple[Columns, Iterator[dict[str, Any]]]:
+    def _table(self, statuses: list[str], explode: bool = False) -> Table:
+        if explode:
+            return exploded(Pages(self._database, self._stored(), self._limit), statuses)
         with self._database.reading() as tx:
             batch = self._batch(tx)
             columns = columns_of(tx, batch, self._limit)
-        return columns, read_records(self._database, batch, self._limit, columns, statuses)
+        records = read_records(self._database, batch, self._limit, columns, statuses)
+        return Table(columns.names, columns.details.types, records)
 
-    def _frame(self, library: str, build: Callable[..., Any], status: Statuses, wait: bool) -> Any:
+    def _frame(self, library: str, build: Callable[..., Any], status: Statuses, explode: bool, wait: bool) -> Any:
         statuses = checked_statuses(status)
         to_frames.require_library(library)
         if wait:
             self.wait()
             self._refuse_if_paused(self._stored())
-        columns, records = self._table(statuses)
-        return build(columns.names, records, columns.details.types)
+        names, types, records = self._table(statuses, explode)
+        return build(names, records, types)
 
     def _stored(self) -> BatchRow:
         with self._database.reading() as tx:

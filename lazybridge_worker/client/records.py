@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from lazybridge_worker.client.added_columns import AddedColumns, field_columns
 from lazybridge_worker.codec import loads
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.column_types import ColumnType
 from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.values import ROW, Outcome
 from lazybridge_worker.runtime.rows import cells_of, seed_of, spec_of, task_of
@@ -20,6 +21,7 @@ from lazybridge_worker.store.states import BatchState, RunState
 
 OWN_COLUMNS = ("status", "output", "error", "cost_usd", "input_tokens", "output_tokens")
 DETOURS = "detours"  # a column only where some row was answered past a fault
+SKIP_REASON = "skip_reason"  # and only where some row was skipped
 PAGE_ROWS, PAGE_BYTES = 1000, 1_000_000
 
 Statuses = str | Iterable[str] | None  # such as "failed", or several
@@ -53,6 +55,7 @@ class Pages:
             read = list(zip(page, results.read(tx, page), strict=True))
         if read:
             size = sum(len(run.cells) + len(result.outcome.text) * (1 + len(result.steps)) for run, result in read)
+            size += sum(len(run.result or "") for run, _ in read)  # which lists its items
             self._size = max(1, min(PAGE_ROWS, 2 * len(read) + 16, PAGE_BYTES * len(read) // size))
             self.position += len(read)
         return read
@@ -60,6 +63,12 @@ class Pages:
 
 def status_of(batch: BatchRow, run: RunRow) -> str:
     return str(run.state) if run.has_result else "cancelled" if batch.state == BatchState.CANCELLED else "pending"
+
+
+class Table(NamedTuple):
+    names: list[str]
+    types: dict[str, ColumnType]  # of the columns whose types were declared
+    records: Iterator[dict[str, Any]]
 
 
 class Columns(NamedTuple):
@@ -74,17 +83,23 @@ class Columns(NamedTuple):
 
 def columns_of(tx: Transaction, batch: BatchRow, limit: int | None) -> Columns:
     spec, detours = spec_of(batch.spec), [DETOURS] if runs.count_by_detours(tx, batch, limit or batch.total) else []
-    added = [*OWN_COLUMNS, *detours, *(f"{label}.output" for label in spec["labels"])]
+    skips = [SKIP_REASON] if runs.count(tx, batch, limit or batch.total, RunState.SKIPPED) else []
+    added = [*OWN_COLUMNS, *skips, *detours, *(f"{label}.output" for label in spec["labels"])]
     # When results are run again as rows, the fields of their old output make way along with it.
     fields = (name for name, field in field_columns(spec) if label_under(field.label, "output") in spec["columns"])
-    ours = {*added, *fields}
-    taken, renamed = {*ours, *spec["columns"]}, {}
-    for column in spec["columns"]:
+    renamed = making_way(spec["columns"], {*added, *fields})
+    return Columns(renamed, added, AddedColumns(spec, [*renamed.values(), *added]))
+
+
+def making_way(columns: Collection[str], ours: Collection[str]) -> dict[str, str]:
+    """A name for each input column that is none of ours."""
+    taken, renamed = {*ours, *columns}, {}
+    for column in columns:
         name = column
         while column in ours and name in taken:
             name = f"input.{name}"
         renamed[column] = name
-    return Columns(renamed, added, AddedColumns(spec, [*renamed.values(), *added]))
+    return renamed
 
 
 def checked_statuses(status: Statuses) -> list[str]:
@@ -101,7 +116,7 @@ def read_records(
     database: Database, batch: BatchRow, limit: int | None, columns: Columns, statuses: Collection[str] = ()
 ) -> Iterator[dict[str, Any]]:
     pages, (renamed, added, details), labels = Pages(database, batch, limit), columns, spec_of(batch.spec)["labels"]
-    has_detours = DETOURS in added
+    has_detours, has_skips = DETOURS in added, SKIP_REASON in added
     while page := pages.read(only_finished=False):
         for run, (outcome, steps) in page:
             if statuses and status_of(pages.batch, run) not in statuses:
@@ -109,8 +124,10 @@ def read_records(
             record = {renamed[column]: value for column, value in cells_of(run).items()}
             record["status"] = status_of(pages.batch, run)
             record["output"] = outcome.text if run.state == RunState.DONE else outcome.text or None
-            record["error"] = outcome.error and str(outcome.error)
+            record["error"] = outcome.failure and str(outcome.failure)
             record["cost_usd"], record["input_tokens"], record["output_tokens"] = outcome.usage[2], *outcome.usage[:2]
+            if has_skips:
+                record[SKIP_REASON] = outcome.skip_reason
             if has_detours:
                 record[DETOURS] = "; ".join(outcome.detours) or None
             for label in labels:
@@ -136,6 +153,8 @@ class TracedCall:
     cost_usd: float | None  # of this call alone
     current: bool  # false for a try that was set aside, or a call that an edit has made obsolete
     traceback: str = ""  # of the exception that the user's code raised
+    item: str = ""  # its place in each list around it, as "3.2", once its row has ended
+    skip_reason: str | None = None
 
 
 @dataclass
@@ -148,6 +167,7 @@ class Trace:
     error: str | None
     cost_usd: float | None
     calls: list[TracedCall]  # in the order they were recorded
+    skip_reason: str | None = None
 
     def _repr_html_(self) -> str:
         from lazybridge_worker.display.notebook import trace_html  # Rich is slow to import
@@ -159,7 +179,8 @@ def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
     page = runs.page(tx, batch, number - 1, 1) if 1 <= number <= batch.total else []
     if not page:
         raise UsageError(f"Batch '{batch.name}' has rows 1 to {batch.total}, not {number}.")
-    run, outcome = page[0], results.read(tx, page)[0].outcome
+    run, (outcome, steps) = page[0], results.read(tx, page)[0]
+    places = dict(_places([outcome, *steps.values()]))
     history = [(row, checkpoints.outcome_of(row)) for row in checkpoints.history(tx, run.id)]
     texts = {row.key.partition(checkpoints.VOID)[0]: made.text for row, made in history} | {ROW: task_of(batch, run)[0]}
     used, calls = results.older_keys_used(run) if run.is_finished else None, []
@@ -176,7 +197,7 @@ def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
                 context=given.get("context", ""),
                 output=made.text,
                 tool_calls=[f"{name}({arguments})" for _, name, arguments in _tool_calls(made)],
-                error=made.error and f"{made.error}{made.error.where and f' ({made.error.where})'}",
+                error=made.failure and f"{made.failure}{made.failure.where and f' ({made.failure.where})'}",
                 attempts=row.tries + 1,
                 model=made.model,
                 seconds=made.seconds,
@@ -185,12 +206,21 @@ def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
                 cost_usd=paid.cost_usd,
                 current=not obsolete and checkpoints.VOID not in row.key and row.key.startswith(seed_of(run)),
                 traceback=made.traceback,
+                item=places.get((row.parent or row.key)[-results.ITEM_MARK :], ""),
+                skip_reason=made.skip_reason,
             )
         )
-    error = outcome.error and str(outcome.error)
-    return Trace(
-        batch.name, number, cells_of(run), status_of(batch, run), outcome.text, error, outcome.usage.cost_usd, calls
-    )
+    status, error, cost = status_of(batch, run), outcome.failure and str(outcome.failure), outcome.usage.cost_usd
+    return Trace(batch.name, number, cells_of(run), status, outcome.text, error, cost, calls, outcome.skip_reason)
+
+
+def _places(outcomes: Iterable[Outcome], around: str = "") -> Iterator[tuple[str, str]]:
+    """The end of each key of an item's calls, with that item's place. An inner item's comes after the outer's."""
+    for items in {id(outcome.items): outcome.items for outcome in outcomes if outcome.items}.values():
+        for number, item in enumerate(items, 1):
+            place = label_under(around, str(number))
+            yield from ((key, place) for key in item.calls)
+            yield from _places([item.outcome, *item.steps.values()], place)
 
 
 def _tool_calls(outcome: Outcome) -> list[list[str]]:

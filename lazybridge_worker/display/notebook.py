@@ -7,7 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from lazybridge_worker.display.progress import STAGE_FIGURES, error_lines, figures_of, notice_of, pace_of, rows_of
-from lazybridge_worker.display.traces import facts_of, texts_of, title_of
+from lazybridge_worker.display.traces import ending_of, facts_of, texts_of, title_of
 from lazybridge_worker.flow.display import printable
 from lazybridge_worker.flow.fields import as_text
 
@@ -49,8 +49,8 @@ def trace_html(trace: Trace) -> str:
         )
     if len(trace.calls) > MOST_CALLS:
         parts.append(f"<p>{len(trace.calls) - MOST_CALLS:,} more calls are in <code>.calls</code>.</p>")
-    if trace.output or trace.error:
-        parts += ["<p><b>result</b></p>", _fields({"output": trace.output, "error": trace.error})]
+    if any(ending_of(trace).values()):
+        parts += ["<p><b>result</b></p>", _fields(ending_of(trace))]
     return _block(*parts)
 
 

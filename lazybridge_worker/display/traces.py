@@ -15,8 +15,12 @@ def title_of(row: Trace) -> str:
     return f"{row.batch}, row {row.row}: {row.status}, cost {dollars(row.cost_usd)}"
 
 
+def ending_of(row: Trace) -> dict[str, str | None]:
+    return {"output": row.output, "error": row.error, "skipped": row.skip_reason}
+
+
 def facts_of(call: TracedCall) -> str:
-    facts = [call.model, duration(call.seconds), counted(call.attempts, "attempt")]
+    facts = [call.item and f"item {call.item}", call.model, duration(call.seconds), counted(call.attempts, "attempt")]
     if call.input_tokens or call.output_tokens:
         facts += [f"{call.input_tokens:,} + {call.output_tokens:,} tokens", dollars(call.cost_usd)]
     if not call.current:
@@ -31,5 +35,6 @@ def texts_of(call: TracedCall) -> dict[str, str | None]:
         "tools": "\n".join(call.tool_calls),
         "output": call.output,
         "error": call.error,
+        "skipped": call.skip_reason,
         "traceback": call.traceback,
     }

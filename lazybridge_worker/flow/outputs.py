@@ -8,6 +8,7 @@ from lazybridge_worker.flow.arguments import AfterSteps, Arguments
 from lazybridge_worker.flow.column_types import BOOLEAN, INTEGER, MIXED, NUMBER, STRING, ColumnType, common
 from lazybridge_worker.flow.history import Conversation, Turn
 from lazybridge_worker.flow.loops import Redraft, Validate
+from lazybridge_worker.flow.mapping import Keep
 from lazybridge_worker.flow.node import Inline, Node, Stage, walk
 from lazybridge_worker.flow.payloads import json_schema_of
 from lazybridge_worker.flow.scope import label_under
@@ -64,7 +65,9 @@ def _steps(node: Node, parent: str) -> Iterator[tuple[str, Node]]:
 
 def _answering(node: Node) -> Sequence[Node]:
     """The children whose result may become the node's."""
-    if isinstance(node, Chain) or (isinstance(node, Fan) and not node.fold):
+    if isinstance(node, Chain):  # a keep passes on what it is given
+        return [child for child in node.children if not isinstance(getattr(child, "body", None), Keep)][-1:]
+    if isinstance(node, Fan) and not node.fold:
         return node.children[-1:]
     if isinstance(node, Graph):
         return [move.node for move in node.moves[-1:]]

@@ -1,0 +1,170 @@
+"""A record for each item of each row. It needs the stored results alone, and none of the pipeline's code."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+from lazybridge_worker.client.added_columns import field_columns
+from lazybridge_worker.client.records import OWN_COLUMNS, SKIP_REASON, Pages, Table, making_way, status_of
+from lazybridge_worker.flow.column_types import ColumnType
+from lazybridge_worker.flow.fields import Unfilled, reach
+from lazybridge_worker.flow.lists import gathered, items_in, value_in
+from lazybridge_worker.flow.outputs import RESULT, OutputField
+from lazybridge_worker.flow.scope import label_under
+from lazybridge_worker.flow.values import Item, Outcome
+from lazybridge_worker.runtime.rows import BatchSpec, cells_of, spec_of
+from lazybridge_worker.store.states import RunState
+
+ITEM, INPUT = "item", "item.input"
+Record = dict[str, Any]
+Steps = Mapping[str, Outcome]
+
+
+class _Level(NamedTuple):
+    """Where a list is."""
+
+    label: str  # of its map, in the whole flow
+    prefix: str  # of its items' columns: empty for the outermost, and then the label below that one
+
+
+class _Exploder:
+    def __init__(self, spec: BatchSpec) -> None:
+        self._labels = spec.get("all_labels") or spec["labels"]
+        self._fields = defaultdict[str, list[OutputField]](list)
+        for _, field in field_columns(spec):
+            self._fields[field.label].append(field)
+        self.places = dict.fromkeys((ITEM, INPUT))
+        self.types: dict[str, ColumnType] = {}
+
+    def row(self, status: str, outcome: Outcome, steps: Steps) -> Iterator[Record]:
+        """The list is its answer, if that is one, and otherwise its last map's. With neither, it is one record."""
+        is_done = status == RunState.DONE
+        if (label := self._map_that_ended(RESULT, outcome, steps)) is not None:
+            return self._items(outcome, _Level(label, ""))
+        if is_done and isinstance(value_in(outcome.text), list):
+            return _elements(outcome)
+        maps = [step for step in steps.values() if step.items is not None and not step.error]
+        if is_done and maps:
+            return self._items(maps[-1], _Level(_label_of(maps[-1], steps), ""))
+        return iter([_ending(outcome, status) | self._typed(RESULT, "", outcome)])
+
+    def _map_that_ended(self, parent: str, outcome: Outcome, steps: Steps) -> str | None:
+        """The label below `parent` of the map whose items are the answer, or would have been had none failed."""
+        if outcome.items is None or outcome.skip_reason:
+            return None
+        label = _label_of(outcome, steps)
+        if not outcome.error:  # a validator may have replaced the list
+            whole = gathered(outcome.items)[0]
+            return label if whole == outcome.text or value_in(whole) == value_in(outcome.text) else None
+        return label if self._is_last(label_under(parent, label), parent) and _has_failure(outcome) else None
+
+    def _is_last(self, label: str, parent: str) -> bool:
+        """The items of an earlier map are not results, and must not pass for them."""
+        later = self._labels[self._labels.index(label) :] if label in self._labels else []
+        return all(f"{label}.".startswith(f"{each}.") for each in later if each.startswith(label_under(parent, "")))
+
+    def _items(self, whole: Outcome, level: _Level) -> Iterator[Record]:
+        place, given = label_under(level.prefix, ITEM), label_under(level.prefix, INPUT)
+        self.places |= dict.fromkeys((place, given))
+        for number, item in enumerate(whole.items or (), 1):
+            inner = self._map_that_ended(level.label, item.outcome, item.steps)
+            own = {place: number, given: item.given.text} | self._steps(item, level, lists_too=inner is None)
+            if inner is None:
+                yield own | _ending(item.outcome) | self._answer(item, level)
+            else:
+                below = _Level(label_under(level.label, inner), label_under(level.prefix, inner))
+                if isinstance(value_in(item.given.text), list):
+                    del own[given]
+                yield from (own | record for record in self._items(item.outcome, below))
+
+    def _steps(self, item: Item, level: _Level, lists_too: bool) -> Record:
+        """A list that was repeated for each of its own items would make the file grow with its square."""
+        record: Record = {}
+        for label, step in item.steps.items():
+            if lists_too or not (step.items is not None or isinstance(value_in(step.text), list)):
+                name = label_under(level.prefix, label)
+                record[f"{name}.output"] = step.text or (None if step.error else "")
+                record |= self._typed(label_under(level.label, label), name, step)
+        return record
+
+    def _answer(self, item: Item, level: _Level) -> Record:
+        """Its fields are those of the step that wrote it."""
+        record: Record = {}
+        for label, step in item.steps.items():
+            if step.text == item.outcome.text:
+                record |= self._typed(label_under(level.label, label), "", item.outcome)
+            if step.model:
+                record["model"] = step.model
+        return record
+
+    def _typed(self, label: str, name: str, outcome: Outcome) -> Record:
+        record: Record = {}
+        if self._fields[label] and outcome.kind and outcome.text and not outcome.error:
+            value = json.loads(outcome.text, parse_constant=lambda _: None)
+            for field in self._fields[label]:
+                column = ".".join([label_under(name, "output"), *field.path])
+                self.types[column] = field.type
+                with suppress(Unfilled):  # the value is of another member of a union
+                    record[column] = reach(value, field.path)
+        return record
+
+
+def _label_of(whole: Outcome, steps: Steps) -> str:
+    """A map's step ends before those around it, which share its items."""
+    return next((label for label, step in steps.items() if step.items is whole.items), RESULT)
+
+
+def _has_failure(whole: Outcome) -> bool:
+    return any(item.outcome.failure for item in whole.items or ())
+
+
+def _elements(whole: Outcome) -> Iterator[Record]:
+    """Of a list that no map made, so they have no steps or costs of their own."""
+    for number, element in enumerate(items_in(whole.text, ""), 1):
+        value = json.loads(element.text, parse_constant=lambda _: None) if element.kind and element.text else None
+        fields = {f"output.{name}": each for name, each in value.items()} if isinstance(value, dict) else {}
+        yield {ITEM: number} | _ending(element) | fields
+
+
+def _ending(outcome: Outcome, status: str = "") -> Record:
+    status = status or str(
+        RunState.SKIPPED if outcome.skip_reason else RunState.FAILED if outcome.error else RunState.DONE
+    )
+    output = outcome.text if status == RunState.DONE else outcome.text or None
+    error, usage = outcome.failure and str(outcome.failure), outcome.usage
+    values = status, output, error, usage.cost_usd, usage.input_tokens, usage.output_tokens
+    reason = {SKIP_REASON: outcome.skip_reason} if outcome.skip_reason else {}
+    return dict(zip(OWN_COLUMNS, values, strict=True)) | reason
+
+
+def exploded(pages: Pages, statuses: Collection[str]) -> Table:
+    """What was dropped is left out unless `statuses` asks for it."""
+    reading = _read(pages, statuses)
+    names, types = next(reading)
+    return Table(names, types, reading)
+
+
+def _read(pages: Pages, statuses: Collection[str]) -> Iterator[Any]:
+    """First the columns and their types, which only all the rows can tell, and then the records."""
+    spec = spec_of(pages.batch.spec)
+    exploder, seen = _Exploder(spec), dict[str, Any]()
+    with TemporaryFile("w+", encoding="ascii") as spool:
+        while page := pages.read(only_finished=False):
+            for run, result in page:
+                spool.write(json.dumps([cells_of(run)]) + "\n")  # once, however many items follow it
+                for record in exploder.row(status_of(pages.batch, run), *result):
+                    if record["status"] in statuses if statuses else record["status"] != RunState.SKIPPED:
+                        seen |= record
+                        spool.write(json.dumps(record) + "\n")
+        ours = dict.fromkeys([*exploder.places, *OWN_COLUMNS, *seen])
+        renamed = making_way(spec["columns"], ours)
+        yield [*renamed.values(), *ours], exploder.types
+        spool.seek(0)
+        for line in map(json.loads, spool):
+            if isinstance(line, list):
+                cells = {renamed[column]: value for column, value in line[0].items()}
+            else:
+                yield cells | ours | line
