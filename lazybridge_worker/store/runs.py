@@ -8,8 +8,9 @@ from sqlalchemy import bindparam, func, literal, null, or_, select
 
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Among, Query, Transaction
-from lazybridge_worker.store.states import Move, RunMove, RunState, TicketState
+from lazybridge_worker.store.states import Move, RunMove, RunState
 from lazybridge_worker.store.tables import runs, tickets
+from lazybridge_worker.store.tickets import IS_STALE
 
 
 @dataclass(slots=True)
@@ -68,9 +69,7 @@ _CAUSE = select(_c.cause).where(_c.id == bindparam("run"))
 _PAGE = Query(RunRow, _IN_ORDER.where(_FROM))
 _FAILED = Query(FailedRun, _IN_ORDER.where(_c.state == RunState.FAILED, _FROM))
 _FAILED_POSITIONS = _IN_ORDER.where(_c.state == RunState.FAILED).with_only_columns(_c.position, _c.id)
-_STILL_CALLING = select(tickets.c.run_id).where(
-    tickets.c.batch_id == bindparam("batch"), tickets.c.state == TicketState.STALE
-)
+_STILL_CALLING = select(tickets.c.run_id).where(tickets.c.batch_id == bindparam("batch"), IS_STALE)
 _PENDING = Query(RunRow, _IN_ORDER.where(_c.state == RunState.PENDING))
 _PENDING_AND_FREE = Query(RunRow, _IN_ORDER.where(_c.state == RunState.PENDING, _c.id.not_in(_STILL_CALLING)))
 _COUNT = select(func.count()).where(_SELECTED, _c.state == bindparam("of_state"))

@@ -101,6 +101,8 @@ class TicketTable(Model, table=True):
     __table_args__ = (
         Index("lazybridge_ticket_batch", "batch_id"),
         Index("lazybridge_ticket_due", "batch_id", "due_at", **only_where("state = 'held'")),
+        Index("lazybridge_ticket_parked", "batch_id", **only_where("state = 'parked'")),
+        Index("lazybridge_ticket_stale", "batch_id", **only_where("state = 'stale'")),
         one_of(TicketState),
         {"sqlite_with_rowid": False},
     )

@@ -62,11 +62,13 @@ class TicketCount:
 
 
 _c = tickets.c
-IS_HELD = _c.state == literal_column(f"'{TicketState.HELD}'")  # spelled out, or the partial index would not be used
+IS_HELD, IS_PARKED, IS_STALE = (  # spelled out, or their partial indexes would not be used
+    _c.state == literal_column(f"'{state}'") for state in (TicketState.HELD, TicketState.PARKED, TicketState.STALE)
+)
 _ALL, _OF_BATCH = select(tickets), _c.batch_id == bindparam("batch")
 _GET = Query(Ticket, _ALL.where(Among(_c.id, "ids")))
 _EVERY = Query(Ticket, _ALL.where(_OF_BATCH))
-_PARKED = Query(Ticket, _ALL.where(_OF_BATCH, _c.state == TicketState.PARKED))
+_PARKED = Query(Ticket, _ALL.where(_OF_BATCH, IS_PARKED))
 _READY = _ALL.where(_OF_BATCH, IS_HELD, _c.due_at <= bindparam("now"))
 _DUE = Query(Ticket, _READY.order_by(_c.due_at).limit(bindparam("limit")))
 _DELETE = tickets.delete().where(Among(_c.id, "ids"))

@@ -149,6 +149,11 @@ def _replace_tickets(op: Operations) -> None:
     op.create_index(
         "lazybridge_ticket_due", "lazybridge_ticket", ["batch_id", "due_at"], sqlite_where=held, postgresql_where=held
     )
+    for state in ("parked", "stale"):
+        only = sa.text(f"state = '{state}'")
+        op.create_index(
+            f"lazybridge_ticket_{state}", "lazybridge_ticket", ["batch_id"], sqlite_where=only, postgresql_where=only
+        )
 
 
 def _index_replies(op: Operations) -> None:
