@@ -1,7 +1,9 @@
 """The official SDKs, and the lazybridge package's own agents, against the stand-in."""
 
 import asyncio
+from functools import partial
 
+import anthropic
 import lazybridge
 import pytest
 
@@ -95,14 +97,21 @@ def test_with_builtins_is_refused_where_there_is_no_hosted_search(standin):
         Agent.with_builtins(LLMEngine("local", base_url=standin.url))
 
 
-def test_a_lazybridge_agent_is_a_stage_whose_cost_is_counted(run, standin):
+@pytest.fixture
+def no_kept_connections(monkeypatch):
+    """lazybridge never closes its SDK clients, so a connection kept for reuse would outlive its event loop."""
+    closing = partial(anthropic.AsyncAnthropic, default_headers={"Connection": "close"})
+    monkeypatch.setattr(anthropic, "AsyncAnthropic", closing)
+
+
+def test_a_lazybridge_agent_is_a_stage_whose_cost_is_counted(run, standin, no_kept_connections):
     theirs = lazybridge.Agent.chain(upstream(), lazybridge.Agent(engine=lazybridge.LLMEngine(CLAUDE, system="2")))
     env = run(Agent.chain(theirs, str.upper), "x")
     assert (env.text(), env.metadata.input_tokens) == ("2(UP(X))", 200)
     assert env.metadata.cost_usd == pytest.approx(2 * upstream()("x").metadata.cost_usd) != 0
 
 
-def test_a_lazybridge_agent_is_a_tool_a_judge_and_a_step_and_brings_its_error(run, standin):
+def test_a_lazybridge_agent_is_a_tool_a_judge_and_a_step_and_brings_its_error(run, standin, no_kept_connections):
     assert run(caller(delegate("up"), tools=[upstream()], verify=upstream("approved\n")), "x").text() == "up(t)"
     assert run(Plan(Step(upstream())), "[[400]]").error.type == "BadRequestError"
 
