@@ -15,6 +15,8 @@ from lazybridge_worker import (
     TeamAgent,
     compose,
     from_start,
+    keep,
+    majority,
     parallel,
     step,
 )
@@ -66,8 +68,8 @@ class FaultyModel(ScriptedModel):
 
 
 class RandomFlow:
-    def __init__(self, seed, faulty_model=None):
-        self.random, self.models = random.Random(seed), []
+    def __init__(self, seed, faulty_model=None, lists=False):
+        self.random, self.models, self.lists = random.Random(seed), [], lists
         self.faulty_model, self.fallbacks_above, self.faults_met = faulty_model, 0, Counter()
         self.agent = Agent.chain(self.build(3), name=f"flow{seed}")
 
@@ -95,6 +97,7 @@ class RandomFlow:
             self.backed,
             *([self.backed, self.timed] if self.faulty_model else []),
         ]
+        shapes += [self.mapped, self.voted, self.filtered] * 2 if self.lists else []
         return self.random.choice(shapes)(lambda: self.build(depth - 1))
 
     def leaf(self):
@@ -112,6 +115,19 @@ class RandomFlow:
     def fan(self, part):
         branches = [part() for _ in range(self.random.randint(1, 3))]
         return Agent.parallel(*branches, concurrency_limit=self.random.choice([0, 1, 2]))
+
+    def mapped(self, part):
+        def split(text: str) -> list[str]:
+            return [str(number(text + str(index % 2))) for index in range(number(text) % 4)]  # some are equal
+
+        limit, on_error = self.random.choice([0, 1, 2]), self.random.choice(["fail", "skip"])
+        return Agent.chain(split, Agent.map(part(), concurrency_limit=limit, on_error=on_error))
+
+    def voted(self, part):
+        return Agent.chain(Agent.sample(part(), self.random.randint(1, 3)), majority)
+
+    def filtered(self, part):
+        return Agent.chain(part(), keep(lambda text: number(text) % 6))
 
     def judged(self, part):
         return Agent.chain(part(), verify=lambda text: number(text) % 3 > 0 or f"Not {number(text)}.", max_verify=4)

@@ -16,9 +16,9 @@ def perform(call):
     )
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", range(100, 145))
 def test_a_new_planner_takes_up_exactly_where_the_checkpoints_end(seed):
-    agent, chance, recorded = RandomFlow(seed).agent, random.Random(seed), []
+    agent, chance, recorded = RandomFlow(seed, lists=seed >= 130).agent, random.Random(seed), []
     planner = agent.flow.planner("a task", inside=True)
     planner.feed()
     while planner.due:

@@ -46,6 +46,21 @@ def test_any_flow_gives_the_result_and_calls_of_a_direct_run(store_url, monkeypa
     assert 0 < sum(bool(error) for _, error, *_ in expected) < FLOWS / 2
 
 
+def test_any_flow_with_lists_gives_the_items_and_calls_of_a_direct_run(store_url, monkeypatch, unreliable_broker):
+    def whole(result):
+        items = [(item.task, whole(item)) for step in result.steps.values() for item in step.items]
+        return summary(result), result.skip_reason, items
+
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
+    direct, durable = ([RandomFlow(seed, lists=True) for seed in range(FLOWS // 2)] for _ in range(2))
+    expected = [whole(flow.agent("a task")) for flow in direct]
+    runs = [flow.agent.submit("a task") for flow in durable]
+    assert [whole(run.result(100)) for run in runs] == expected
+    assert [flow.calls for flow in durable] == [flow.calls for flow in direct]
+    assert any(skipped for _, skipped, _ in expected)
+    assert any(items for *_, items in expected)
+
+
 def test_any_flow_meets_its_providers_faults_as_a_direct_run_does(store_url, monkeypatch, unreliable_broker):
     async def call_all():
         return await asyncio.gather(*(flow.agent.run("a task") for flow in direct))
