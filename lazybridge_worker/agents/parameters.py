@@ -96,7 +96,7 @@ def arguments_in(
     """A call's task and keywords, and apart from them those for parameters, which must not become the prompt."""
     is_row = isinstance(task, Mapping) and (takes_inputs or not inputs.keys() >= set(flow.node.wants))
     given = {str(name): value for name, value in ({**task, **inputs} if is_row else inputs).items()}
-    flow.check_arguments(given)
+    flow.check_arguments(given, has_task=not (is_row or task is None))
     keys = {name: find_column(list(given), name) for name in flow.arguments if matching(given, name)}
     arguments = as_inputs({name: given[key] for name, key in keys.items()})
     if is_row and not flow.node.required_inputs:

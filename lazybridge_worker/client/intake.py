@@ -88,7 +88,7 @@ def _reading_of_first(flow: Flow, row: Mapping[str, Any], asked: str | None) -> 
 
 def reading_of(flow: Flow, columns: Sequence[str], asked: str | None) -> Reading:
     """Templates and functions' further parameters take columns by name. Anything else takes the prompt's column."""
-    flow.check_arguments(columns)
+    flow.check_arguments(columns, has_task=asked is not None)
     wanted = {name: find_column(columns, name) for name in flow.node.wants}
     if wanted and not reads_task(flow.node):
         asked = asked or wanted[flow.node.wants[0]]

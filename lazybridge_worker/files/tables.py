@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files.rows import Row, check_distinct
-from lazybridge_worker.flow.columns import NO_HEADER, PROMPT, folded, listed, matching
+from lazybridge_worker.flow.columns import NO_HEADER, PROMPT, folded, listed, matching, nested
 
 Cells = list[Any]
 
@@ -84,7 +84,7 @@ def find_header(head: Sequence[Line], wanted: Sequence[str]) -> Header:
 def _matches(cells: Sequence[str], wanted: Sequence[str]) -> int:
     if not wanted:
         return int(PROMPT in map(folded, cells))
-    return sum(bool(matching(cells, name)) for name in wanted)
+    return sum(bool(matching(cells, name) or nested(cells, name)) for name in wanted)
 
 
 def check_header(header: Header, head: Sequence[Line]) -> None:

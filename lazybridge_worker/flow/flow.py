@@ -7,8 +7,8 @@ from typing import Any
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.arguments import Arguments, split_inputs
-from lazybridge_worker.flow.checks import Checks
-from lazybridge_worker.flow.columns import listed, matching
+from lazybridge_worker.flow.checks import Checks, reads_task
+from lazybridge_worker.flow.columns import PROMPT, listed, matching
 from lazybridge_worker.flow.mapping import Map, item_labels
 from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.outputs import Outputs, fields_of, written_by_models
@@ -47,8 +47,8 @@ class Flow:
     def outputs(self) -> Outputs:
         return {"fields": [field._asdict() for field in fields_of(self.node)], "models": written_by_models(self.node)}
 
-    def check_arguments(self, names: Collection[str]) -> None:
-        """`names` are a call's keywords or a batch's columns."""
+    def check_arguments(self, names: Collection[str], has_task: bool) -> None:
+        """`names` are a call's keywords or a batch's columns. Unless it `has_task`, one of them is to be that."""
         for name in self.node.wants:
             if not matching(names, name):
                 raise UsageError(
@@ -56,6 +56,12 @@ class Flow:
                     f"The columns or keywords given are: {listed(names) or 'none'}. "
                     "Add it, rename the parameter, or give the parameter a default."
                 )
+        theirs = {column for name in self.node.wants if name != PROMPT for column in matching(names, name)}
+        if theirs and theirs == set(names) and not (has_task or self.node.named_inputs) and reads_task(self.node):
+            raise UsageError(
+                f"There is only {listed(names)}, which a function takes, and no prompt. Add one, or if it is the "
+                "prompt too, say so with --column (column= in Python)."
+            )
 
     def planner(self, task: str, **setting: Any) -> Planner:
         if self.arguments:

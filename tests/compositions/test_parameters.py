@@ -134,6 +134,14 @@ def test_a_name_that_is_neither_is_refused_before_any_spend():
         Agent(right).as_tool()
 
 
+def test_the_gold_answer_is_not_sent_for_want_of_a_prompt():
+    pipeline = Pipeline(step("a", agent=echo("a")), step("right", fn=right))
+    for start in lambda: pipeline.batch([{"gold": 1}]), lambda: pipeline(gold=1), lambda: Agent(right)({"gold": 1}):
+        with pytest.raises(UsageError, match="only 'gold', which a function takes"):
+            start()
+    assert batched(pipeline, [{"gold": 1}], column="gold") == ["a(1)=1"]
+
+
 def test_a_row_without_the_column_fails_unpaid():
     solver = echo("a")
     assert "has no 'gold'" in batched(Agent.chain(solver, right), [ROWS[0], {"prompt": "x"}])[1]
@@ -179,5 +187,7 @@ def test_a_column_may_be_inside_another(tmp_path):
     assert batched(Agent(str.upper), rows, column="body.input") == ["A", "C"]
     assert batched(Pipeline(step("a", fn=str, prompt="<{x}>")), rows, column="body.turns[0]") == ["<b>", "<d>"]
     assert batched(Agent(str.upper), [{"body.input": "flat", **rows[0]}], column="body.input") == ["FLAT"]
+    (tmp_path / "titled.csv").write_text('# Exported: today\nbody,id\n"{""input"": ""e""}",1\n')
+    assert batched(Agent(str.upper), "titled.csv", column="body.input") == ["E"]
     with pytest.raises(UsageError, match="no field 'inptu' among 'input', 'turns'"):
         Agent(str.upper).batch(rows, column="body.inptu")
