@@ -160,6 +160,7 @@ class LLMEngine(Engine):
 
     @property
     def server(self) -> str:
+        """The name that its replies are recorded under: `server=`, or else its address."""
         return self._given["server"] or f"{host_and_port(self._url)}{self._url.path.rstrip('/')}"
 
     @property
@@ -170,6 +171,7 @@ class LLMEngine(Engine):
 
     def sampling(self, with_tools: bool) -> Json:
         # A reply that ended by itself serves any max_tokens that it fits in. Only tool calls are kept in a dialect.
+        """JSON for the options that make one recorded reply as good as another."""
         left_out = {"system", "server", *(() if self.allow_truncated else ["max_tokens"])}
         left_out |= set() if with_tools else {"dialect", "tool_choice"}
         return {name: value for name, value in self.identity().items() if name not in left_out}
