@@ -2,7 +2,7 @@ import secrets
 
 import pytest
 
-from lazybridge_worker import BatchPaused
+from lazybridge_worker import BatchPaused, list_batches, open_batch
 from lazybridge_worker.client import deployment
 
 
@@ -17,6 +17,10 @@ def shared_deployment(isolation, shared_store, monkeypatch):
     """One store, broker and worker serve all these tests, since starting them takes longer than a test does."""
     monkeypatch.setenv("LAZYBRIDGE_STORE_URL", shared_store)
     monkeypatch.setattr(deployment, "shutdown", lambda: None)
+    yield
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", shared_store)
+    for status in list_batches():  # or the next test's calls would be answered with their replies
+        open_batch(status.name).delete()
 
 
 @pytest.fixture

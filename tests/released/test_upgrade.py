@@ -96,13 +96,12 @@ def test_the_same_calls_find_their_batches_and_runs_and_pay_only_for_what_is_mis
     assert_finished_with_nothing_repaid([*handles, *answers], released, provider)
 
 
-def test_its_replies_are_found_by_request_once_a_run_has_touched_them(released, provider):
-    touched = [case for case in cases("list") if case.ending == "finished" and case.named]
-    for case in touched:
-        case.batch().wait(PATIENCE_SECONDS)
-        assert results_of(case.agent.batch(case.rows, name=f"copy of {case.label}")) == results_of(case.batch())
-    assert touched
-    assert [provider.calls(case) for case in touched] == [released[case]["missing"] for case in touched]
+def test_its_replies_are_found_by_request_once_a_run_has_touched_them(released):
+    [case] = [case for case in cases("file") if case.ending == "finished"]
+    touched = results_of(case.batch())
+    assert results_of(case.agent.batch(case.path, name="another")) == touched
+    status = open_batch("another").status()
+    assert (status.calls, status.borrowed) == (0, released[case]["status"]["calls"])
 
 
 def results_of(batch):

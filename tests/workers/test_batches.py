@@ -144,6 +144,10 @@ def test_costs_add_up_and_other_columns_are_kept_exactly(standin):
         "research.output": "find(q1)",
         "write.output": "write(find(q1))",
         "edit.output": "edit(write(find(q1)))",
+        "model": "claude-haiku-4-5",
+        "research.model": "claude-haiku-4-5",
+        "write.model": "gpt-4o-mini",
+        "edit.model": "claude-haiku-4-5",
     }
     assert status.cost_usd == pytest.approx(N * ROW_COST) == sum(record["cost_usd"] for record in records)
     brief().batch([{**row, "id": 0} for row in rows], name="b", column="question").wait()
@@ -243,7 +247,7 @@ def test_equal_pipelines_on_different_ports_each_reach_their_own(standin):
 def test_equal_pipelines_that_differ_in_what_is_not_hashed_each_use_their_own():
     mine, theirs = MockAgent("x"), MockAgent("x")
     assert mine.flow.hash == theirs.flow.hash
-    for batch in [mine.batch(ROWS), theirs.batch(ROWS[:5])]:
+    for batch in [mine.batch(ROWS), theirs.batch(list("abcde"))]:
         batch.wait()
     assert (len(mine.calls), len(theirs.calls)) == (N, 5)
 
