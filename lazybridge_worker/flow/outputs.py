@@ -19,9 +19,9 @@ from lazybridge_worker.flow.tool_loop import ToolLoop
 from lazybridge_worker.flow.wrappers import Fallback, Guarded, Then, Unsigned
 
 RESULT = ""  # the label of the whole flow
-DEEPEST = 6  # models within models; a deeper one, as in a type that contains itself, is one value
 
 Schema = Mapping[str, Any]
+Path = tuple[str, ...]
 # Each gives what its first child does.
 _WRAPPERS = (AfterSteps, Arguments, Bind, Conversation, Frame, Guarded, Inline, Named, Redraft, Then, ToolLoop, Turn)
 
@@ -39,10 +39,10 @@ class Outputs(TypedDict, total=False):
 
 def fields_of(root: Node) -> list[OutputField]:
     """Those of the result, then of each step. Where routes or a fallback give different types, it has them all."""
-    types: dict[tuple[str, tuple[str, ...]], ColumnType] = {}
+    types: dict[tuple[str, Path], ColumnType] = {}
     for label, node in ((RESULT, root), *_steps(root, "")):
         for schema in map(json_schema_of, _kinds(node)):
-            for path, found in _flattened(schema, schema, ()):
+            for path, found in _flattened(schema, schema, (), ()):
                 types[label, path] = common(types.get((label, path)), found)
     return [OutputField(label, path, found) for (label, path), found in types.items() if path]
 
@@ -103,25 +103,26 @@ def _choices(part: Any, schema: Schema) -> Iterator[Schema]:
         yield part
 
 
-def _flattened(part: Any, schema: Schema, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], ColumnType]]:
+def _flattened(part: Any, schema: Schema, path: Path, around: Sequence[Schema]) -> Iterator[tuple[Path, ColumnType]]:
+    """A model inside itself, which is one of those `around` it, is a single value."""
     for choice in _choices(part, schema):
-        if choice.get("properties") and len(path) < DEEPEST:
+        if choice.get("properties") and choice not in around:
             for name, inner in choice["properties"].items():
-                yield from _flattened(inner, schema, (*path, name))
+                yield from _flattened(inner, schema, (*path, name), (*around, choice))
         else:
-            yield path, _type(choice, schema, len(path))
+            yield path, _type(choice, schema, around)
 
 
-def _type(part: Any, schema: Schema, depth: int) -> ColumnType:
+def _type(part: Any, schema: Schema, around: Sequence[Schema]) -> ColumnType:
     def of(choice: Schema) -> ColumnType:
         if choice.get("type") in (BOOLEAN, INTEGER, NUMBER, STRING):
             return str(choice["type"])
-        if depth < DEEPEST and "items" in choice and "prefixItems" not in choice:
-            items = _type(choice["items"], schema, depth + 1)
+        if choice in around or "prefixItems" in choice:
+            return MIXED
+        if "items" in choice:
+            items = _type(choice["items"], schema, (*around, choice))
             return MIXED if items == MIXED else [items]
-        if depth < DEEPEST and choice.get("properties"):
-            fields = {name: _type(inner, schema, depth + 1) for name, inner in choice["properties"].items()}
-            return MIXED if MIXED in fields.values() else fields
-        return MIXED
+        fields = {name: _type(inner, schema, (*around, choice)) for name, inner in choice.get("properties", {}).items()}
+        return fields if fields and MIXED not in fields.values() else MIXED
 
     return reduce(common, map(of, _choices(part, schema)), None)

@@ -57,7 +57,7 @@ def test_a_frame_of_many_chunks_keeps_its_order_and_a_lazy_one_is_read_as_needed
         assert [row["prompt"] for row in held_rows(frame)] == columns["prompt"]
     batch = pyarrow.record_batch(columns)
     endless = pyarrow.RecordBatchReader.from_batches(batch.schema, repeat(batch))
-    assert echo("a").dry_run(endless, limit=3).calls == 3
+    assert echo("a").dry_run(endless, limit=3).rows == 3
 
 
 def test_missing_times_are_empty_and_splits_are_named():

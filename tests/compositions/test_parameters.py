@@ -6,7 +6,7 @@ from functools import wraps
 import pytest
 from pydantic import BaseModel
 
-from lazybridge_worker import Agent, Pipeline, Plan, PlanCompileError, Step, UsageError, parallel, step
+from lazybridge_worker import Agent, Pipeline, Plan, PlanCompileError, Step, UsageError, keep, parallel, step
 from lazybridge_worker.testing import MockAgent
 from tests.compositions.cast import echo, prompts
 
@@ -41,7 +41,7 @@ SCORERS = {
 @pytest.mark.parametrize("kind", SCORERS)
 def test_a_scorer_sees_the_gold_answer_and_the_model_does_not(kind):
     solver = MockAgent("4", name="solver")
-    assert batched(SCORERS[kind](solver), ROWS) == ["4=4", "4=5"]
+    assert batched(SCORERS[kind](solver), ROWS, fresh=True) == ["4=4", "4=5"]
     assert sorted(prompts(solver)) == ["2+2", "2+3"]
 
 
@@ -104,6 +104,20 @@ def test_the_nearest_earlier_step_comes_before_a_column():
     assert batched(Agent.chain(gold, right), [row]) == ["1=1"]
 
 
+def test_an_item_of_a_list_sees_its_row_and_its_own_steps():
+    def split(text) -> list[str]:
+        return text.split("+")
+
+    def is_below(text, gold: int):
+        return int(text) < gold - 2
+
+    def shown(text, split, strip, gold):
+        return f"{strip} of {split}: {gold}"
+
+    chain = Agent.chain(split, Agent.map(Agent.chain(str.strip, keep(is_below), shown)))
+    assert chain(ROWS[1]).payload == ["2 of ['2', '3']: 5"]
+
+
 def test_a_judge_takes_columns_and_the_steps_that_it_judges():
     def judge(text, gold: int, draft):
         return draft == f"draft(2+{gold - 2})" and gold == 4
@@ -144,7 +158,7 @@ def test_the_gold_answer_is_not_sent_for_want_of_a_prompt():
 
 def test_a_row_without_the_column_fails_unpaid():
     solver = echo("a")
-    assert "has no 'gold'" in batched(Agent.chain(solver, right), [ROWS[0], {"prompt": "x"}])[1]
+    assert "has no 'gold'" in batched(Agent.chain(solver, right), [ROWS[0], {"prompt": "x"}], fresh=True)[1]
     assert prompts(solver) == ["2+2"]
 
 
@@ -163,15 +177,16 @@ def test_a_parameter_means_what_the_pipelines_braces_mean():
     assert batched(Agent.chain(str.upper, pipeline), ["x"]) == ["<X>='X'"]
 
 
-def test_a_corrected_gold_answer_is_scored_again(key):
-    chain = Agent.chain(echo("a"), right)
-    assert batched(chain, ROWS, name=key) == ["a(2+2)=4", "a(2+3)=5"]
+def test_a_corrected_gold_answer_is_scored_again_with_the_same_reply(key):
+    chain = Agent.chain(solver := echo("a"), right)
+    assert batched(chain, ROWS, name=key, fresh=True) == ["a(2+2)=4", "a(2+3)=5"]
     assert batched(chain, [ROWS[0], {"prompt": "2+3", "gold": "5"}], name=key) == ["a(2+2)=4", "a(2+3)='5'"]
+    assert len(solver.calls) == 2
 
 
 def test_adding_a_scorer_pays_for_no_reply_again(key):
     solver = echo("a")
-    batched(Agent.chain(solver), ROWS, name=key)
+    batched(Agent.chain(solver), ROWS, name=key, fresh=True)
     assert batched(Agent.chain(solver, right), ROWS, name=key) == ["a(2+2)=4", "a(2+3)=5"]
     assert len(solver.calls) == 2
 

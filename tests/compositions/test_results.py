@@ -110,7 +110,7 @@ def test_frames_hold_values_in_their_own_types():
 def test_a_frame_waits_for_its_batch_and_is_refused_if_that_pauses():
     rows = [str(number) for number in range(8)]
     assert set(echo("a", delay=0.02).batch(rows, concurrency=2).to_pandas()["status"]) == {"done"}
-    batch = echo("a").batch(rows, concurrency=1, max_cost=0.002)
+    batch = echo("a").batch(rows, concurrency=1, max_cost=0.002, fresh=True)
     with pytest.raises(BatchPaused):
         batch.to_polars()
     assert set(batch.to_polars(wait=False)["status"]) == {"done", "pending"}
@@ -135,6 +135,7 @@ def test_fields_come_from_annotations_routes_and_nested_steps():
     assert (one["output.city"], one["pipeline.p.place.output.city"], one["output.name"]) == ("P", "P", None)
     assert (other["output.city"], other["pipeline.t.output.children"][0]["name"]) == (None, "leaf")
     assert "model" not in one
+    assert [name for name in one if name.startswith("output.parent")] == ["output.parent"]
     batch.export("out.parquet")
     assert pyarrow.parquet.read_table("out.parquet")["output.name"].to_pylist() == [None, "t"]
 
