@@ -38,7 +38,7 @@ def list_in(text: str, path: Sequence[str] = ()) -> list[Any]:
         return value
     if path:
         raise NotAList(f"The field {'.'.join(path)!r} is {listed([json.dumps(value)])}, not a list. Check over=.")
-    fix = "Name its list field with over=." if isinstance(value, dict) else "Give the stage before output=list[...]."
+    fix = "A map takes a field with over=." if isinstance(value, dict) else "Give the stage before output=list[...]."
     raise NotAList(f"A list is needed, but {listed([text])} is not one in JSON. {fix}")
 
 
@@ -74,10 +74,11 @@ def gathered(items: Iterable[Item]) -> tuple[str, str]:
 
 def list_for(text: str, kind: str, annotation: Any) -> Any:
     """The value for a parameter that is annotated as a list. Typed items are not validated a second time."""
-    plain = list_in(text)
-    if getattr(annotation, "__args__", (Any,)) in ((Any,), (object,)):
-        typed = decode(text, kind) if kind else plain
-        return list(typed)
+    plain, of = list_in(text), getattr(annotation, "__args__", (Any,))
+    if of == (str,):  # each item's text, as a parameter of `str` is given a typed answer's
+        return [_item(each, each).text for each in plain]
+    if of in ((Any,), (object,)):
+        return list(decode(text, kind)) if kind else plain
     if (value := already_valid(text, kind, annotation)) is not None:
         return value
     return adapter_of(annotation).validate_json(json.dumps(plain), by_alias=True, by_name=True)

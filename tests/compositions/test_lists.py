@@ -121,6 +121,15 @@ def test_typed_items_are_validated_once_from_end_to_end(run):
     assert [type(person) for person in result.steps["map"].payload] == [Person, Person]
 
 
+def test_a_list_parameter_has_its_items_in_the_type_that_it_declares():
+    def total(numbers: list[int]) -> int:
+        return sum(numbers)
+
+    assert Agent.chain(Agent.map(len), join)(["a", "bc"]).text() == "1+2"
+    assert Agent.chain(Agent.map(str.strip), total)([" 1", "2 "]).payload == 3
+    assert Agent(total)("one, two").error.type == "NotAList"
+
+
 def test_over_names_a_column_or_a_field_inside_one(run_rows):
     rows = [{"id": 1, "book": {"pages": ["a", "b"]}, "tags": ["t"]}]
     assert run_rows(Agent.map(str.upper, over="book.pages"), rows)[0].payload == ["A", "B"]
