@@ -152,7 +152,8 @@ class Delivery:
         outcome, made = await self._call(
             call.link, call.prompt, call.key, call.seconds_left, call.scope.setting.has_fallback, caller
         )
-        batch = await self._record(self._commit(call.link, call.prompt, outcome, outcome.paid, made))
+        paid = FREE if made.found_as else outcome.paid
+        batch = await self._record(self._commit(call.link, call.prompt, outcome, paid, made))
         self._tries.pop(call.key, None)
         if not batch:
             raise Postponed

@@ -140,10 +140,10 @@ class GroupCommit:
         return answer
 
     def _commit(self, commit: Commit, ticket: Ticket | None) -> BatchRow | None:
-        """Without its ticket, the call was taken over. Its reply is recorded all the same."""
-        batch, recording = self._changes.batches[commit.batch_id], self._record(commit)
         if ticket is None:
+            self._commit_late(commit)
             return None
+        batch, recording = self._changes.batches[commit.batch_id], self._record(commit)
         is_superseded = ticket.state == TicketState.STALE
         goes_on = recording is not Recording.DUPLICATE and not is_superseded and batch.is_active
         if commit.checkpoint["parent"] is not None:
@@ -163,6 +163,16 @@ class GroupCommit:
         self._changes.send(issued)
         self._dispatch.claim_ahead(issued, following.link, following.prompt)
         return batch.row
+
+    def _commit_late(self, commit: Commit) -> None:
+        """The call was taken over, or this write is a repeat. A new reply counts, and frees whoever has its ticket."""
+        if checkpoints.attempts(self._tx, [checkpoints.voided(commit.checkpoint)["key"]]):
+            return  # it was recorded, and has been set aside since
+        is_news = self._record(commit) is Recording.FIRST and commit.checkpoint["parent"] is None
+        if is_news and (ticket := self._changes.tickets.get(commit.ticket)):
+            self._changes.supersede(ticket)
+            self._to_fill.add(commit.batch_id)
+            self._to_plan.setdefault(commit.run_id, None)
 
     def _record(self, commit: Commit) -> Recording:
         checkpoint, recording = commit.checkpoint, Recording.FIRST

@@ -1,102 +1,37 @@
 """A commit does the same work in a crowded batch as in a small one. The databases count it, so nothing is timed."""
 
-from contextlib import closing, contextmanager
-from types import SimpleNamespace
+from contextlib import closing
 
-from lazybridge_worker.client.intake import Intake
-from lazybridge_worker.client.launch import Launch, Limits
-from lazybridge_worker.flow.values import FREE, Outcome, Prompt
-from lazybridge_worker.runtime.changes import Changes
-from lazybridge_worker.runtime.dispatch import Claimant, Dispatch
 from lazybridge_worker.runtime.faults import NO_TRIES, Park, Retry, Tries
-from lazybridge_worker.runtime.group_commit import GroupCommit
-from lazybridge_worker.runtime.replays import Replays
-from lazybridge_worker.runtime.writes import Claim, Commit, Release, Try, Wait
-from lazybridge_worker.store import batches, checkpoints, tickets
+from lazybridge_worker.runtime.writes import Claim, Release, Wait
 from lazybridge_worker.store.database import Database
-from lazybridge_worker.store.sql import Transaction
-from lazybridge_worker.store.workers import Offer
-from lazybridge_worker.testing import MockAgent
+from tests.support.crowd import Crowd
 
 FEW, MANY = 10, 1500
-ROWS_READ = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname LIKE 'lazybridge%'"
 REFUSED = Tries(count=1, last_ended=1, stage="stage", reason="no", likeness="no")
 
 
-class Crowd:
-    """A batch with so many waiting rows, as many tickets out, and as many rows yet to start."""
-
-    def __init__(self, database, size):
-        self.database, self.flow, self.work = database, MockAgent("fine").flow, {}
-        client = SimpleNamespace(database=database, worker=None, courier=SimpleNamespace(send=lambda _: None))
-        intake = Intake(self.flow, [f"row {number}" for number in range(3 * size)])
-        with closing(intake.spool):
-            self.id = Launch(client, self.flow, "").rows(f"of {size}", intake, Limits(size), None, False, None).id
-        waiting = self.claimed(size)
-        self.write(*(Release(*about, Wait("Ask first."), NO_TRIES, 0) for about in waiting))
-        self.calls = self.claimed(size)
-
-    def claimed(self, count):
-        while True:
-            with self.database.reading() as tx:
-                if len(due := tickets.of_batch(tx, self.id)) == count:
-                    break
-            self.write()
-        calls = [(ticket.id, self.id, ticket.run_id) for ticket in due]
-        self.write(*(Claim(*about, False, False) for about in calls))
-        return calls
-
-    def write(self, *writes, named=None, before=lambda changes: None):
-        with self.database.writing() as tx, self.counting(tx, named):
-            changes, claimant = Changes(tx, batches.lock(tx, [self.id])), Claimant("worker", Offer(), 0)
-            before(changes)
-            dispatch = Dispatch(changes, lambda _: self.flow, Replays(), claimant)
-            GroupCommit(dispatch, claimant, writes).write([self.id])
-            dispatch.close()
-            assert not named or batches.with_work(tx, [self.flow.hash])
-
-    @contextmanager
-    def counting(self, tx, name):
-        """Statements, and SQLite's steps or the rows that PostgreSQL read."""
-        cursor, run, statements, steps = tx._cursor, Transaction.run, [], []
-        tx.run = lambda *args, **values: statements.append(1) or run(tx, *args, **values)
-        if self.database.path:
-            cursor.connection.set_progress_handler(lambda: steps.append(1), 10 if name else 0)
-            yield
-            cursor.connection.set_progress_handler(None, 0)
-            self.work[name] = len(statements), len(steps)
-        else:
-            (earlier,) = cursor.execute(ROWS_READ).fetchone()
-            yield
-            self.work[name] = len(statements), cursor.execute(ROWS_READ).fetchone()[0] - earlier
-
-    def answer(self):
-        about = ticket, _, run_id = self.calls.pop()
-        outcome = Outcome("fine", key=tickets.key_of(ticket))
-        checkpoint = checkpoints.new(run_id, "", Prompt(""), outcome, FREE, "attempt", 0, None)
-        return Commit(*about, checkpoint, "", FREE, outcome, Try("stage", 2, 0, was_answered=True), None)
-
-    def supersede_one(self, changes):
-        changes.read([ticket := self.calls.pop()[0]])
+def measure(crowd):
+    def supersede_one(changes):
+        changes.read([ticket := crowd.calls.pop()[0]])
         changes.supersede(changes.tickets[ticket])
 
-    def measure(self):
-        self.write(self.answer())  # PostgreSQL steps over the old versions of rows once, and then marks them
-        self.write(self.answer(), named="an answer")
-        self.write(Claim(*self.calls[0], True, True), named="a claim")
-        self.write(Release(*self.calls.pop(), Wait("Ask first."), NO_TRIES, 0), named="a wait")
-        self.write(Release(*self.calls.pop(), Retry(), NO_TRIES, 0), named="a retry")
-        self.write(Release(*self.calls.pop(), Park("no"), REFUSED, 0), named="a refusal")
-        self.write(self.answer(), named="an answer after a refusal")
-        self.write(before=self.supersede_one)
-        self.write(self.answer(), named="an answer after an edit")
-        del self.work[None]
-        return self.work
+    crowd.write(crowd.answer())  # PostgreSQL steps over the old versions of rows once, and then marks them
+    crowd.write(crowd.answer(), named="an answer")
+    crowd.write(Claim(*crowd.calls[0], True, True), named="a claim")
+    crowd.write(Release(*crowd.calls.pop(), Wait("Ask first."), NO_TRIES, 0), named="a wait")
+    crowd.write(Release(*crowd.calls.pop(), Retry(), NO_TRIES, 0), named="a retry")
+    crowd.write(Release(*crowd.calls.pop(), Park("no"), REFUSED, 0), named="a refusal")
+    crowd.write(crowd.answer(), named="an answer after a refusal")
+    crowd.write(before=supersede_one)
+    crowd.write(crowd.answer(), named="an answer after an edit")
+    del crowd.work[None]
+    return crowd.work
 
 
 def test_a_commit_does_not_read_the_other_rows_waits_or_tickets(store_url):
     with closing(Database(store_url)) as database:
-        small, crowded = (Crowd(database, size).measure() for size in (FEW, MANY))
+        small, crowded = (measure(Crowd(database, size)) for size in (FEW, MANY))
     assert {name: statements for name, (statements, _) in crowded.items()} == {
         name: statements for name, (statements, _) in small.items()
     }

@@ -57,3 +57,15 @@ def test_a_reply_that_the_store_refuses_fails_its_row_and_is_in_the_bill(monkeyp
     assert (failed.error.type, [each.ok for each in others]) == ("StoreRefused", [True, True])
     assert failed.metadata.cost_usd == pytest.approx(0.25, abs=0.002)
     assert batch.status().cost_usd == pytest.approx(0.755 if inside else 0.75)
+
+
+def test_a_reply_that_another_worker_has_just_recorded_is_billed_once(monkeypatch):
+    inside, misses = checkpoints.inside, [True]
+
+    def as_if_read_before_that(tx, run_ids, keys):
+        found = inside(tx, run_ids, keys)
+        return [] if found and misses and misses.pop() else found
+
+    monkeypatch.setattr(checkpoints, "inside", as_if_read_before_that)
+    status = using(MockAgent([DOWN, "a"], name="a")).batch(["task"]).wait(20)
+    assert (misses, status.done, status.calls, status.cost_usd) == ([], 1, 3, 0.003)
