@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.inner_calls import by_function
 from lazybridge_worker.runtime.rate_limiter import RateLimiter, RateLimiters
 from lazybridge_worker.runtime.replies import Question, findable, question_of
+from lazybridge_worker.runtime.reservations import Reservations
 from lazybridge_worker.runtime.stage_context import KeyValues, StageContext
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, limits_among, stated_limits
 from lazybridge_worker.runtime.writer import Writer
@@ -85,7 +86,11 @@ class Delivery:
         self._made: Try | None = None
         self._permits: set[asyncio.Future[None]] = set()
         self._by_function: dict[str, dict[str, Outcome]] | None = None
-        self.held: dict[str, float] = {}
+        self._stops: list[Postponed | PlanPaused] = []  # of the calls inside it
+
+    @cached_property
+    def reservations(self) -> Reservations:
+        return Reservations()
 
     @property
     def has_budget(self) -> bool:
@@ -102,10 +107,13 @@ class Delivery:
         """Raises Postponed if a call is put off."""
         stage, handoff, used = self._link.stage, self.handoff, self._seconds
         left = None if handoff.seconds_left is None else handoff.seconds_left - used
-        if isinstance(stage, Inline):
-            outcome = await self._perform_inside(stage, left)
-        else:
-            outcome, self._made = await self._call(self._link, self._prompt, self._key, left, handoff.has_fallback)
+        try:
+            if isinstance(stage, Inline):
+                outcome = await self._perform_inside(stage, left)
+            else:
+                outcome, self._made = await self._call(self._link, self._prompt, self._key, left, handoff.has_fallback)
+        except Postponed as postponed:
+            raise max([postponed, *self._stops], key=_length_of) from None
         outcome.seconds += used
         return outcome
 
@@ -149,11 +157,17 @@ class Delivery:
 
     async def call_inside(self, call: Call, caller: Caller | None = None) -> Outcome:
         """Make and commit one of a tool loop's calls, or one that a function asked for."""
-        outcome, made = await self._call(
-            call.link, call.prompt, call.key, call.seconds_left, call.scope.setting.has_fallback, caller
-        )
-        paid = FREE if made.found_as else outcome.paid
-        batch = await self._record(self._commit(call.link, call.prompt, outcome, paid, made))
+        try:
+            outcome, made = await self._call(
+                call.link, call.prompt, call.key, call.seconds_left, call.scope.setting.has_fallback, caller
+            )
+            paid = FREE if made.found_as else outcome.paid
+            batch = await self._record(self._commit(call.link, call.prompt, outcome, paid, made))
+        except (Postponed, PlanPaused) as stop:
+            self._stops.append(stop)
+            raise
+        finally:
+            self.reservations.end(call.key)
         self._tries.pop(call.key, None)
         if not batch:
             raise Postponed
@@ -170,15 +184,6 @@ class Delivery:
             raise
 
     async def _perform_inside(self, stage: Inline, seconds_left: float | None) -> Outcome:
-        stops: list[Postponed | PlanPaused] = []
-
-        async def perform(call: Call) -> Outcome:
-            try:
-                return await self.call_inside(call)
-            except (Postponed, PlanPaused) as stop:
-                stops.append(stop)
-                raise
-
         setting = PlanSetting(
             seed_in(self._key), inside=True, deadline=seconds_left, has_fallback=self.handoff.has_fallback
         )
@@ -186,10 +191,10 @@ class Delivery:
         planner = Planner(stage.plan_inside(scope, self._prompt, self._key), scope.trail)
         earlier = (replace(outcome, seconds=0) for outcome in self._inner)  # their time is in the ticket's
         try:
-            return replace(await drive(planner, perform, planner.feed(earlier)))
+            return replace(await drive(planner, self.call_inside, planner.feed(earlier)))
         except Postponed:
             self._seconds += max((call.scope.trail.seconds for call in planner.due.values()), default=0)
-            raise max(stops, key=_length_of) from None
+            raise
 
     async def _call(
         self,
@@ -210,17 +215,20 @@ class Delivery:
             if found := await self._find(question, link, prompt, key):
                 return found
             request = question.request
-        reserved = await self._reserve(name, stage, prompt) if batch.max_cost is not None else 0
+        reserved = await self._reserve(key, name, stage, prompt, caller) if batch.max_cost is not None else 0
         if self.halted:
             raise Postponed
         context = StageContext(key, self._facilities.key_values, not batch.submitted)
         if stage.engine and batch.watched:
             context.on_text = partial(self._facilities.stream, batch.id, key)
-        wait = caller.admit(context, self._wait_for) if caller else self._wait_for
+        if caller:
+            caller.admit(context)
         if not stage.engine:
-            context.inner = DurableCalls(self, context, link.label, seconds_left, has_fallback, reserved, caller)
+            context.inner = DurableCalls(self, context, link.label, seconds_left, has_fallback, caller)
         try:
-            outcome = await attempt(stage, prompt, context, seconds_left, self._limiters(stage, caller), wait)
+            outcome = await attempt(
+                stage, prompt, context, seconds_left, self._limiters(stage, caller), self._waiting(caller)
+            )
         except (PassingFault, Refusal) as fault:
             made = Try(name, self._writer.store_time(context.began), reserved)
             if isinstance(fault, PassingFault) and fault.may_be_billed:
@@ -267,11 +275,17 @@ class Delivery:
             raise Postponed
         return (outcome, Try(stage_name(link), 0, 0, found_as=blank["attempt"])) if outcome else None
 
-    async def _reserve(self, name: str, stage: ExecutableStage, prompt: Prompt) -> float:
+    async def _reserve(
+        self, key: str, name: str, stage: ExecutableStage, prompt: Prompt, caller: Caller | None
+    ) -> float:
         quote = _quote(stage, prompt)
         if budget.is_free(quote, from_fields(Evidence, loads(self._batch.evidence).get(name, {}))):
             return 0
-        answer = await self._writer.write(Reserve(*self._about, name, quote, sum(self.held.values())))
+        answer = await self.reservations.reserve(
+            key,
+            lambda held: self._writer.write(Reserve(*self._about, name, quote, held)),
+            self._waiting(caller) if caller else None,
+        )
         if not isinstance(answer, float):
             raise Postponed(Retry() if answer is None else answer)
         return answer
@@ -284,6 +298,9 @@ class Delivery:
         flow, engine = self._flow, stage.engine
         limits = limits_among([flow, caller.flow], engine) if caller else stated_limits(flow, engine)
         return [limiters.named(f"model {engine.endpoint}", *limits), *of_batch]
+
+    def _waiting(self, caller: Caller | None) -> Callable[[asyncio.Future[None]], Awaitable[None]]:
+        return partial(caller.function.wait, self._wait_for) if caller else self._wait_for
 
     async def _wait_for(self, permit: asyncio.Future[None]) -> None:
         self._permits.add(permit)

@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Awaitable
 from dataclasses import replace
-from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +15,7 @@ from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.attempt import Wait, attempt
 from lazybridge_worker.runtime.inner_calls import InnerCalls
 from lazybridge_worker.runtime.loop import await_on_shared_loop, spawn
+from lazybridge_worker.runtime.reservations import Reservations
 from lazybridge_worker.runtime.stage_context import StageContext, Unwound
 from lazybridge_worker.runtime.stages import ExecutableStage, check_prices
 
@@ -30,18 +30,18 @@ class Caller(NamedTuple):
     call: Call
     one_of_many: bool
 
-    def admit(self, context: StageContext, wait: Wait) -> Wait:
-        """Fit the context to the call, and say how it waits for its turn. Raises Unwound if it may not start."""
+    def admit(self, context: StageContext) -> None:
+        """Fit the context to the call. Raises Unwound if it may not start."""
         self.function.check()
         context.one_of_many = self.one_of_many
         context.on_text = self.call.hear if self.call.scope.setting.streaming else None
-        return partial(self.function.wait, wait)
 
 
 class Host(Protocol):
     """The delivery of the stage."""
 
-    held: dict[str, float]  # the budget reserved by each running function that has called an agent
+    @property
+    def reservations(self) -> Reservations: ...
 
     async def recorded_inside(self, key: str) -> dict[str, Outcome]: ...
 
@@ -61,11 +61,10 @@ class DurableCalls(InnerCalls):
         label: str,
         seconds_left: float | None,
         has_fallback: bool,
-        reserved: float,
         caller: Caller | None,
     ) -> None:
         super().__init__(context.key, label, seconds_left, has_fallback)
-        self._host, self._context, self._reserved = host, context, reserved
+        self._host, self._context = host, context
         self._outer: list[DurableCalls] = [caller.function, *caller.function._outer] if caller else []
         self._reading: asyncio.Task[None] | None = None
         self._in_flight: set[asyncio.Task[Any]] = set()
@@ -138,7 +137,7 @@ class DurableCalls(InnerCalls):
             self.recorded = await self._host.recorded_inside(self.key)
 
         if not self._reading:
-            self._host.held[self.key] = self._reserved
+            self._host.reservations.hold(self.key)
             self._reading = self._start(read())
         if not self._reading.done():
             await asyncio.shield(self._reading)
@@ -173,7 +172,6 @@ class DurableCalls(InnerCalls):
         self.halt(Unwound())
         if self._in_flight:
             await asyncio.wait(self._in_flight)
-        self._host.held.pop(self.key, None)
         del self._context  # or each function stage would leave a cycle for the collector
 
     def _seconds_left(self) -> float:

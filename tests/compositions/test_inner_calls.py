@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from multiprocessing.pool import ThreadPool
 import pytest
 
 from lazybridge_worker import Agent, ContentGuard, GuardAction, Memory, Plan, PlanPaused, Session, Step, Store, version
-from lazybridge_worker.errors import AccountFault, PassingFault, StageError, UsageError
+from lazybridge_worker.errors import AccountFault, PassingFault, Refusal, StageError, UsageError
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.testing import MockAgent, ScriptedModel
 from tests.compositions.cast import caller, cost_of, delegate, echo, prompts
@@ -370,3 +371,26 @@ def test_a_route_may_ask_an_agent(run):
     plan = Agent(Plan(Step(echo("first"), routes=routes), Step(echo("skipped")), Step(echo("last"))))
     result = run(plan, "t")
     assert (result.output, result.metadata.cost_usd) == ("last(first(t))", cost_of(3))
+
+
+@pytest.mark.parametrize("max_cost", [None, 5])
+def test_random_faults_change_no_result_and_repay_no_reply(max_cost, key):
+    chance, paid = random.Random(1), []
+
+    def reply(prompt):
+        if prompt == "3 b":
+            return Refusal("BadRequestError", "not this one")
+        return PassingFault("Overloaded", "later") if chance.random() < 0.2 else paid.append(prompt) or prompt
+
+    inner = scripted(reply, delay=0.002)
+    twice = stage(lambda text: inner(inner(text).output + "!").output)
+
+    def outer(text):
+        with ThreadPoolExecutor(3) as pool:
+            return "/".join(map(str, pool.map(twice, [f"{text} {word}" for word in "abc"])))
+
+    batch = start(stage(outer), key, map(str, range(10)), max_cost=max_cost)
+    expected = [f"{row} a!/{'' if row == 3 else f'{row} b'}!/{row} c!" for row in range(10)]
+    batch.wait(30)
+    assert [result.output for result in batch.results()] == expected
+    assert (len(paid), len(set(paid)), batch.status().cost_usd) == (59, 59, cost_of(59))
