@@ -20,6 +20,7 @@ from tests.compositions.cast import caller, cost_of, delegate, echo, prompts
 from tests.support.waiting import wait_until
 
 WORDS = ["a", "b", "b"]
+STARTED = set()
 
 
 def stage(function, **options):
@@ -37,7 +38,10 @@ def failing_once(prompt_that_fails, error, **options):
 
 
 def start(agent, name, rows=("row",), **options):
-    return agent.batch(list(rows), name=name, progress=False, **options)
+    """A batch's first start is fresh, so that it takes no replies from other tests' batches."""
+    is_first = name not in STARTED
+    STARTED.add(name)
+    return agent.batch(list(rows), name=name, progress=False, fresh=is_first, **options)
 
 
 def in_threads(inner):
@@ -394,3 +398,15 @@ def test_random_faults_change_no_result_and_repay_no_reply(max_cost, key):
     batch.wait(30)
     assert [result.output for result in batch.results()] == expected
     assert (len(paid), len(set(paid)), batch.status().cost_usd) == (59, 59, cost_of(59))
+
+
+def test_an_edited_function_pays_only_for_its_new_calls(key):
+    numbers = itertools.count()
+    inner = scripted(lambda prompt: f"{prompt}{next(numbers)}")
+
+    def asking(words):
+        return Agent(lambda _: " ".join(inner(word).output for word in words), name="outer", version=words)
+
+    assert [result.output for result in start(asking("xx"), key).results()] == ["x0 x1"]
+    (result,) = (batch := start(asking("yxxx"), key)).results()
+    assert (result.output, result.metadata.cost_usd, batch.status().cost_usd) == ("y2 x0 x1 x3", cost_of(4), cost_of(4))
