@@ -96,7 +96,7 @@ def test_the_same_calls_find_their_batches_and_runs_and_pay_only_for_what_is_mis
     assert_finished_with_nothing_repaid([*handles, *answers], released, provider)
 
 
-def test_its_replies_are_found_by_request_once_a_run_has_touched_them(released):
+def test_its_replies_are_found_by_request_once_a_run_has_touched_them(released, provider):
     [case] = [case for case in cases("file") if case.ending == "finished"]
     touched = results_of(case.batch())
     assert results_of(case.agent.batch(case.path, name="another")) == touched
