@@ -1,5 +1,6 @@
 """A long list costs work in proportion, stays in its window, and survives a crash."""
 
+import asyncio
 import json
 import signal
 from collections import Counter
@@ -15,15 +16,21 @@ from lazybridge_worker.runtime import replays
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.store import runs
 from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.testing import MockAgent
 from tests.support.cli import calls, column, open_gate, write_prompts
 
 pytest_plugins = ["tests.support.cli"]
 
-WINDOW, CONCURRENCY = 40, 20
+WINDOW, CONCURRENCY = 40, 8
 
 
 async def shout(text):
     return text.upper()
+
+
+async def split(text: str) -> list[str]:
+    await asyncio.sleep(0.01 * int(text.split()[1]))  # so that each row has a slot of its own when its items come due
+    return text.split(",")
 
 
 @pytest.fixture
@@ -58,17 +65,18 @@ def work(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("rows", [1, 8])
 def test_four_times_the_items_is_four_times_the_work_within_the_window(rows, work):
     def measure(size):
         work.clear()
-        lists = [json.dumps([f"row {row} item {item:04}" for item in range(size // rows)]) for row in range(rows)]
-        status = Agent.map(shout).batch(lists, name=f"of {size}", concurrency=CONCURRENCY).wait(100)
-        assert (status.done, work["tickets"], work["most out"]) == (rows, size, CONCURRENCY)
+        lists = [",".join(f"{size:04} {row} {item:04}" for item in range(size // rows)) for row in range(rows)]
+        pipeline = Agent.chain(split, Agent.map(MockAgent(str.upper)))
+        status = pipeline.batch(lists, name=f"of {size}", concurrency=CONCURRENCY).wait(100)
+        assert (status.done, work["tickets"], work["most out"]) == (rows, rows + size, CONCURRENCY)
         assert work["most held"] <= rows * WINDOW
         return dict(work)
 
-    small, large = measure(400), measure(1600)
+    small, large = measure(200), measure(800)
     for name in ("planner steps", "bytes read", "stored"):
         assert large[name] < 5.5 * small[name], name
 
