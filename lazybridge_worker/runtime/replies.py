@@ -5,7 +5,7 @@ copied; within a batch it is moved, from a call that is no longer made.
 """
 
 import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -50,6 +50,8 @@ class ReplyFinder:
         self._last_retired: dict[str, int] = {}
         self._last_borrowed: dict[str, int] = {}
         self._given: set[int] = set()
+        self._latest: tuple[int, Question] | None = None  # a row's samples all ask the same, so they share one reading
+        self._earlier: Iterator[StoredReply] = iter(())
 
     def find(
         self, tx: Transaction, question: Question, run_id: int, keys_in_use: Callable[[], Container[str | None]]
@@ -67,10 +69,11 @@ class ReplyFinder:
     def _own(
         self, tx: Transaction, question: Question, run_id: int, keys_in_use: Callable[[], Container[str | None]]
     ) -> StoredReply | None:
-        before = self._batch.reuse_below
-        earlier = replies.of_run(tx, run_id, before, question.request, question.max_tokens) if before else []
-        in_use = keys_in_use() if earlier else ()
-        for stored in sorted(earlier, key=lambda each: each.id):
+        if self._latest != (run_id, question) and (before := self._batch.reuse_below):
+            earlier = replies.of_run(tx, run_id, before, question.request, question.max_tokens)
+            self._latest, self._earlier = (run_id, question), iter(sorted(earlier, key=lambda each: each.id))
+        for stored in self._earlier:
+            in_use = keys_in_use()
             is_free = checkpoints.OUTDATED in stored.key or not (stored.key in in_use or stored.parent in in_use)
             if is_free and stored.id not in self._given:
                 self._given.add(stored.id)
