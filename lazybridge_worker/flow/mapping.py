@@ -34,7 +34,7 @@ class Map(Node):
         for item in self._items(scope, given):
             content = digest(item.text)
             seen[content] += 1  # equal items are distinct samples
-            prompt = replace(given, text=item.text, origin="", kind=item.kind, schema="", data=None)
+            prompt = given.after(item, context_was_read=False)
             work.append((f"item {content}#{seen[content]}", prompt))
         return work
 
