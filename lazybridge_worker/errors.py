@@ -19,6 +19,14 @@ class PlanCompileError(UsageError):
     """A composition cannot be built as written."""
 
 
+class FileRefused(UsageError):
+    """A model cannot take one of a request's files."""
+
+    def __init__(self, digest: str, reason: str) -> None:
+        super().__init__(f"An attached file cannot be sent: {reason}")
+        self.digest, self.reason = digest, reason
+
+
 class PlanPaused(LazyBridgeError):
     """Raise this in a step to stop the run there. Resuming repeats that step."""
 

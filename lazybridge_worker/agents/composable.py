@@ -13,12 +13,15 @@ from queue import SimpleQueue
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypedDict, Unpack
 
+from lazybridge_worker.agents.attaching import CallEnclosing, needs_enclosing
 from lazybridge_worker.agents.lowering import Lowerable, StageLike, lower, verified
 from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.agents.parameters import arguments_in
 from lazybridge_worker.agents.tools import agent_tool
+from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import PlanCompileError, RunFailed, StageError, UsageError
+from lazybridge_worker.flow.attachments import Enclosure, digests_in
 from lazybridge_worker.flow.columns import is_frame
 from lazybridge_worker.flow.envelope import Envelope, Payload
 from lazybridge_worker.flow.events import Event
@@ -46,6 +49,7 @@ class BatchOptions(TypedDict, total=False):
 
     name: str | None
     column: str | None
+    attach: str | None
     limit: int | None
     fresh: bool
     progress: bool | None
@@ -58,6 +62,8 @@ class BatchOptions(TypedDict, total=False):
 class Task(NamedTuple):
     text: str
     inputs: Mapping[str, str] = {}
+    enclosed: Mapping[str, Enclosure] = {}
+    files: HeldFiles | None = None
 
 
 class Composable(Lowerable, Generic[Payload]):
@@ -72,7 +78,10 @@ class Composable(Lowerable, Generic[Payload]):
         return f"{type(self).__name__}({self.name!r})"
 
     def __call__(self, task: Any = None, /, **inputs: Any) -> Envelope[Payload]:
-        """Run it here and now. A failure is returned in the Envelope."""
+        """Run it here and now. A failure is returned in the Envelope.
+
+        The task may be a list of messages. `attach=` takes an image or a PDF, or a list: paths, bytes or URLs.
+        """
         return block_on(self._perform(self._task(task, inputs)))
 
     async def arun(self, task: Any = None, /, **inputs: Any) -> Envelope[Payload]:
@@ -80,22 +89,32 @@ class Composable(Lowerable, Generic[Payload]):
         return await self._perform(self._task(task, inputs))
 
     def run_many(
-        self, tasks: Iterable[Any], concurrency: Count | None = None, *, column: str | None = None
+        self,
+        tasks: Iterable[Any],
+        concurrency: Count | None = None,
+        *,
+        column: str | None = None,
+        attach: str | None = None,
     ) -> list[Envelope[Payload]]:
         """Call it on each task, or each row of a data frame, 100 at a time by default. Results keep their order."""
-        return block_on(self.arun_many(tasks, concurrency, column=column))
+        return block_on(self.arun_many(tasks, concurrency, column=column, attach=attach))
 
     async def arun_many(
-        self, tasks: Iterable[Any], concurrency: Count | None = None, *, column: str | None = None
+        self,
+        tasks: Iterable[Any],
+        concurrency: Count | None = None,
+        *,
+        column: str | None = None,
+        attach: str | None = None,
     ) -> list[Envelope[Payload]]:
         """The async form of `run_many`."""
         if isinstance(tasks, str | bytes | PathLike | Mapping):
             raise UsageError("run_many takes a list of tasks or a data frame.")
         check_values("run_many", {"concurrency": concurrency or None, "column": column}, Composable.arun_many)
-        if column is not None or is_frame(tasks):
+        if column is not None or attach is not None or is_frame(tasks):
             from lazybridge_worker.client.intake import tasks_in
 
-            prepared = [Task(*row) for row in tasks_in(self.flow, tasks, column)]
+            prepared = [Task(*row) for row in tasks_in(self.flow, tasks, column, attach)]
         else:
             prepared = [self._task(task, {}) for task in tasks]
             self.flow.checks.rows_are_read(prepared[0].inputs if prepared else ())
@@ -109,7 +128,7 @@ class Composable(Lowerable, Generic[Payload]):
         return [results[index] for index in range(len(prepared))]
 
     def submit(self, task: Any = None, /, *, key: str | None = None, **inputs: Any) -> Run:
-        """Run it durably, on Celery. The same key and task find the same run."""
+        """Run it durably, on Celery. The same key and task find the same run. It takes `attach=` as a call does."""
         return self._submit(self._task(task, inputs), key)
 
     async def asubmit(self, task: Any = None, /, *, key: str | None = None, **inputs: Any) -> Run:
@@ -128,6 +147,7 @@ class Composable(Lowerable, Generic[Payload]):
         *,
         name: str | None = None,
         column: str | None = None,
+        attach: str | None = None,
         limit: int | None = None,
         fresh: bool = False,
         progress: bool | None = None,
@@ -142,6 +162,7 @@ class Composable(Lowerable, Generic[Payload]):
             rows: A list, a data frame or a file's path.
             name: Finds the batch again. By default it comes from the composition and the file.
             column: The column that holds the task.
+            attach: The column that holds each row's images or PDFs: paths, bytes or URLs.
             limit: Run only this many of the first rows.
             fresh: Pay for everything again.
             progress: Whether waiting shows a bar. By default it does on a terminal or in a notebook.
@@ -160,7 +181,8 @@ class Composable(Lowerable, Generic[Payload]):
             "tpm": tpm,
             **({} if max_cost is ... else {"max_cost": max_cost}),
         }
-        batch = start_batch(self.flow, read_input(self.flow, name, rows, column, limit), name, limits, limit, fresh)
+        intake = read_input(self.flow, name, rows, column, limit, attach)
+        batch = start_batch(self.flow, intake, name, limits, limit, fresh)
         batch.progress = progress
         return batch
 
@@ -180,6 +202,7 @@ class Composable(Lowerable, Generic[Payload]):
         *,
         name: str | None = None,
         column: str | None = None,
+        attach: str | None = None,
         limit: int | None = None,
         fresh: bool = False,
     ) -> Estimate:
@@ -188,7 +211,7 @@ class Composable(Lowerable, Generic[Payload]):
         from lazybridge_worker.client.estimate import estimate
         from lazybridge_worker.client.intake import Intake
 
-        intake = Intake(self.flow, rows, column, check_limit(limit))
+        intake = Intake(self.flow, rows, column, check_limit(limit), attach)
         return estimate(self.flow, intake, name or self._batch_name(rows), fresh)
 
     def _batch_name(self, rows: Source) -> str:
@@ -212,6 +235,13 @@ class Composable(Lowerable, Generic[Payload]):
         return agent_tool(name or self.name, description or self.description, node)
 
     def _task(self, task: Any, inputs: Mapping[str, Any]) -> Task:
+        if not needs_enclosing(self.flow, task, inputs):
+            return self._task_of_text(task, inputs)
+        enclosing = CallEnclosing(self.flow)
+        text, named, *_ = self._task_of_text(*enclosing.take_apart(task, inputs, self._takes_inputs))
+        return Task(text, named, enclosing.enclosed(text, named), enclosing.held)
+
+    def _task_of_text(self, task: Any, inputs: Mapping[str, Any]) -> Task:
         wanted, arguments = self.node.required_inputs, dict[str, str]()
         if self.flow.arguments:
             task, inputs, arguments = arguments_in(self.flow, task, inputs, self._takes_inputs)
@@ -249,6 +279,8 @@ class Composable(Lowerable, Generic[Payload]):
             return await (await asyncio.to_thread(self._submit, task, None, index)).aresult()
         if not self.flow.checked:
             check_engines(self.flow)
+        if task.enclosed and task.files:
+            setting |= {"enclosed": task.enclosed, "read_file": task.files.read}
         return await call_now(self.flow, task.text, index is not None, inputs=task.inputs, **setting)
 
     def _submit(self, task: Task, key: str | None, index: int | None = None) -> Run:
@@ -257,9 +289,13 @@ class Composable(Lowerable, Generic[Payload]):
         check_not_importing()
         anew_if_done = False
         if key is None and (durable := self.checkpointing):
-            key = f"{durable.key}/{digest(task.text, index)}" if durable.fork or index is not None else durable.key
+            key = (
+                f"{durable.key}/{digest(task.text, index, *digests_in(task.enclosed))}"
+                if durable.fork or index is not None
+                else durable.key
+            )
             anew_if_done = not durable.resume
-        return submit(self.flow, task.text, task.inputs, key, self._narrate, anew_if_done)
+        return submit(self.flow, task.text, task.inputs, key, self._narrate, anew_if_done, task.enclosed, task.files)
 
     def _narrate(self, events: Iterable[Event]) -> Iterator[Event]:
         """Turn the planner's events into those that this composition documents."""

@@ -74,7 +74,7 @@ class Pipe(Frozen, Awaited):
         others = dict(inputs)
         session_id = others.pop("session_id", None)
         plain = super()._task(task, others)
-        return plain if session_id is None else Task(plain.text, {**plain.inputs, SESSION: str(session_id)})
+        return plain if session_id is None else plain._replace(inputs={**plain.inputs, SESSION: str(session_id)})
 
     def _lower(self, wrap: Callable[[Node], Node]) -> Node:
         steps = [

@@ -1,16 +1,19 @@
 """A Pipeline's prompts, compiled to parts, with the inputs that they want."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.braces import BRACES, is_doubled, mentions
 from lazybridge_worker.flow.columns import as_key, listed
-from lazybridge_worker.flow.fields import Field
+from lazybridge_worker.flow.fields import KEY, Field
 from lazybridge_worker.flow.loops import Validate
 from lazybridge_worker.flow.node import EVERY_INPUT, OPTIONAL, Node, Stage, walk
 from lazybridge_worker.flow.schemas import adapter_of
 from lazybridge_worker.flow.templates import Part, Pick, Ref
+
+FILE_FIELD = re.compile(rf"\{{({KEY}):file\}}")
 
 
 class Earlier(NamedTuple):
@@ -24,6 +27,7 @@ class Prompts:
     def __init__(self, step_names: Collection[str]) -> None:
         self._names, self._keys = step_names, {as_key(name): name for name in step_names}
         self._is_required: dict[str, bool] = {}
+        self._has_file = False
         self.of_every_row: list[Pick] = []
 
     def want_every_input(self) -> None:
@@ -31,7 +35,7 @@ class Prompts:
 
     def inputs(self, reads_task: bool) -> list[str]:
         """Where nothing else reads the input, braces that might have been text must be meant for it."""
-        all_required = not (reads_task or any(self._is_required.values()))
+        all_required = not (reads_task or self._has_file or any(self._is_required.values()))
         return [key if required or all_required else OPTIONAL + key for key, required in self._is_required.items()]
 
     def compile(self, step: str, template: str, earlier: Mapping[str, Earlier], always_runs: bool) -> list[Part]:
@@ -39,7 +43,10 @@ class Prompts:
         position = 0
         for braces in BRACES.finditer(template):
             field = Field.parse(braces[0])
-            if field and is_doubled(braces):
+            if (attached := FILE_FIELD.fullmatch(braces[0])) and not is_doubled(braces):
+                parts += [template[position : braces.start()], self._file(step, attached[1], earlier)]
+                position = braces.end()
+            elif field and is_doubled(braces):
                 if not field.may_be_text:
                     raise PlanCompileError(f"Step '{step}' has {{{field.written}}}. Write {field.written} to fill it.")
             elif field:
@@ -52,6 +59,15 @@ class Prompts:
             elif isinstance(part, Pick) and part.ref.source == "input" and always_runs:
                 self.of_every_row.append(part)
         return parts
+
+    def _file(self, step: str, key: str, earlier: Mapping[str, Earlier]) -> Part:
+        if key in earlier:
+            raise PlanCompileError(
+                f"Step '{step}' uses {{{key}:file}}, but '{key}' is a step, and a step's text never names a file to "
+                "send. Name a column of the row."
+            )
+        self._has_file = True
+        return Ref("file", (key,))
 
     def _part(self, step: str, field: Field, earlier: Mapping[str, Earlier]) -> Part:
         key = field.key

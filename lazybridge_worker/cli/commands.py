@@ -53,6 +53,9 @@ def run(
         str | None, Option(metavar="BATCH", help="By default, from the target and the input's path.")
     ] = None,
     column: Annotated[str | None, Option(metavar="NAME", help="The column that holds the prompt.")] = None,
+    attach: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column with each row's images or PDFs: paths, bytes or URLs.")
+    ] = None,
     concurrency: Concurrency = None,
     workers: Workers = 1,
     limit: Annotated[
@@ -74,7 +77,7 @@ def run(
     """
     from lazybridge_worker.cli import run_command
 
-    pipeline, rows = Target.parse(target), run_command.Rows(source, column, limit, fresh, name)
+    pipeline, rows = Target.parse(target), run_command.Rows(source, column, limit, fresh, name, attach)
     if dry_run:
         return run_command.dry_run(pipeline, rows, as_json)
     limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)

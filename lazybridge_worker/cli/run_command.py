@@ -40,6 +40,7 @@ class Rows:
     limit: int | None
     fresh: bool
     name: str | None
+    attach: str | None = None
 
     def batch_name(self, target: Target) -> str:
         from lazybridge_worker.client.names import check_name, default_name
@@ -53,7 +54,7 @@ def dry_run(target: Target, rows: Rows, as_json: bool) -> None:
     from lazybridge_worker.client.intake import Intake
 
     stdout, flow = reserve_stdout(), target.load()
-    intake = Intake(flow, rows.path, rows.column, check_limit(rows.limit))
+    intake = Intake(flow, rows.path, rows.column, check_limit(rows.limit), rows.attach)
     found = estimate(flow, intake, rows.batch_name(target), rows.fresh)
     with stdout, redirect_stdout(stdout):
         print_json(found.to_dict()) if as_json else views.show(views.estimate(found))
@@ -78,7 +79,7 @@ class BatchCommand:
             checked = Limits(**limits)
             checked.check(self._flow)
             name, self._is_limited = rows.batch_name(target), rows.limit is not None
-            intake = read_input(self._flow, name, rows.path, rows.column, rows.limit)
+            intake = read_input(self._flow, name, rows.path, rows.column, rows.limit, rows.attach)
             return self._attend(
                 name,
                 checked,

@@ -208,10 +208,12 @@ def check_limit(limit: Count | None) -> int | None:
     return limit
 
 
-def read_input(flow: Flow, name: str, source: Source, column: str | None, limit: int | None) -> Intake:
+def read_input(
+    flow: Flow, name: str, source: Source, column: str | None, limit: int | None, attach: str | None = None
+) -> Intake:
     """A limit selects rows. It never reads fewer than the batch has, which would shrink it."""
     stored = _named(name) if check_limit(limit) else None
-    return Intake(flow, source, column, max(limit, stored.total) if limit and stored else limit)
+    return Intake(flow, source, column, max(limit, stored.total) if limit and stored else limit, attach)
 
 
 def start_batch(

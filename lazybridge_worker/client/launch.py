@@ -2,18 +2,22 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, TypedDict
 
 from pydantic import Field
 
 from lazybridge_worker.client.deployment import Deployment
+from lazybridge_worker.client.enclosing import MESSAGES
+from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.client.intake import Intake, earlier_readings, reading_of
 from lazybridge_worker.client.names import marks_of, name_under_key, submitted_name
 from lazybridge_worker.client.older_replies import describe_older_replies
 from lazybridge_worker.codec import digest
-from lazybridge_worker.errors import UsageError
+from lazybridge_worker.errors import StageError, UsageError
+from lazybridge_worker.flow.attachments import Enclosed, digests_in
+from lazybridge_worker.flow.columns import folded
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.options import Must, Positive, check_values
 from lazybridge_worker.runtime import control
@@ -23,9 +27,10 @@ from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.loop import shared_loop
 from lazybridge_worker.runtime.replays import Replays
-from lazybridge_worker.runtime.rows import BatchSpec, Reading, spec_of
+from lazybridge_worker.runtime.rows import ENCLOSED, BatchSpec, Reading, spec_of
 from lazybridge_worker.runtime.stages import check_prices
 from lazybridge_worker.store import batches, runs, spool
+from lazybridge_worker.store import files as stored_files
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction, as_json
 from lazybridge_worker.store.states import BatchState, RunState
@@ -83,6 +88,7 @@ class Launch:
         """Returns once every row is stored. Work begins with the first of them."""
         spec: BatchSpec = {"columns": list(intake.columns), "column": intake.column, "command": command}
         spec["input"] = intake.path and os.path.abspath(intake.path)
+        spec["attach"], spec["encloses"] = intake.attach, intake.encloses
         total = intake.spool.total
         asked = self._asked(intake.spool.digest, total, limit if limit and limit < total else None, fresh)
         sample = control.new_sample() if fresh and asked.row_limit else None  # for the selected rows alone
@@ -108,6 +114,9 @@ class Launch:
         self._find_earlier_runs(name, intake)
         started = self._transact(lambda tx: self._lock(tx, name, False), begin)
         stored = started.loaded
+        for digests in intake.files.in_groups() if stored < total else ():  # before any row that needs them
+            with self._deployment.database.writing() as tx:
+                _hold(tx, _lock_existing(tx, started), intake.files, digests)
         for chunk in intake.spool.chunks(started.sample, stored) if stored < total else ():
             self._transact(lambda tx: _lock_existing(tx, started), load)
             stored += len(chunk)
@@ -122,16 +131,26 @@ class Launch:
                 spec["command"] = command
             reading = Reading.unpack(spec["reading"])
             if not row.submitted:
-                reading = reading_of(self._flow, spec["columns"], spec["column"])
+                before, reading = reading, reading_of(self._flow, spec["columns"], spec["column"], spec.get("attach"))
+                _check_still_enclosed(row, before, reading)
             self._start(changes, batch, spec, reading, limits, self._asked(row.digest, row.total, None, False))
 
         describe_older_replies(self._deployment.database, self._flow, found)
         return self._transact(lambda tx: _lock_existing(tx, found), begin)
 
-    def task(self, key: str, task: str, inputs: Mapping[str, str], anew_if_done: bool = False) -> BatchRow:
+    def task(
+        self,
+        key: str,
+        task: str,
+        inputs: Mapping[str, str],
+        anew_if_done: bool,
+        enclosed: Enclosed,
+        files: HeldFiles | None,
+    ) -> BatchRow:
         cells = {**{f"input.{name}": value for name, value in inputs.items()}, "task": task}
         reading = Reading("task", {name: f"input.{name}" for name in inputs})
-        content = digest(task, sorted(inputs.items()))
+        content = digest(task, sorted(inputs.items()), *digests_in(enclosed))
+        stored_cells = json.dumps({**cells, ENCLOSED: enclosed} if enclosed else cells)
 
         def lock(tx: Transaction) -> BatchRow:
             usual = self._lock(tx, submitted_name(self._flow, key), True)
@@ -148,7 +167,9 @@ class Launch:
             spec: BatchSpec = {"columns": list(cells), "column": None}
             self._start(changes, batch, spec, reading, Limits(MOST_CONCURRENCY), self._asked(content, 1, None, done))
             if row.loaded == 0:
-                runs.add(changes.tx, row, 0, [(spool.identity(row.sample, content), json.dumps(cells))])
+                if files:
+                    _hold(changes.tx, row, files, files.files)
+                runs.add(changes.tx, row, 0, [(spool.identity(row.sample, content), stored_cells)])
                 row.loaded = 1
 
         return self._transact(lock, begin)
@@ -220,6 +241,25 @@ class Launch:
         if bool(batch.submitted) != submitted:
             raise UsageError(f"'{name}' is already the name of a {'batch' if submitted else 'submitted run'}.")
         return batch
+
+
+def _hold(tx: Transaction, batch: BatchRow, files: HeldFiles, digests: Iterable[str]) -> None:
+    try:
+        for each in sorted(digests):
+            stored_files.hold(tx, batch.id, each, files.read)
+    except StageError as error:
+        raise UsageError(str(error)) from None
+
+
+def _check_still_enclosed(batch: BatchRow, before: Reading, now: Reading) -> None:
+    """Files and conversations are taken out of the rows as they are read, and only from the columns read then."""
+    if (before.task, before.inputs, before.files) != (now.task, now.inputs, now.files):
+        has_messages = any(folded(column) in MESSAGES for column in (now.task, *now.inputs.values()))
+        if spec_of(batch.spec).get("encloses") or now.files or has_messages:
+            raise UsageError(
+                f"The pipeline now reads other columns of '{batch.name}', which has files or conversations. "
+                "Run it again from its input, which reuses all that it paid for."
+            )
 
 
 def _lock_existing(tx: Transaction, batch: BatchRow) -> BatchRow:

@@ -9,6 +9,7 @@ from lazybridge_worker.files.rows import Row, check_distinct, json_value
 from lazybridge_worker.flow.columns import PROMPT, is_frame, listed
 
 _CHUNK_ROWS = 1024
+_ROWS_WITH_FILES = 8  # copied out of a frame at a time
 
 
 def held_rows(rows: Any) -> Iterator[Row]:
@@ -58,8 +59,9 @@ def _frame_rows(frame: Any) -> Iterator[Mapping[Any, Any]]:
                 f"The rows of a {type(frame).__name__} cannot be read. Collect it first, or pass a list of dicts."
             ) from None
         check_distinct(map(str, table.columns))
-        for start in range(0, len(table), _CHUNK_ROWS):
-            yield from table[start : start + _CHUNK_ROWS].iter_rows(named=True)
+        step = _ROWS_WITH_FILES if "Binary" in str(table.schema) else _CHUNK_ROWS
+        for start in range(0, len(table), step):
+            yield from table[start : start + step].iter_rows(named=True)
 
 
 def _parts(frame: Any) -> Iterable[Any]:

@@ -1,5 +1,6 @@
 """Parquet, in and out."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -8,7 +9,7 @@ from lazybridge_worker.files.cells import ColumnTypes, cell_text, storable, surv
 from lazybridge_worker.files.rows import Row, check_distinct, check_size, json_value
 from lazybridge_worker.flow.column_types import BOOLEAN, INTEGER, LONG, MIXED, NUMBER, ColumnType
 
-_READ_ROWS = 256
+_READ_ROWS, _READ_BYTES = 256, 8 * 1024 * 1024
 _GROUP_BYTES = 8 * 1024 * 1024
 _SCALARS = {BOOLEAN: "bool", INTEGER: "int64", LONG: "int64", NUMBER: "float64"}
 
@@ -20,13 +21,28 @@ def read_parquet(file: BinaryIO) -> Iterator[Row]:
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         check_distinct(table.schema_arrow.names)
-        rows = (row for batch in table.iter_batches(_READ_ROWS) for row in with_times_as_text(batch).to_pylist())
+        batches = table.iter_batches(_rows_at_a_time(table.metadata))
+        rows = (row for batch in batches for row in with_times_as_text(batch).to_pylist())
         for number, row in enumerate(map(json_value, rows), 1):
-            if cells := [str(value) for value in row.values() if value is not None]:
+            if cells := [_text_in(value) for value in row.values() if value is not None]:
                 check_size("".join(cells), "row", number)
                 yield row
     except (pyarrow.ArrowException, OSError, OverflowError) as error:
         raise UsageError(f"it is not a readable Parquet file ({str(error)!r}). Export it again.") from None
+
+
+def _rows_at_a_time(metadata: Any) -> int:
+    """Few, where they hold images or PDFs."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    row_bytes = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
+    return max(1, min(_READ_ROWS, _READ_BYTES // (row_bytes + 1)))
+
+
+def _text_in(value: Any) -> str:
+    """A file's bytes are no part of the row, and have a limit of their own."""
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False, default=lambda _: "")
+    return "" if isinstance(value, bytes) else str(value)
 
 
 def with_times_as_text(batch: Any) -> Any:

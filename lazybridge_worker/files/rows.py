@@ -1,7 +1,6 @@
 """What every reader's rows have in common: JSON values, and a limit on their size."""
 
 import math
-from base64 import b64encode
 from collections.abc import Iterable
 from datetime import date, time
 from typing import Any
@@ -29,21 +28,23 @@ def check_distinct(names: Iterable[str]) -> None:
 
 
 def json_value(value: Any) -> Any:
-    """The JSON value nearest to a typed cell."""
+    """The JSON value nearest to a typed cell. Bytes and Pillow's images stay, since they may be attached."""
     match value:
-        case None | str() | int():
+        case None | str() | int() | bytes():
             return value
         case float():
             return value if math.isfinite(value) else None if math.isnan(value) else str(value)
         case date() | time():
             return value.isoformat()
-        case bytes():
-            return b64encode(value).decode()
+        case bytearray() | memoryview():
+            return bytes(value)
         case list() | tuple():
             return [json_value(item) for item in value]
         case dict():
             return {key: json_value(item) for key, item in value.items()}
         case _ if hasattr(value, "tolist"):  # numpy's arrays and scalars
             return json_value(value.tolist())
+        case _ if hasattr(value, "getbands"):
+            return value
         case _:
             return str(value)

@@ -10,7 +10,7 @@ from lazybridge_worker.flow.columns import as_key, folded
 from lazybridge_worker.flow.fields import KEY
 from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.shapes import Fan, Named
-from lazybridge_worker.flow.templates import Bind, Frame, Ref
+from lazybridge_worker.flow.templates import Bind, Frame, Ref, file_inputs
 
 
 class _Mention(NamedTuple):
@@ -58,7 +58,7 @@ class Checks:
                     raise UsageError(mention.refusal(f"the input {name!r}", key))
 
     def rows_are_read(self, columns: Iterable[str] = ()) -> None:
-        if not (reads_task(self._root) or self._root.wants):
+        if not (reads_task(self._root) or self._root.wants or file_inputs(self._root)):
             example = next((key for key in map(as_key, columns) if re.fullmatch(KEY, key)), "prompt")
             raise UsageError(
                 "No step reads the rows, so each would be sent the same prompt. "

@@ -7,6 +7,7 @@ from typing import Any
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.arguments import Arguments, split_inputs
+from lazybridge_worker.flow.attachments import TASK
 from lazybridge_worker.flow.checks import Checks, reads_task
 from lazybridge_worker.flow.columns import PROMPT, listed, matching
 from lazybridge_worker.flow.mapping import Map, item_labels
@@ -15,6 +16,7 @@ from lazybridge_worker.flow.outputs import Outputs, fields_of, written_by_models
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE, PlanSetting, Scope
 from lazybridge_worker.flow.shapes import announced
+from lazybridge_worker.flow.templates import file_inputs
 from lazybridge_worker.flow.values import ROW, Prompt
 from lazybridge_worker.flow.wrappers import Observe, OnQueue
 
@@ -36,6 +38,7 @@ class Flow:
         self.labels = [label for label in self.all_labels if label not in of_items]  # the row's own steps
         self.takers = {name: each.function for each in self.nodes if isinstance(each, Arguments) for name in each.wants}
         self.arguments = [*node.wants, *(name for name in node.required_inputs if name in self.takers)]  # from a row
+        self.file_inputs = file_inputs(node)
         self.is_observed = any(isinstance(node, Observe) for node in self.nodes)
         self.checked = False  # its engines have what they need
 
@@ -68,6 +71,8 @@ class Flow:
             setting["inputs"], setting["arguments"] = split_inputs(setting.get("inputs", {}), self.arguments)
         scope = Scope(PlanSetting(**setting))
         prompt = Prompt(task, ROW)
+        if enclosure := scope.setting.enclosed.get(TASK):
+            prompt.files, prompt.form = enclosure["files"], enclosure["form"]
         planning = (
             announced(self.node, scope, prompt, self.name, True)
             if scope.setting.observed

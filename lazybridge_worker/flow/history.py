@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lazybridge_worker.flow.conversations import last_said
 from lazybridge_worker.flow.data import KeptToRow, Turns
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope
@@ -82,5 +83,5 @@ class Turn(Node):
         assert turns is not None, "a Turn is always inside a Conversation"
         outcome = yield from self.body.plan(scope, replace(given, history=list(turns)))
         if not outcome.error:
-            turns.append([given.text, outcome.text])
+            turns.append([last_said(given.text, given.form), outcome.text])
         return outcome

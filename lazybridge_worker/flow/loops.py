@@ -2,12 +2,15 @@
 
 from collections.abc import Generator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from lazybridge_worker.flow.arguments import after_steps_of
+from lazybridge_worker.flow.attachments import files_of, together
+from lazybridge_worker.flow.conversations import as_asked
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.scope import Scope, label_under
-from lazybridge_worker.flow.templates import joined, whole_task
+from lazybridge_worker.flow.templates import enclosure_name, joined, quotes_input, refs_in, whole_task
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 from lazybridge_worker.flow.verdicts import SCHEMA, Verdict, is_plain_approval, model_verdict, structured_verdict
 
@@ -32,6 +35,11 @@ class Redraft(Node):
         self.body, self.check, self.attempts = body, check, attempts
         self.reads_context = body.reads_context
 
+    @cached_property
+    def enclosures(self) -> list[str]:
+        """Those that its body's templates take from the row."""
+        return [name for ref in refs_in(self.body) if (name := enclosure_name(ref))]
+
     def decide(self, scope: Scope, checking: Scope, task: Prompt, draft: Outcome) -> Deciding:
         """The check is planned in `checking`, whose trail holds nothing else."""
         raise NotImplementedError
@@ -39,6 +47,9 @@ class Redraft(Node):
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         prompt, mark, steps = given, scope.trail.mark(), scope.trail.steps
         task, known = whole_task(self.body, scope, given), len(steps)
+        if given.files or given.form or scope.setting.enclosed:
+            task.files = together(given.files, files_of(scope.setting.enclosed, self.enclosures))
+            task.form = given.form if given.form and task.text == given.text and not quotes_input(self.body) else ""
         for attempt in range(1, self.attempts + 1):
             while len(steps) > known:  # a rejected attempt's steps must not pass for this one's
                 steps.popitem()
@@ -87,8 +98,9 @@ class Verify(Redraft):
         return f"Feedback from judge: {verdict.feedback}", Failure("VerificationFailed", message)
 
     def _ask(self, scope: Scope, task: Prompt, draft: Outcome) -> Generator[Any, Any, Verdict | Failure]:
-        shown = f"Output to judge:\n{draft.text}\n\nThe task it was written for:\n{task.text}"
-        answer = yield from self.check.plan(scope, Prompt(joined(shown, ASK)) if self.judge_is_agent else _as_is(draft))
+        shown = f"Output to judge:\n{draft.text}\n\nThe task it was written for:\n{as_asked(task.text, task.form)}"
+        asked = Prompt(joined(shown, ASK), files=task.files) if self.judge_is_agent else _as_is(draft)
+        answer = yield from self.check.plan(scope, asked)
         if answer.error:
             return answer.error
         if any(call.guessed for call in scope.trail.calls):
@@ -100,7 +112,7 @@ class Verify(Redraft):
         if is_function or verdict.approved is not None:
             return verdict._replace(approved=bool(verdict.approved))
         scope.trail.steps.clear()
-        again = Prompt(joined(shown, f"You replied:\n{verdict.feedback}", BE_CLEAR), schema=SCHEMA)
+        again = Prompt(joined(shown, f"You replied:\n{verdict.feedback}", BE_CLEAR), schema=SCHEMA, files=task.files)
         answer = yield from self.check.plan(scope.again("ask", 2), again)
         if answer.error:
             return answer.error

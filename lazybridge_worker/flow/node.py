@@ -40,6 +40,8 @@ class Link(NamedTuple):
         extras = prompt.extras()
         if "\n" in prompt.kind and self.stage.runs_user_code:  # a function is given more than the text spells
             extras["kind"] = prompt.kind
+        if prompt.files:  # by their content alone
+            extras["files"] = [file["digest"] for file in prompt.files]
         return seed + digest(self.path, self.stage.signature, prompt.text, extras)
 
 

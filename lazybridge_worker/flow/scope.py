@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from lazybridge_worker.flow.attachments import Enclosure
 from lazybridge_worker.flow.events import Event, Watcher
 from lazybridge_worker.flow.values import Outcome, Prompt, Usage
 
@@ -71,6 +72,8 @@ class PlanSetting(NamedTuple):
     seed: str = ""  # starts every checkpoint key of the run
     inputs: Mapping[str, str] = {}  # named inputs, for templates
     arguments: Mapping[str, Outcome | None] = {}  # for functions' further parameters; None if a route passed it by
+    enclosed: Mapping[str, Enclosure] = {}  # the row's files and conversations
+    read_file: Callable[[str], bytes] | None = None  # by digest, for a call's files. Otherwise the store has them.
     inside: bool = False  # already inside one task or one process, so nothing needs wrapping as a stage
     observed: bool = False  # planned in the caller's process, where sessions and `verbose` can listen
     streaming: bool = False

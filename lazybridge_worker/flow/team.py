@@ -4,6 +4,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from lazybridge_worker.flow.conversations import as_asked
 from lazybridge_worker.flow.data import TeamRound, TeamRounds
 from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.finding import NoJSON, find_json
@@ -39,17 +40,18 @@ class Team(Node):
 
     def _work(self, scope: Scope, given: Prompt, rounds: list[TeamRound]) -> Planning:
         mark, latest, notes = scope.trail.mark(), Outcome(), list[str]()
+        whole = as_asked(given.text, given.form)
         for number in range(1, self.max_rounds + 2):  # the last decision can only be to finish
             here = scope.again("round", number)
             here.emit("planning", round=number)
             briefing = joined(
                 f"You coordinate this team:\n{self.roster}",
-                f"Task:\n{given.text}",
+                f"Task:\n{whole}",
                 "Work so far:\n" + (joined(*notes) or "none"),
                 FORMAT,
                 given.schema and f"The final answer must be JSON, valid under this schema:\n{given.schema}",
             )
-            asked = replace(given, text=briefing, origin="", kind="", schema="")
+            asked = replace(given, text=briefing, origin="", kind="", schema="", form="")
             decision = yield from self._decide(here.aside("coordinator"), asked, bool(rounds))
             if isinstance(decision, Outcome):
                 return decision
@@ -57,13 +59,14 @@ class Team(Node):
                 return Outcome(decision["final_answer"]) if decision["final_answer"] else latest
             if number > self.max_rounds:
                 break
-            name, task = decision["next_agent"], decision["prompt"] or given.text
+            name, task = decision["next_agent"], decision["prompt"] or whole
             if name not in self.members:
                 here.emit("unknown_member", name, agent=name)
                 notes.append(f"Round {number}: there is no member named {name!r}.")
                 continue
             context = joined(*notes) if self.shared_memory else ""
-            latest = yield from self.members[name].plan(here, Prompt(task, context=context, sources=given.sources))
+            work = Prompt(task, context=context, sources=given.sources, files=given.files)
+            latest = yield from self.members[name].plan(here, work)
             if latest.error:
                 return latest
             rounds.append((number, name, task, latest.text))

@@ -6,15 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from lazybridge_worker.flow.attachments import AS_FILE, TASK, files_of, mark, together
 from lazybridge_worker.flow.fields import Field, Unfilled, as_text
-from lazybridge_worker.flow.node import Node, Planning
+from lazybridge_worker.flow.node import Node, Planning, walk
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.shapes import folded
 from lazybridge_worker.flow.values import ROW, Outcome, Prompt
 
 
 class Ref(NamedTuple):
-    source: Literal["prev", "start", "input", "step", "band"]
+    source: Literal["prev", "start", "input", "file", "step", "band"]
     names: tuple[str, ...] = ()
 
 
@@ -122,12 +123,50 @@ class Bind(Node):
         task, context, sources = rendered
         whole = task[0] if len(task) == 1 else Outcome("".join(part.text for part in task))
         prompt = replace(given, text=whole.text, origin=whole.key, kind=whole.kind)
+        if given.files or given.form or scope.setting.enclosed:
+            _enclose(prompt, self.templates[0], scope, given)
         prompt.context = joined(*(part.text for part in context), given.context)
         prompt.sources = joined(given.sources, *(part.text for part in sources))
         return (yield from self.body.plan(scope, prompt))
 
     def labels(self) -> list[str]:
         return self.body.labels()
+
+
+def enclosure_name(ref: Ref) -> str | None:
+    if ref.source == "file":
+        return ref.names[0] + AS_FILE
+    return ref.names[0] if ref.source == "input" else TASK if ref.source == "start" else None
+
+
+def refs_in(root: Node) -> list[Ref]:
+    binds = (node for node in walk(root) if isinstance(node, Bind))
+    return list(dict.fromkeys(part for bind in binds for part in bind.templates[0] if isinstance(part, Ref)))
+
+
+def quotes_input(root: Node) -> bool:
+    """Whether some prompt holds an input among other words, and so as text."""
+    tasks = (node.templates[0] for node in walk(root) if isinstance(node, Bind) and len(node.templates[0]) > 1)
+    return any(isinstance(part, Ref) and part.source in ("input", "start") for task in tasks for part in task)
+
+
+def file_inputs(root: Node) -> list[str]:
+    """The names in `{name:file}`, at any depth. Each is the row's own, so that no reply can name a file."""
+    return [ref.names[0] for ref in refs_in(root) if ref.source == "file"]
+
+
+def _enclose(prompt: Prompt, task: Template, scope: Scope, given: Prompt) -> None:
+    """A file whose mark is in a text goes where that text goes. A conversation is one only as the whole prompt."""
+    start, enclosed, refs = scope.setting.start, scope.setting.enclosed, [ref for ref in task if isinstance(ref, Ref)]
+    of_row = [ref for ref in refs if ref.source == "file" or (ref.source == "input" and start.origin == ROW)]
+    prompt.files = together(
+        (file for file in given.files if mark(file) in prompt.text or mark(file) not in given.text),
+        start.files if Ref("start") in refs else (),
+        files_of(enclosed, filter(None, map(enclosure_name, of_row))),
+    )
+    forms = {Ref("prev"): given.form, Ref("start"): start.form}
+    forms |= {ref: enclosed[name]["form"] for ref in of_row if (name := enclosure_name(ref)) and name in enclosed}
+    prompt.form = forms.get(refs[0], "") if len(task) == len(refs) == 1 else ""
 
 
 def _shape(part: Part) -> Any:
@@ -161,6 +200,11 @@ def _look_up(part: str | Ref, scope: Scope, given: Prompt) -> Outcome:
         return Outcome(prompt.text, prompt.kind, key=prompt.origin)
     if part.source == "input":
         return Outcome(scope.setting.inputs[part.names[0]])
+    if part.source == "file":
+        if (enclosure := scope.setting.enclosed.get(part.names[0] + AS_FILE)) is None:
+            message = f"{{{part.names[0]}:file}} has no file here. A tool is given only the text of its arguments."
+            return Outcome.failed("MissingInput", message, scope.label)
+        return Outcome(" ".join(map(mark, enclosure["files"])))
     steps = []
     for name in part.names:
         step = scope.trail.step(label_under(scope.setting.frame, name))

@@ -110,7 +110,7 @@ class _Use(Node):
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         scope.names = (*scope.names[:-1], self.name)
         scope.emit("tool_call", self.name, tool=self.name, arguments=given.text)
-        outcome = yield from self._run(scope.having(inputs={}), given.text)
+        outcome = yield from self._run(scope.having(enclosed={}, inputs={}), given.text)
         scope.trail.steps.clear()  # or the tool's next call would take them for its own
         if outcome.error:
             if not (outcome.error.outage or outcome.error.skipped):

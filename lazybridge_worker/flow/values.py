@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import from_fields
+from lazybridge_worker.flow.attachments import File
+from lazybridge_worker.flow.conversations import has_form
 
 ROW = "row"  # the `origin` of a prompt that is the run's own task
 
@@ -79,20 +81,24 @@ class Prompt:
     schema: str = ""  # for the last stage
     history: list[list[str]] = field(default_factory=list)  # earlier turns, each [user, assistant]
     data: Any = None  # JSON for one stage, of a type in flow/data.py
+    files: list[File] = field(default_factory=list)  # for the first stage that reads context
+    form: str = ""  # set if the text is JSON for a conversation, or for a request to the API of this name
 
     def after(self, outcome: Outcome, context_was_read: bool = True) -> Prompt:
         """The hand-off: the next stage's prompt, given what the last one made of this one."""
         if context_was_read:
             return Prompt(outcome.text, outcome.key, outcome.kind, sources=self.sources)
-        return Prompt(outcome.text, outcome.key, outcome.kind, self.context, self.sources, history=self.history)
+        prompt = Prompt(outcome.text, outcome.key, outcome.kind, self.context, self.sources, history=self.history)
+        prompt.files, prompt.form = self.files, self.form if self.form and has_form(outcome.text, self.form) else ""
+        return prompt
 
     def extras(self) -> dict[str, Any]:
         """All that shapes an answer, besides the text."""
-        if not (self.context or self.sources or self.schema or self.history or self.data):
+        if not (self.context or self.sources or self.schema or self.history or self.data or self.files or self.form):
             return {}
         return {
             name: value
-            for name in ("context", "sources", "schema", "history", "data")
+            for name in ("context", "sources", "schema", "history", "data", "files", "form")
             if (value := getattr(self, name))
         }
 

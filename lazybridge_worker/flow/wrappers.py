@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+from lazybridge_worker.flow.conversations import for_any_model
 from lazybridge_worker.flow.events import Watcher
 from lazybridge_worker.flow.node import Node, Planning
 from lazybridge_worker.flow.payloads import type_name
@@ -114,7 +115,8 @@ class Fallback(Node):
         if not first.error or first.error.skipped:
             return first
         context = joined(given.context, f"An earlier attempt failed with {first.error}")
-        second = yield from self.other.plan(scope.aside("fallback"), replace(given, context=context))
+        again = replace(given, text=for_any_model(given.text, given.form), context=context)
+        second = yield from self.other.plan(scope.aside("fallback"), again)
         if second.error:
             return replace(second, error=first_of([second.error, first.error]))
         scope.trail.went_past(f"fallback {self.other.name}")

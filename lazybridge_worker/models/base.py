@@ -3,10 +3,13 @@
 import copy
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.attachments import File
+from lazybridge_worker.flow.conversations import Message
 from lazybridge_worker.flow.values import Failure, Usage
 from lazybridge_worker.options import Amount, Count, CountOrZero, Frozen, Name, Positive, check_names, check_values
 from lazybridge_worker.tracking.fingerprint import fingerprint
@@ -49,6 +52,11 @@ class Request:
     web_search: bool = False  # offer the provider's hosted search
     cache: bool = False  # ask the provider to cache the prompt's prefix
     schema: str = ""  # JSON for the schema that the answer must fit; `system` describes it too
+    messages: Sequence[Message] = ()  # sent in place of `prompt`, where there are files or it ends a conversation
+    files: Sequence[File] = ()  # all those of the request
+    body: Mapping[str, Any] = field(default_factory=dict)  # a line of a provider's batch file, in place of `prompt`
+    api: str = ""  # that which `body` is written for: chat, responses or messages
+    contents: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)  # of `files`, by digest
 
 
 @dataclass(slots=True)
@@ -105,6 +113,13 @@ class Engine(Frozen, ABC):
 
     def check(self) -> None:
         """Raise UsageError if no call could succeed, as when the key is missing. It sends nothing."""
+
+    def check_request(self, request: Request) -> None:
+        """Raise UsageError unless `complete` can send the request's `messages`, `files` and `body`."""
+        raise UsageError(
+            f"{type(self).__name__} takes only text. To give it files or conversations, have its complete() send "
+            "request.messages, and override check_request()."
+        )
 
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
         """The price of such a call in US dollars, or None if it is unknown."""

@@ -3,6 +3,7 @@
 import re
 
 from lazybridge_worker.models.base import Request, ToolCall
+from lazybridge_worker.models.contents import for_chat
 from lazybridge_worker.models.dialect import (
     DONE,
     Bill,
@@ -39,7 +40,8 @@ class Chat(Dialect):
 
     def body(self, options: Options, request: Request, streamed: bool) -> Json:
         messages = [{"role": "system", "content": request.system}] if request.system else []
-        messages += conversation(request)
+        is_gemini = options.provider in ("google", "vertex")  # whose compatible API has no part for a file
+        messages += conversation(request, for_chat(request, pdf_as_image=is_gemini))
         for said, results in request.exchanges:
             messages += [said, *({"role": "tool", "tool_call_id": r.id, "content": r.text} for r in results)]
         maker = "google/" if options.provider == "vertex" and options.model.startswith("gemini") else ""

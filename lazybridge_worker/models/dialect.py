@@ -2,10 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from lazybridge_worker.models.base import Request, ToolCall
+from lazybridge_worker.models.contents import EMPTY
 
 Json = dict[str, Any]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
@@ -90,14 +91,14 @@ class Dialect(ABC):
         """The reply that these events spell, or None if they stop short of its end."""
 
 
-def conversation(request: Request) -> list[Json]:
-    """The history and the prompt, which every API spells alike."""
-    messages = []
+def conversation(request: Request, spelled: Iterable[Json]) -> list[Json]:
+    """The history and a plain prompt, which every API spells alike. `spelled` is the request's own messages."""
+    messages: list[Json] = []
     for user, assistant in request.history:
-        # Anthropic refuses a message with no text, which would end a conversation for good.
-        messages += [{"role": "user", "content": user or "(empty)"}]
-        messages += [{"role": "assistant", "content": assistant or "(empty)"}]
-    return [*messages, {"role": "user", "content": request.prompt}]
+        messages += [{"role": "user", "content": user or EMPTY}]
+        messages += [{"role": "assistant", "content": assistant or EMPTY}]
+    is_plain = not (request.messages or request.body)
+    return [*messages, {"role": "user", "content": request.prompt}] if is_plain else [*messages, *spelled]
 
 
 def tool_choice(options: Options, request: Request) -> str:

@@ -10,11 +10,12 @@ from urllib.parse import SplitResult
 from pydantic import Field
 
 from lazybridge_worker.codec import digest
-from lazybridge_worker.errors import AccountFault, PassingFault, Refusal, StageError, UsageError
-from lazybridge_worker.models import clouds, faults
+from lazybridge_worker.errors import AccountFault, FileRefused, PassingFault, Refusal, StageError, UsageError
+from lazybridge_worker.models import clouds, faults, media
 from lazybridge_worker.models.base import Engine, Reply, Request
+from lazybridge_worker.models.batch_lines import FORMATS, check_line, with_line
 from lazybridge_worker.models.calls import Caller
-from lazybridge_worker.models.dialect import EFFORT_BUDGETS, Effort, Json, Tokens, without_none
+from lazybridge_worker.models.dialect import EFFORT_BUDGETS, Dialect, Effort, Json, Tokens, without_none
 from lazybridge_worker.models.extras import Body, Headers, copied_body, merged, read_only, secret_headers
 from lazybridge_worker.models.prices import Listed, Rates
 from lazybridge_worker.models.providers import (
@@ -214,6 +215,14 @@ class LLMEngine(Engine):
         """Raise UsageError if no call could succeed, as when the key is missing. It sends nothing."""
         self._read_settings()
 
+    def check_request(self, request: Request) -> None:
+        """Raise UsageError for files past the provider's limits, or a batch file's line that is not for this model."""
+        if request.body:
+            check_line(request, self.model, self._dialect_for(request).name)
+        limits = media.limits_of(self._dialect_for(request).name, self.provider, self.model)
+        if objection := media.objection(request.files, limits):
+            raise FileRefused(objection[0]["digest"], f"{self.model} {objection[1]}")
+
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
         """The price of such a call in US dollars, or None if it is unknown."""
         return self._price.cost(Tokens(input_tokens, output_tokens))
@@ -238,14 +247,16 @@ class LLMEngine(Engine):
             raise
 
     async def _ask(self, caller: Caller, request: Request, on_text: Callable[[str], None] | None) -> Reply:
-        body = self._dialect.body(self, request, streamed=on_text is not None)
-        plain = merged(body, self._extra_body) if self._extra_body else body
-        strict = strict_form(request.schema, self._dialect.takes_bounds) if self._offers_schema(request) else None
-        if not strict or not (demand := self._dialect.demand(self, request, strict.schema)):
+        if (dialect := self._dialect_for(request)) is not caller.dialect:
+            caller = caller._replace(dialect=dialect)
+        body = dialect.body(self, request, streamed=on_text is not None)
+        plain = self._completed(body, request)
+        strict = strict_form(request.schema, dialect.takes_bounds) if self._offers_schema(request) else None
+        if not strict or not (demand := dialect.demand(self, request, strict.schema)):
             return await caller.send(plain, request, on_text)
         try:
             heard = (lambda piece: None) if on_text and strict.wrapped else on_text
-            reply = await caller.send(merged(merged(body, demand), self._extra_body), request, heard)
+            reply = await caller.send(self._completed(merged(body, demand), request), request, heard)
             return replace(reply, text=strict.answer_in(reply.text))
         except StageError as fault:
             if not faults.may_be_about_the_schema(fault):
@@ -254,10 +265,18 @@ class LLMEngine(Engine):
         _refused_schemas.add((self.endpoint, request.schema))  # only now is it known that the schema was the trouble
         return reply
 
+    def _dialect_for(self, request: Request) -> Dialect:
+        """Whoever serves the Responses API serves chat completions too."""
+        return CHAT if request.api == CHAT.name and self._dialect is RESPONSES else self._dialect
+
+    def _completed(self, body: Json, request: Request) -> Json:
+        body = merged(body, self._extra_body) if self._extra_body else body
+        return with_line(body, request) if request.body else body
+
     def _offers_schema(self, request: Request) -> bool:
         if not (request.schema and self.native_output) or "response_format" in self._extra_body:
             return False
-        return (self.endpoint, request.schema) not in _refused_schemas
+        return FORMATS.isdisjoint(request.body) and (self.endpoint, request.schema) not in _refused_schemas
 
     def _listing(self) -> Listed:
         if self._base_url and self.provider not in CLOUDS:

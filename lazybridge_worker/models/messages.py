@@ -1,10 +1,12 @@
 """Anthropic's Messages API."""
 
 import re
+from typing import Any
 
 from lazybridge_worker import codec
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.models.base import Request, ToolCall
+from lazybridge_worker.models.contents import for_messages
 from lazybridge_worker.models.dialect import (
     EFFORT_BUDGETS,
     Bill,
@@ -84,6 +86,8 @@ class Messages(Dialect):
             body["tool_choice"] = CHOICES.get(choice, {"type": "tool", "name": choice})
         if request.cache and request.system:
             body["system"] = [{"type": "text", "text": request.system, "cache_control": CACHE}]
+        if own := request.body.get("system"):
+            body["system"] = [*_blocks(body["system"]), *_blocks(own)] if request.system else own
         # Writing costs extra, so only if more turns follow. The clouds refuse it.
         if request.cache and (request.history or request.tools) and options.provider not in ("bedrock", "vertex"):
             body["cache_control"] = CACHE
@@ -144,7 +148,7 @@ class Messages(Dialect):
 
 
 def _messages(request: Request) -> list[Json]:
-    messages = conversation(request)
+    messages = conversation(request, for_messages(request))
     for said, results in request.exchanges:
         messages.append({"role": "assistant", "content": said})
         if results:  # a paused search has none, and is sent back as it came
@@ -154,6 +158,10 @@ def _messages(request: Request) -> list[Json]:
             ]
             messages.append({"role": "user", "content": blocks})
     return messages
+
+
+def _blocks(system: Any) -> list[Json]:
+    return [{"type": "text", "text": system}] if isinstance(system, str) else list(system)
 
 
 def _budget(options: Options) -> int:

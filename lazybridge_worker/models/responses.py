@@ -3,7 +3,9 @@
 import re
 
 from lazybridge_worker import codec
+from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.models.base import Request, ToolCall
+from lazybridge_worker.models.contents import for_responses
 from lazybridge_worker.models.dialect import (
     Bill,
     Dialect,
@@ -30,13 +32,13 @@ class Responses(Dialect):
     path = "/responses"
 
     def body(self, options: Options, request: Request, streamed: bool) -> Json:
-        items = conversation(request)
+        items = conversation(request, for_responses(request))
         for said, results in request.exchanges:
             items += said
             items += [{"type": "function_call_output", "call_id": r.id, "output": r.text} for r in results]
         body: Json = {
             "model": options.model,
-            "instructions": request.system or None,
+            "instructions": joined(request.system, request.body.get("instructions") or "") or None,
             "input": items,
             "store": False,
             "temperature": options.temperature,

@@ -70,6 +70,7 @@ class Facilities(NamedTuple):
     key_values: KeyValues
     stream: Callable[[int, str, int, str], None]  # the batch, the call's key, an offset, and the text there
     new_attempt: Callable[[], str]
+    read_file: Callable[[str], bytes]
 
 
 class Delivery:
@@ -218,7 +219,9 @@ class Delivery:
         reserved = await self._reserve(key, name, stage, prompt, caller) if batch.max_cost is not None else 0
         if self.halted:
             raise Postponed
-        context = StageContext(key, self._facilities.key_values, not batch.submitted)
+        context = StageContext(
+            key, self._facilities.key_values, not batch.submitted, read_file=self._facilities.read_file
+        )
         if stage.engine and batch.watched:
             context.on_text = partial(self._facilities.stream, batch.id, key)
         if caller:

@@ -88,6 +88,7 @@ async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: 
 
 async def _patiently(flow: Flow, call: Call, one_of_many: bool, wait: Wait = simply) -> Outcome:
     context = StageContext(call.key, _conversations, one_of_many, call.hear if call.scope.setting.streaming else None)
+    context.read_file = call.scope.setting.read_file
     recorded: dict[str, Outcome] = {}
     stage, tries, used, wasted = call.link.stage, NO_TRIES, 0.0, list[Usage]()
     assert isinstance(stage, ExecutableStage)

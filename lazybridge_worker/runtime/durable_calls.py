@@ -33,7 +33,7 @@ class Caller(NamedTuple):
     def admit(self, context: StageContext) -> None:
         """Fit the context to the call. Raises Unwound if it may not start."""
         self.function.check()
-        context.one_of_many = self.one_of_many
+        context.one_of_many, context.read_file = self.one_of_many, self.call.scope.setting.read_file
         context.on_text = self.call.hear if self.call.scope.setting.streaming else None
 
 

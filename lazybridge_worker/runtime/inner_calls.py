@@ -15,6 +15,7 @@ from typing import Any
 
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import PlanPaused
+from lazybridge_worker.flow.attachments import digests_in
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call, seed_in
@@ -95,6 +96,8 @@ class InnerCalls:
 
     async def run(self, flow: Flow, task: str, one_of_many: bool, **setting: Any) -> Envelope:
         asked = digest(flow.name, flow.node.signature, task, sorted(setting.get("inputs", {}).items()))
+        if enclosed := setting.get("enclosed"):
+            asked = digest(asked, digests_in(enclosed))
         seed = self.key + digest(asked, next(self._repeats.setdefault(asked, count())))
         deadline = None if self._seconds is None else self._seconds_left() + OVERTIME_SECONDS
         planner = flow.planner(task, seed=seed, deadline=deadline, has_fallback=self._has_fallback, **setting)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from lazybridge_worker.codec import from_fields, loads
+from lazybridge_worker.codec import digest, from_fields, loads
 from lazybridge_worker.flow.arguments import as_inputs
+from lazybridge_worker.flow.attachments import Enclosed, digests_in
 from lazybridge_worker.flow.columns import listed
 from lazybridge_worker.flow.fields import Unfilled, as_text, cell_at
 from lazybridge_worker.flow.flow import Flow
@@ -15,19 +16,29 @@ from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.runs import RunRow
 
+ENCLOSED = "\tenclosed"  # among a stored row's cells, what comes with its task and inputs. It is no column.
+
 
 class Reading(NamedTuple):
-    """Which columns a flow reads."""
+    """Which columns a flow reads. A flow that reads only files has no column for its task."""
 
     task: str
     inputs: Mapping[str, str]  # name → column
     arguments: Mapping[str, str] = {}  # a function's parameter → column
+    files: Mapping[str, str] = {}  # an enclosure's name → column
 
     def of(self, cells: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
         inputs = {name: _cell(cells, column) for name, column in self.inputs.items()} if self.inputs else {}
         if self.arguments:
-            inputs |= as_inputs({name: _value(cells, column) for name, column in self.arguments.items()})
-        return _cell(cells, self.task), inputs
+            inputs |= as_inputs({name: value_at(cells, column) for name, column in self.arguments.items()})
+        return _cell(cells, self.task) if self.task else "", inputs
+
+    def content(self, cells: Mapping[str, Any]) -> str:
+        """A digest of all that the flow reads of a row. A conversation's files are named in its text."""
+        if not self.files:
+            return digest(*self.of(cells))
+        enclosed = cells.get(ENCLOSED, {})
+        return digest(*self.of(cells), digests_in({name: enclosed[name] for name in self.files if name in enclosed}))
 
     @staticmethod
     def unpack(fields: dict[str, Any] | list[Any]) -> "Reading":
@@ -37,15 +48,15 @@ class Reading(NamedTuple):
         """The columns that the flow's templates and functions use and this row lacks."""
         names = flow.node.named_inputs if self.inputs else ()
         columns = [*(self.inputs[name] for name in names if name in self.inputs), *self.arguments.values()]
-        return [column for column in dict.fromkeys(columns) if _value(cells, column, ...) is ...]
+        return [column for column in dict.fromkeys(columns) if value_at(cells, column, ...) is ...]
 
 
 def _cell(cells: Mapping[str, Any], column: str) -> str:
     value = cells.get(column)
-    return value if type(value) is str else as_text(_value(cells, column))
+    return value if type(value) is str else as_text(value_at(cells, column))
 
 
-def _value(cells: Mapping[str, Any], column: str, default: Any = None) -> Any:
+def value_at(cells: Mapping[str, Any], column: str, default: Any = None) -> Any:
     try:
         return cell_at(cells, column)
     except Unfilled:
@@ -57,6 +68,8 @@ class BatchSpec(Outputs, total=False):
 
     columns: list[str]
     column: str | None  # as it was asked for
+    attach: str | None  # likewise
+    encloses: bool  # some row has files or a conversation
     reading: Any  # a Reading
     earlier_readings: list[Any]
     labels: list[str]
@@ -74,6 +87,13 @@ def spec_of(stored: str) -> BatchSpec:
 
 
 def cells_of(run: RunRow) -> dict[str, Any]:
+    """The row's own columns."""
+    cells = _stored_cells(run)
+    cells.pop(ENCLOSED, None)
+    return cells
+
+
+def _stored_cells(run: RunRow) -> dict[str, Any]:
     cells: dict[str, Any] = json.loads(run.cells)  # not the faster codec, which rounds huge integers
     return cells
 
@@ -94,7 +114,7 @@ def run_id_in(seed: str) -> int:
 
 def planner_for(flow: Flow, batch: BatchRow, run: RunRow, **setting: Any) -> Planner:
     reading = Reading.unpack(spec_of(batch.spec)["reading"])
-    return planner_of_row(flow, reading, cells_of(run), not batch.submitted, seed=seed_of(run), **setting)
+    return planner_of_row(flow, reading, _stored_cells(run), not batch.submitted, seed=seed_of(run), **setting)
 
 
 def planner_of_row(
@@ -104,6 +124,7 @@ def planner_of_row(
         return Planner.failed("MissingInput", f"This row has no {listed(missing)}, so no call was made. Add it.")
     task, inputs = reading.of(cells)
     texts = (text for name, text in inputs.items() if name in reading.inputs)
-    if refuse_empty and not (task.strip() or any(text.strip() for text in texts)):
+    enclosed: Enclosed = cells.get(ENCLOSED, {})
+    if refuse_empty and not (task.strip() or any(text.strip() for text in texts) or digests_in(enclosed)):
         return Planner.failed("EmptyPrompt", "This row's prompt is empty, so no call was made.")
-    return flow.planner(task, inputs=inputs, **setting)
+    return flow.planner(task, inputs=inputs, enclosed=enclosed, **setting)

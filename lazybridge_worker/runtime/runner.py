@@ -1,6 +1,7 @@
 """A worker's side of a message: claim its ticket, have it delivered, and give the claim up or hand the text on."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from time import monotonic
 from typing import Any, Protocol
@@ -21,7 +22,7 @@ from lazybridge_worker.runtime.rate_limiter import Edit, RateLimiters
 from lazybridge_worker.runtime.served import ServedFlows
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.runtime.writes import Alone, Claim, Release, Wait
-from lazybridge_worker.store import entries
+from lazybridge_worker.store import entries, files
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
 
@@ -50,6 +51,7 @@ class Runner:
             entries.StoredKeyValues(database),
             sender.stream,
             lambda: f"{prefix}.{next(attempts)}",
+            partial(files.read, database),
         )
 
     def claimant(self) -> Claimant:

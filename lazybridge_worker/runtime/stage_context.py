@@ -31,6 +31,7 @@ class StageContext:
     key_values: KeyValues  # where conversations are kept: the store, or memory for a direct call
     one_of_many: bool  # a row among others, which must not see its history
     on_text: Callable[[int, str], None] | None = None  # given each piece of a reply, with its offset
+    read_file: Callable[[str], bytes] | None = None  # an attached file's bytes, by its digest
     streamed: int = 0
     began: float = 0  # its latest try, by the monotonic clock
     limit: asyncio.Timeout | None = None  # on its latest try

@@ -1,26 +1,47 @@
 """The two things that a stage can do: call some Python, or call a model."""
 
+import asyncio
+import json
 import os
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from lazybridge_worker.codec import digest
-from lazybridge_worker.errors import UsageError
+from lazybridge_worker.errors import StageError, UsageError
+from lazybridge_worker.flow.attachments import pieces_of
+from lazybridge_worker.flow.conversations import CONVERSATION, Message, has_form, last_question, read_messages
 from lazybridge_worker.flow.data import ToolsWanted, ToolTurn
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Stage
 from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.models.answers import Answers
-from lazybridge_worker.models.base import Engine, Exchange, Request, ToolResult, ToolSpec
+from lazybridge_worker.models.base import Engine, Exchange, Reply, Request, ToolResult, ToolSpec
+from lazybridge_worker.models.media import file_tokens
 from lazybridge_worker.runtime.carrying import carry_stages_into_threads
+from lazybridge_worker.runtime.file_room import room_on
 from lazybridge_worker.runtime.loop import await_on_shared_loop
 from lazybridge_worker.runtime.stage_context import StageContext
+from lazybridge_worker.runtime.threads import invoke
 
 CHARACTERS_PER_TOKEN = 4
-SEEN_BY_THE_MODEL = ("prompt", "system", "history", "exchanges", "tools", "web_search", "schema")  # of a Request
+# Of a Request. Its messages and files name each file by the digest of its content.
+SEEN_BY_THE_MODEL = (
+    "prompt",
+    "system",
+    "history",
+    "exchanges",
+    "tools",
+    "web_search",
+    "schema",
+    "messages",
+    "files",
+    "body",
+    "api",
+)
 PROGRAM_SETTING = "LAZYBRIDGE_PROGRAM"  # a command passes it to its own worker processes
 THIS_PROGRAM = os.environ.get(PROGRAM_SETTING) or secrets.token_hex(8)  # the place of what is kept in memory
 
@@ -67,12 +88,14 @@ class ModelCall(ExecutableStage):
         self._answers, self._sampling = Answers(engine), [digest(engine.sampling(tools)) for tools in (False, True)]
 
     def request(self, prompt: Prompt) -> Request:
-        system = self.engine.system
+        """Raises UsageError for files or a conversation that the engine cannot be sent."""
+        request = Request(prompt.text, self.engine.system, prompt.history, web_search=self.web_search, cache=self.cache)
+        if prompt.files or prompt.form:
+            _enclose(request, prompt)
         if prompt.sources or prompt.context or prompt.schema:
             context = joined(prompt.sources, prompt.context)
             schema = prompt.schema and f"Reply with JSON alone, valid under this schema:\n{prompt.schema}"
-            system = joined(system, context and f"Context:\n{context}", schema)
-        request = Request(prompt.text, system, prompt.history, web_search=self.web_search, cache=self.cache)
+            request.system = joined(request.system, context and f"Context:\n{context}", schema)
         request.schema = prompt.schema
         if prompt.data:
             turn: ToolTurn = prompt.data
@@ -80,21 +103,27 @@ class ModelCall(ExecutableStage):
             request.exchanges = [
                 Exchange(said, [ToolResult(*result) for result in results]) for said, results in turn["exchanges"]
             ]
+        if request.messages or request.body:
+            self.engine.check_request(request)
         return request
 
     def request_digest(self, prompt: Prompt) -> str:
         """Names the server and all that the model sees. Replies are found by it, so it must never change."""
-        request = self.request(prompt)
+        try:
+            request = self.request(prompt)
+        except (UsageError, StageError):  # performing it fails in the same way, so no reply is ever found by this
+            return digest(prompt.pack())
         seen = {name: value for name in SEEN_BY_THE_MODEL if (value := getattr(request, name))}
         return digest(self.engine.server, self._sampling[bool(request.tools)], _plain(seen))
 
     def input_tokens(self, prompt: Prompt) -> int:
-        """A rough count, from the length alone."""
-        characters = len(self.engine.system) + len(prompt.text) + len(str(prompt.extras()))
-        return characters // CHARACTERS_PER_TOKEN + 1
+        """A rough count, from the text's length and the files' pixels and pages."""
+        extras = prompt.extras()
+        of_files = sum(file_tokens(file, self.model) for file in extras.pop("files", ()))
+        return (len(self.engine.system) + len(prompt.text) + len(str(extras))) // CHARACTERS_PER_TOKEN + 1 + of_files
 
     async def perform(self, prompt: Prompt, context: StageContext) -> Outcome:
-        if not prompt.text or prompt.text.isspace():
+        if not prompt.files and (not prompt.text or prompt.text.isspace()):
             return Outcome.failed("EmptyPrompt", "The prompt is empty, so no call was made.")
 
         def on_text(text: str) -> None:
@@ -102,14 +131,50 @@ class ModelCall(ExecutableStage):
                 context.on_text(context.streamed, text)
                 context.streamed += len(text)
 
-        engine, asking = self.engine, self._answers.to(self.request(prompt), on_text if context.on_text else None)
-        reply = await await_on_shared_loop(asking)
+        engine, request = self.engine, self.request(prompt)
+        reply = await await_on_shared_loop(self._ask(request, context, on_text if context.on_text else None))
         outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, engine.model, engine.provider)
-        if reply.said is not None:
+        if reply.said is not None and request.body and not prompt.data:
+            _answer_with_calls(outcome, reply)
+        elif reply.said is not None:
             outcome.data = ToolsWanted(said=reply.said, calls=[call[:] for call in reply.tool_calls])
         elif not reply.error and (not reply.text or reply.text.isspace()):
             outcome.error = Outcome.failed("EmptyReply", "The model replied with no text.").error
         return outcome
+
+    async def _ask(self, request: Request, context: StageContext, on_text: Callable[[str], None] | None) -> Reply:
+        """A file's bytes are in memory only for as long as this takes."""
+        if not (sizes := {file["digest"]: file["size"] for file in request.files if "size" in file}):
+            return await self._answers.to(request, on_text)
+        assert context.read_file
+        async with room_on(asyncio.get_running_loop()).taking(sum(sizes.values())):
+            contents = {digest: await invoke(context.read_file, digest) for digest in sizes}
+            return await self._answers.to(replace(request, contents=contents), on_text)
+
+
+def _enclose(request: Request, prompt: Prompt) -> None:
+    request.files = prompt.files
+    if not (prompt.form and has_form(prompt.text, prompt.form)):
+        request.messages = [Message("user", pieces_of(prompt.text, prompt.files))] if prompt.files else ()
+    elif prompt.form == CONVERSATION:
+        messages = read_messages(prompt.text, prompt.files)
+        request.system = joined(request.system, *(each.text for each in messages if each.role == "system"))
+        request.messages, request.prompt = [each for each in messages if each.role != "system"], last_question(messages)
+    else:
+        request.body, request.api = json.loads(prompt.text), prompt.form
+
+
+def _answer_with_calls(outcome: Outcome, reply: Reply) -> None:
+    """A request's own tools are not ours to run, so its answer is the calls that the model made of them."""
+    try:
+        calls = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in reply.tool_calls]
+    except ValueError:
+        calls = []
+    if calls:
+        outcome.text = json.dumps(calls, ensure_ascii=False)
+    else:
+        message = "The model stopped for another turn, with no tool call that can be read. Try the row again."
+        outcome.error = Outcome.failed("UnfinishedReply", message).error
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,8 @@
 | wait       | a call that waits, outside the window            | workers; starting again lifts it    |
 | checkpoint | what a call made, and what it cost               | workers; never changed but voided   |
 | tally      | totals by stage, so that `status` scans nothing  | workers, with each checkpoint       |
+| file       | an attached image or PDF, once for all batches   | clients, with the rows              |
+| file_use   | which batches hold which files                   | clients; the last to go frees one   |
 | worker     | a heartbeat, and the flows served                | each worker                         |
 | entry      | users' values, conversations, shared rate limits | `Store`, `Memory` and workers       |
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 
 from sqlalchemy import bindparam, exists, func, select
 
+from lazybridge_worker.store import files
 from lazybridge_worker.store.sql import Among, Query, Transaction
 from lazybridge_worker.store.states import BatchState, RunState
 from lazybridge_worker.store.tables import batches, checkpoints, runs, tallies, tickets, waits
@@ -153,5 +154,6 @@ def idle_since(tx: Transaction, before: float) -> list[BatchRow]:
 
 def delete(tx: Transaction, batch_id: int) -> None:
     lock(tx, [batch_id])
+    files.release(tx, batch_id)
     for statement in _DELETE:
         tx.run(statement, id=batch_id)

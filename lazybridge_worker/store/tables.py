@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import BigInteger, CheckConstraint, Double, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import BigInteger, CheckConstraint, Double, Index, Integer, LargeBinary, MetaData, Table, Text, text
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
@@ -193,6 +193,21 @@ class EntryTable(Model, table=True):
     value: str = Field(sa_type=Text)
 
 
+class FileTable(Model, table=True):
+    __tablename__ = "lazybridge_file"
+
+    digest: str = Field(primary_key=True)  # SHA-256
+    content: bytes | None = Field(sa_type=LargeBinary)  # null only inside the transaction that adds it
+
+
+class FileUseTable(Model, table=True):
+    __tablename__ = "lazybridge_file_use"
+    __table_args__ = (Index("lazybridge_file_use_digest", "digest"),)
+
+    batch_id: int = Field(primary_key=True, sa_type=Id)
+    digest: str = Field(primary_key=True)
+
+
 def _table(model: Any) -> Table:
     return metadata.tables[str(model.__tablename__)]
 
@@ -200,3 +215,4 @@ def _table(model: Any) -> Table:
 identities, batches, runs, tickets = map(_table, (IdentityTable, BatchTable, RunTable, TicketTable))
 waits, checkpoints, tallies = map(_table, (WaitTable, CheckpointTable, TallyTable))
 workers, entries = map(_table, (WorkerTable, EntryTable))
+files, file_uses = map(_table, (FileTable, FileUseTable))

@@ -51,6 +51,9 @@ class ScriptedModel(Engine):
         """Its name, its system prompt and its script."""
         return [self.model, self.system, self._fingerprint, *(["keep_reasoning"] if self.keep_reasoning else [])]
 
+    def check_request(self, request: Request) -> None:
+        """It takes any files and conversations."""
+
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
         """`cost_usd`, whatever the tokens."""
         return self._cost_usd

@@ -63,7 +63,7 @@ class StandIn:
 
     def stats(self) -> Json:
         """The bill: calls, repeated, refused (a Counter by status), in_flight, peak_in_flight, and as Unix times,
-        first_call_at and last_call_at. A call is repeated if an earlier one had its system prompt, prompt and turn."""
+        first_call_at and last_call_at. A call is repeated if an earlier one had its prompts, files and turn."""
         stats: Json = self._ask("stats")
         return stats | {"refused": Counter({int(status): count for status, count in stats["refused"].items()})}
 

@@ -16,6 +16,7 @@ OUTPUT_TOKENS = 50
 class Question:
     system: str = ""
     prompt: str = ""
+    files: str = ""  # the prompt's other parts, as JSON
     turn: int = 0  # rounds of tool results since the prompt
     results: list[str] = field(default_factory=list)  # those of the last round
     tools: dict[str, Json] = field(default_factory=dict)  # each one's schema, by name
@@ -30,6 +31,10 @@ class Answer(NamedTuple):
 
 def _text(content: Any) -> str:
     return "".join(part.get("text", "") for part in content) if isinstance(content, list) else content or ""
+
+
+def _files(content: Any) -> str:
+    return "".join(_json_text(part) for part in content if "text" not in part) if isinstance(content, list) else ""
 
 
 def _results(message: Json) -> list[str]:
@@ -53,6 +58,7 @@ def read_question(body: Json) -> Question:
             question.results += results
         elif message.get("role") == "user":
             question.prompt, question.turn = _text(message["content"]), 0
+            question.files = _files(message["content"])
         elif message.get("role") in ("system", "developer"):
             question.system = _text(message["content"])
         in_round = bool(results)

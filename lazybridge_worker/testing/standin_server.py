@@ -166,7 +166,7 @@ class Server:
 
     async def bill_and_wait(self, question: Question) -> None:
         self.calls += 1
-        self.questions.add(hash((question.system, question.prompt, question.turn)))
+        self.questions.add(hash((question.system, question.prompt, question.files, question.turn)))
         self.last_call_at = time.time()
         self.first_call_at = self.first_call_at or self.last_call_at
         self.in_flight += 1

@@ -22,6 +22,7 @@ def upgrade(op: Operations) -> None:
     _change_runs(op)
     _replace_tickets(op)
     _index_replies(op)
+    _add_files(op)
     op.create_table(
         "lazybridge_wait",
         sa.Column("key", sa.String(), primary_key=True),
@@ -45,6 +46,18 @@ def _refuse_beside_old_workers(op: Operations) -> None:
             "Stop every such worker, command and program, then try again."
         )
     op.execute("DELETE FROM lazybridge_worker")
+
+
+def _add_files(op: Operations) -> None:
+    op.create_table(
+        "lazybridge_file", sa.Column("digest", sa.String(), primary_key=True), sa.Column("content", sa.LargeBinary())
+    )
+    op.create_table(
+        "lazybridge_file_use",
+        sa.Column("batch_id", ID, primary_key=True),
+        sa.Column("digest", sa.String(), primary_key=True),
+    )
+    op.create_index("lazybridge_file_use_digest", "lazybridge_file_use", ["digest"])
 
 
 def _change_batches(op: Operations) -> None:

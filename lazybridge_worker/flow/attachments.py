@@ -1,0 +1,69 @@
+"""Images and PDFs as a flow knows them: by reference. In text, a file's mark stands where the file goes."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NotRequired, TypeAlias, TypedDict
+
+PDF = "application/pdf"
+TASK = ""  # among enclosures, the name of the run's own task
+AS_FILE = ":file"  # among enclosures, ends the name of an input that a template attaches
+MARK = re.compile(r"(<(?:image|pdf) [0-9a-f]{24}>)")
+
+
+class File(TypedDict):
+    digest: str  # SHA-256 of its bytes, or of its URL
+    media_type: str  # just "image" for an image's URL
+    size: NotRequired[int]
+    width: NotRequired[int]
+    height: NotRequired[int]
+    pages: NotRequired[int]
+    encrypted: NotRequired[bool]
+    url: NotRequired[str]  # the provider fetches it; we never do
+    detail: NotRequired[str]  # as a conversation's image part asked
+
+
+class Enclosure(TypedDict):
+    """What comes with a task's or an input's text."""
+
+    files: list[File]
+    form: str  # as in Prompt
+
+
+Enclosed: TypeAlias = Mapping[str, Enclosure]  # by the input's name
+Piece: TypeAlias = str | File
+
+
+def mark(file: File) -> str:
+    return f"<{'pdf' if file['media_type'] == PDF else 'image'} {file['digest'][:24]}>"
+
+
+def is_in(file: File, text: str) -> bool:
+    return mark(file) in text or ("url" in file and file["url"] in text)
+
+
+def together(*groups: Iterable[File]) -> list[File]:
+    """Each group's files, less those of an earlier group."""
+    files: list[File] = []
+    for group in groups:
+        known = {file["digest"] for file in files}
+        files += [file for file in group if file["digest"] not in known]
+    return files
+
+
+def files_of(enclosed: Enclosed, names: Iterable[str]) -> list[File]:
+    return together(*(enclosed[name]["files"] for name in names if name in enclosed))
+
+
+def pieces_of(text: str, files: Sequence[File]) -> list[Piece]:
+    """The text with each file in place of its mark. Those that have none go first, as the providers advise."""
+    marked, split = {mark(file): file for file in files}, MARK.split(text)
+    marks = set(split[1::2])
+    placed = (marked.get(piece, piece) for piece in split if piece.strip())
+    return [*(file for file in files if mark(file) not in marks), *placed]
+
+
+def digests_in(enclosed: Enclosed) -> list[tuple[str, list[str]]]:
+    """What tells one row's files from another's."""
+    return sorted(
+        (name, [file["digest"] for file in each["files"]]) for name, each in enclosed.items() if each["files"]
+    )
