@@ -115,7 +115,7 @@ def test_paths_are_found_beside_the_input_and_only_an_edited_file_is_paid_for_ag
     assert go() == [str(len(wide)), str(len(DOCUMENT))]
     assert len(engine.requests) == 3
     Path("b.png").write_bytes(BLUE)
-    with pytest.raises(UsageError, match="Row 1: The file 'b.png' is both beside the input and in the working"):
+    with pytest.raises(UsageError, match=r"Row 1: The file 'b\.png' is both beside the input and in the working"):
         go()
 
 
@@ -222,7 +222,8 @@ def test_a_pipe_is_not_opened(model):
 @pytest.mark.parametrize("format", ["JPEG", "GIF", "WEBP"])
 def test_an_image_is_sent_as_what_it_is_whatever_its_suffix(model, format):
     Path("saved.png").write_bytes(image(format=format))
-    assert Agent(engine := model())("q", attach="saved.png").ok
+    engine = model()
+    assert Agent(engine)("q", attach="saved.png").ok
     assert engine.requests[0].files[0]["media_type"] == f"image/{format.lower()}"
 
 

@@ -33,7 +33,8 @@ def write_lines(*rows):
 
 @pytest.mark.parametrize("messages", [OPENAI, SHAREGPT, [*OPENAI, GOLD]], ids=["OpenAI", "ShareGPT", "answered"])
 def test_a_list_of_messages_is_sent_as_a_conversation_up_to_its_last_question(run, model, messages):
-    assert run(Agent(engine := model()), messages).ok
+    engine = model()
+    assert run(Agent(engine), messages).ok
     [request] = engine.requests
     assert (request.system, request.prompt, turns(request)) == ("Own.\n\nBe brief.", "Tides?", TURNS[1:])
 
@@ -224,7 +225,8 @@ def test_files_and_conversations_fit_the_sdks_own_parameter_types(standin, monke
 
 
 def check_bodies_of(engine, provider):
-    adapter = TypeAdapter(list[PARAMETERS[engine.identity()["dialect"]]], config=ConfigDict(extra="forbid"))
+    api = engine.identity()["dialect"]
+    adapter = TypeAdapter(list[PARAMETERS[api]], config=ConfigDict(extra="forbid"))
     picture, document, url = image(), pdf(), "https://example.com/a.png"
     calls = [{"id": id, "type": "function", "function": {"name": "find", "arguments": '{"query": "q"}'}} for id in "ab"]
     parts = [
@@ -241,7 +243,7 @@ def check_bodies_of(engine, provider):
     ]
     answer = Agent(engine)(messages)
     assert (answer.error, answer.output) == (None, "S(These?)")
-    pdf_urls = [] if engine.identity()["dialect"] == "chat" else ["https://example.com/b.pdf"]
+    pdf_urls = [] if api == "chat" else ["https://example.com/b.pdf"]
     assert Agent(engine)("These?", attach=[picture, document, url, *pdf_urls]).output == "(These?)"
     bodies = provider.requests()
     assert read_through(adapter.validate_python(bodies)) == bodies
