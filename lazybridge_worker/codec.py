@@ -27,6 +27,8 @@ def loads(data: bytes | str) -> Any:
 def from_fields(kind: type[T], fields: Mapping[str, Any]) -> T:
     """A dataclass or named tuple from a JSON object. Fields that it does not know are a later release's."""
     known = kind.__annotations__
+    if fields.keys() <= known.keys():
+        return kind(**fields)
     return kind(**{name: value for name, value in fields.items() if name in known})
 
 

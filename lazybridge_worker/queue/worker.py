@@ -15,7 +15,7 @@ from lazybridge_worker.queue.pool import Control, Executor, wait_for
 from lazybridge_worker.runtime.delivery import Postponed
 from lazybridge_worker.runtime.handoff import Handoff, Route
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
-from lazybridge_worker.runtime.reconciler import Reconciler
+from lazybridge_worker.runtime.reconciler import Backlog, Reconciler
 from lazybridge_worker.runtime.runner import Runner
 from lazybridge_worker.settings import redactor
 from lazybridge_worker.store.batches import Demand
@@ -109,16 +109,17 @@ class Worker:
         self.runner.heartbeat.stop()
         self._control.join()
 
-    async def inspect(self) -> tuple[float, Mapping[Route, float]]:
+    async def inspect(self) -> Backlog:
         async with self._broker.riding_out_faults():
             emptied_at = await self._broker.emptied_at(lambda: self.runner.writer.transact(lambda tx: tx.now))
             routes, pipeline = dict(self._routes), self._broker.redis.pipeline(transaction=False)
-            for queue in routes.values():
+            for queue in (self._inbox, *routes.values()):
                 pipeline.lindex(queue, -1)
             for key in map(advert_key, self.runner.flows.by_hash.copy()):
                 pipeline.hset(key, self._broker.store_id, "").expire(key, ADVERT_SECONDS)
-            return emptied_at, dict(zip(routes, map(_sent_at, await pipeline.execute()), strict=False))
-        return 0, {}
+            in_inbox, *in_queues = map(_sent_at, (await pipeline.execute())[: 1 + len(routes)])
+            return Backlog(emptied_at, dict(zip(routes, in_queues, strict=True)), in_inbox)
+        return Backlog()
 
     def _free_slots(self) -> int:
         """A call that waits for a permit takes none."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from time import thread_time
 from typing import NamedTuple, Protocol
@@ -20,10 +21,16 @@ SWEEP_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
+class Backlog(NamedTuple):
+    """The defaults are for a broker that is out of reach. Times are the store's, and infinite for an empty queue."""
+
+    emptied_at: float = 0  # when the broker was last found to have forgotten everything
+    oldest: Mapping[Route, float] = {}  # when the oldest message in each of this worker's queues was sent
+    oldest_in_inbox: float = math.inf
+
+
 class Queues(Protocol):
-    async def inspect(self) -> tuple[float, Mapping[Route, float]]:
-        """When the broker was last found emptied, and when the oldest message in each of this worker's queues was
-        sent (infinity for none). With the broker out of reach, 0 and no queues."""
+    async def inspect(self) -> Backlog: ...
 
     def follow(self, demand: Sequence[Demand]) -> None:
         """Take from the queues that these batches, and the flows now served, call for."""
@@ -52,7 +59,7 @@ class Reconciler:
 
     async def sweep(self) -> None:
         runner = self._runner
-        emptied_at, oldest = await self._queues.inspect()
+        emptied_at, oldest, oldest_in_inbox = await self._queues.inspect()
         deliveries, in_hand, flows = dict(runner.deliveries), set(runner.in_hand), list(runner.flows.by_hash)
 
         def work(tx: Transaction) -> Findings:
@@ -67,7 +74,8 @@ class Reconciler:
             recovery.repair(tx, dead, lost, self._orphans(tx, demand, living), runner.heartbeat.offer.owner or "")
             workers.forget(runner.database, tx, dead)
             claims = tickets.own_claims(tx, runner.heartbeat.worker) if runner.heartbeat.worker in claimants else []
-            awaited = [claim for claim in claims if claim.id not in in_hand and claim.due_at < long_ago]
+            passed = min(long_ago, oldest_in_inbox)
+            awaited = [claim for claim in claims if claim.id not in in_hand and claim.due_at < passed]
             suspects = {(each.id, each.due_at) for each in missing} | {(each.id, each.due_at) for each in awaited}
             findings = Findings(suspects, claims, demand, batches.with_work(tx, flows))
             self._work_seconds = thread_time() - began
