@@ -111,7 +111,8 @@ class Executor:
         lineage = {"root_id": request.root_id, "parent_id": request.parent_id}
         request.send_event("task-received", name=request.name, args=shown, kwargs="", retries=0, **lineage)
         request.on_accepted(self._pid, time.monotonic())
-        context = {**request.request_dict, "chain": message.embed["chain"]}
+        # Told that there are no headers of a user's own, Celery does not sift ours for them.
+        context = {**request.request_dict, "chain": message.embed["chain"], "headers": {}}
         del context["args"], context["kwargs"]
         result, failed, runtime, described = await _in_greenlet(
             self._trace, request.id, (message.handoff, message.link), {}, context
