@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 
-from sqlalchemy import bindparam, exists, func, select
+from sqlalchemy import ColumnElement, Integer, bindparam, func, literal_column, select
 
 from lazybridge_worker.store import files
 from lazybridge_worker.store.sql import Among, Query, Transaction
@@ -65,6 +65,12 @@ class Demand:
     submitted: bool
 
 
+def _any(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+    """As EXISTS, which PostgreSQL may answer by reading every match in the store."""
+    one = literal_column("1", Integer)
+    return select(one).where(*conditions).limit(one).scalar_subquery().is_not(None)
+
+
 COLUMNS = tuple(field.name for field in fields(BatchRow))
 
 _c = batches.c
@@ -85,10 +91,8 @@ _SUBMITTED_BY = select(_c.id).where(_ACTIVE, _c.submitted, _c.owner == bindparam
 _WITH_WORK = select(_c.id, _c.owner).where(
     _ACTIVE,
     (_c.tickets_out + _c.tickets_held == 0)
-    | exists().where(tickets.c.batch_id == _c.id, IS_HELD, tickets.c.due_at <= bindparam("now"))
-    | exists().where(
-        runs.c.batch_id == _c.id, runs.c.input_version == _c.input_version, runs.c.state == RunState.PENDING
-    ),
+    | _any(tickets.c.batch_id == _c.id, IS_HELD, tickets.c.due_at <= bindparam("now"))
+    | _any(runs.c.batch_id == _c.id, runs.c.input_version == _c.input_version, runs.c.state == RunState.PENDING),
 )
 _DELETE = (
     checkpoints.delete().where(checkpoints.c.run_id.in_(select(runs.c.id).where(runs.c.batch_id == _ID))),

@@ -122,13 +122,13 @@ class Transaction:
     def update(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
         """Each row has an `id` and the same columns to set."""
         if rows:
-            self._run_on_all(_update(table, tuple(rows[0]), self._on_sqlite), rows)
+            self._run_on_all(_update(table, tuple(rows[0]), self._on_sqlite), rows, ids=[row["id"] for row in rows])
 
-    def _run_on_all(self, statement: ClauseElement, rows: Sequence[Mapping[str, Any]]) -> None:
+    def _run_on_all(self, statement: ClauseElement, rows: Sequence[Mapping[str, Any]], **more: Any) -> None:
         if self._on_sqlite:
             self._cursor.executemany(_compiled(statement, self._dialect)[0], rows)
         else:
-            self.run(statement, rows=as_json(rows))
+            self.run(statement, rows=as_json(rows), **more)
 
 
 @cache
@@ -164,4 +164,6 @@ def _insert(table: Table, names: tuple[str, ...], on: str, upsert: Upsert | None
 @cache
 def _update(table: Table, names: tuple[str, ...], on_sqlite: bool) -> ClauseElement:
     given = dict(_named(names) if on_sqlite else _given(table, names).c.items())
-    return table.update().where(table.c.id == given.pop("id")).values(given)
+    statement = table.update().where(table.c.id == given.pop("id")).values(given)
+    # Told only of the join, PostgreSQL reads all of a small table, and keeps that plan as it grows.
+    return statement if on_sqlite else statement.where(Among(table.c.id, "ids"))

@@ -31,7 +31,8 @@ def measure(crowd):
 
 def test_a_commit_does_not_read_the_other_rows_waits_or_tickets(store_url):
     with closing(Database(store_url)) as database:
-        small, crowded = (measure(Crowd(database, size)) for size in (FEW, MANY))
+        # PostgreSQL keeps the plan of a statement that it has run often, though the tables have grown since.
+        *_, small, crowded = (measure(Crowd(database, size)) for size in (FEW + 2, FEW + 1, FEW, MANY))
     assert {name: statements for name, (statements, _) in crowded.items()} == {
         name: statements for name, (statements, _) in small.items()
     }
