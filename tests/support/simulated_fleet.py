@@ -13,7 +13,7 @@ from lazybridge_worker.queue.canvas import Courier, Returned, link_of
 from lazybridge_worker.runtime import heartbeat, runner, writer
 from lazybridge_worker.runtime.delivery import Postponed
 from lazybridge_worker.runtime.handoff import Route
-from lazybridge_worker.runtime.reconciler import Reconciler
+from lazybridge_worker.runtime.reconciler import Backlog, Reconciler
 from lazybridge_worker.store import workers
 
 PREFIX = "simulated"
@@ -78,8 +78,10 @@ class Worker:
         self.fetch()
 
     async def inspect(self):
-        queues = {route: self.broker.queues[name] for route, name in self.routes.items()}
-        return 0, {route: queue[0].handoff.sent_at if queue else math.inf for route, queue in queues.items()}
+        def oldest(name):
+            return next((message.handoff.sent_at for message in self.broker.queues[name]), math.inf)
+
+        return Backlog(0, {route: oldest(name) for route, name in self.routes.items()}, oldest(self.inbox))
 
     def fetch(self):
         for name in () if self.is_dead or self.is_stopping else (self.inbox, *self.routes.values()):
