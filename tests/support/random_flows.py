@@ -42,7 +42,8 @@ class FaultyModel(ScriptedModel):
     async def complete(self, request, on_text=None):
         asked = repr((self.model, request))
         self._tries[asked] += 1
-        kind, fault = self.fault(number(asked) % 50, self._tries[asked])
+        luck = number(f"{self.model} {request.system} {request.prompt} {len(request.exchanges)}") % 50
+        kind, fault = self.fault(luck, self._tries[asked])
         if not fault:
             return await super().complete(request, on_text)
         self.requests.append(request)
@@ -56,7 +57,7 @@ class FaultyModel(ScriptedModel):
             return "is billed", PassingFault("Overloaded", "cut short", usage=Usage(100, 5, 0.0005, 1))
         if luck == 12:
             return "refusal", Refusal("BadRequestError", "Blocked.")
-        if self.has_fallback and luck >= 35:
+        if self.has_fallback and luck >= 25:
             return [
                 ("lasts", PassingFault("APIConnectionError", "No route.")),
                 ("may be billed", PassingFault("APITimeoutError", "No answer.", may_be_billed=True)),
@@ -71,7 +72,8 @@ class RandomFlow:
     def __init__(self, seed, faulty_model=None, lists=False):
         self.random, self.models, self.lists = random.Random(seed), [], lists
         self.faulty_model, self.fallbacks_above, self.faults_met = faulty_model, 0, Counter()
-        self.agent = Agent.chain(self.build(3), name=f"flow{seed}")
+        body = self.backed(lambda: self.build(2)) if faulty_model and seed % 2 else self.build(3)
+        self.agent = Agent.chain(body, name=f"flow{seed}")
 
     @property
     def calls(self):
