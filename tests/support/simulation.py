@@ -76,6 +76,7 @@ def summary(outcome, steps):
 class World:
     def __init__(self, seed, loop, database):
         self.chance, self.loop, self.database, self.tables = random.Random(seed), loop, database, Tables(database.path)
+        self.seed = seed
         self.seen, self.payers, self.workers, self.suspects = Counter(), [], [], set()
         self.is_calm, self.spell, self.asks_first, self.failure = False, None, False, loop.create_future()
         self.broker, self.owner, self.ceiling, self.allowance = Broker(self), "", 0, 0
@@ -122,9 +123,9 @@ class World:
         if chance.random() < 0.2:
             self.weather()
         events += [self.pause, self.cancel, self.restart, self.restart, self.edit, self.edit_rows, self.hand_over]
-        for _ in range(chance.randint(2, 8)):
+        kinds = list(dict.fromkeys(events))  # they take turns to come first, so that a few histories have them all
+        for event in (kinds[self.seed % len(kinds)], *chance.choices(events, k=chance.randint(1, 7))):
             await asyncio.sleep(chance.choice([0.02, 0.2, 0.5, 0.5, 1, 3]))
-            event = chance.choice(events)
             self.seen[event.__name__] += 1
             event()
             if self.tables.batch.state != "active" and chance.random() < 0.6:
