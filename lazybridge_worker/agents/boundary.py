@@ -109,7 +109,7 @@ def _source(source: Any) -> Part:
     if isinstance(source, Memory):
         return history_of(source)
     if isinstance(source, Store):
-        return reading(source.text, "Store", source.location)
+        return reading(source.text, "Store", source)
     read = getattr(source, "text", source)
     if not callable(read):
         raise PlanCompileError(

@@ -6,7 +6,7 @@ The durable ways in import the client when first used, since Celery and SQLAlche
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from queue import SimpleQueue
@@ -52,6 +52,8 @@ class BatchOptions(TypedDict, total=False):
     attach: str | None
     limit: int | None
     fresh: bool
+    redo: str | Sequence[str] | None
+    redo_rows: str | int | Iterable[int] | None
     progress: bool | None
     concurrency: int
     max_cost: float | EllipsisType | None
@@ -150,6 +152,8 @@ class Composable(Lowerable, Generic[Payload]):
         attach: str | None = None,
         limit: int | None = None,
         fresh: bool = False,
+        redo: str | Sequence[str] | None = None,
+        redo_rows: str | int | Iterable[int] | None = None,
         progress: bool | None = None,
         concurrency: int = 100,
         max_cost: float | EllipsisType | None = ...,
@@ -165,6 +169,8 @@ class Composable(Lowerable, Generic[Payload]):
             attach: The column that holds each row's images or PDFs: paths, bytes or URLs.
             limit: Run only this many of the first rows.
             fresh: Pay for everything again.
+            redo: A stage, or a list of stages, to run again although nothing is seen to have changed.
+            redo_rows: Only for these rows: numbers from 1, text such as "3,10-20", or "detoured".
             progress: Whether waiting shows a bar. By default it does on a terminal or in a notebook.
             concurrency: Calls in flight, over all workers.
             max_cost: US dollars, for all that the batch ever spends. Left out, it stays as it was; None lifts it.
@@ -172,6 +178,7 @@ class Composable(Lowerable, Generic[Payload]):
             tpm: Tokens a minute.
         """
         from lazybridge_worker.client.batch import read_input, start_batch
+        from lazybridge_worker.client.redo import RedoRequest
 
         check_not_importing()
         name = self._batch_name(rows) if name is None else name
@@ -181,8 +188,9 @@ class Composable(Lowerable, Generic[Payload]):
             "tpm": tpm,
             **({} if max_cost is ... else {"max_cost": max_cost}),
         }
+        again = RedoRequest.of(redo, redo_rows)
         intake = read_input(self.flow, name, rows, column, limit, attach)
-        batch = start_batch(self.flow, intake, name, limits, limit, fresh)
+        batch = start_batch(self.flow, intake, name, limits, limit, fresh, redo=again)
         batch.progress = progress
         return batch
 
@@ -190,11 +198,22 @@ class Composable(Lowerable, Generic[Payload]):
         """The async form of `batch`."""
         return await asyncio.to_thread(self.batch, rows, **options)
 
-    def resume(self, name: str, **limits: Unpack[LimitOptions]) -> Batch:
-        """Continue a batch from its stored rows. Takes `concurrency`, `max_cost`, `rpm` and `tpm`."""
-        from lazybridge_worker.client.batch import resume_batch
+    def resume(
+        self,
+        name: str,
+        *,
+        redo: str | Sequence[str] | None = None,
+        rows: str | int | Iterable[int] | None = None,
+        **limits: Unpack[LimitOptions],
+    ) -> Batch:
+        """Continue a batch from its stored rows. Takes `concurrency`, `max_cost`, `rpm` and `tpm`.
 
-        return resume_batch(self.flow, name, limits)
+        `redo` names stages to run again, for all rows or for `rows`.
+        """
+        from lazybridge_worker.client.batch import resume_batch
+        from lazybridge_worker.client.redo import RedoRequest
+
+        return resume_batch(self.flow, name, limits, redo=RedoRequest.of(redo, rows))
 
     def dry_run(
         self,
@@ -205,14 +224,17 @@ class Composable(Lowerable, Generic[Payload]):
         attach: str | None = None,
         limit: int | None = None,
         fresh: bool = False,
+        redo: str | Sequence[str] | None = None,
+        redo_rows: str | int | Iterable[int] | None = None,
     ) -> Estimate:
         """What `batch` would reuse, call and cost. It spends nothing."""
         from lazybridge_worker.client.batch import check_limit
         from lazybridge_worker.client.estimate import estimate
         from lazybridge_worker.client.intake import Intake
+        from lazybridge_worker.client.redo import RedoRequest
 
         intake = Intake(self.flow, rows, column, check_limit(limit), attach)
-        return estimate(self.flow, intake, name or self._batch_name(rows), fresh)
+        return estimate(self.flow, intake, name or self._batch_name(rows), fresh, RedoRequest.of(redo, redo_rows))
 
     def _batch_name(self, rows: Source) -> str:
         from lazybridge_worker.client.intake import path_of

@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-from lazybridge_worker.tracking.fingerprint import fingerprint
 from lazybridge_worker.tracking.objects import content_of
 
 # The attributes of its agents, engines, steps, tools and guards that shape an answer.
@@ -19,8 +18,9 @@ def is_foreign_agent(target: Any) -> bool:
     return _is_foreign(target) and callable(target) and hasattr(target, "run")
 
 
-def foreign_fingerprint(agent: Any) -> str:
-    return fingerprint(_described(agent, frozenset()))
+def foreign_settings(agent: Any) -> Any:
+    """All that shapes its answers."""
+    return _described(agent, frozenset())
 
 
 def _is_foreign(value: Any) -> bool:

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, TypeVar, get_origin, get_type_hints
 
 from pydantic import BaseModel
 
-from lazybridge_worker.agents.foreign import foreign_fingerprint, is_foreign_agent
+from lazybridge_worker.agents.foreign import foreign_settings, is_foreign_agent
 from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.data import SeenFailure
@@ -45,7 +46,7 @@ def name_of(function: Any) -> str:
 
 def user_stage(role: str, act: Callable[[Prompt], Awaitable[Outcome]], *code: Any) -> FunctionStage:
     """A stage that changes when that code does."""
-    return FunctionStage(act, [role, fingerprint(code)])
+    return FunctionStage(act, [role, fingerprint(code)], reaches=code)
 
 
 def envelope_of(prompt: Prompt) -> Envelope:
@@ -87,9 +88,11 @@ def function_stage(
 ) -> Node:
     """It is given the text, or the model or list that it `takes`; and `context=`, columns and steps by name."""
     is_agent = is_foreign_agent(function)
-    identity = f"version {label}" if label else foreign_fingerprint(function) if is_agent else fingerprint(function)
+    code = foreign_settings(function) if is_agent else function
+    identity = f"version {label}" if label else fingerprint(code)
+    reaches = [SimpleNamespace(__fingerprint__=identity, __qualname__=name_of(function)) if label else code]
     if is_agent:
-        return FunctionStage(lambda prompt: _ask_foreign(function, prompt), identity, reads_context=True)
+        return FunctionStage(lambda prompt: _ask_foreign(function, prompt), identity, True, reaches=reaches)
     further = Further(function, name_of(function), hints_of(function), reserved="context")
     parameters = _parameters(function, further.hints)
     wants_context, declared = "context" in parameters[1:], declared_kind(function)
@@ -114,7 +117,9 @@ def function_stage(
             return Outcome(value)
         return Outcome(str(value)) if as_str and not is_envelope(value) else outcome_of(value, declared)
 
-    stage = FunctionStage(act, [identity, parser and kind_of(takes), "truth" if as_truth else as_str], wants_context)
+    stage = FunctionStage(
+        act, [identity, parser and kind_of(takes), "truth" if as_truth else as_str], wants_context, reaches=reaches
+    )
     stage.kind = "" if as_str or as_truth else declared
     return further.around(stage)
 

@@ -13,7 +13,7 @@ from lazybridge_worker.agents.functions import function_stage, hints_of, is_enve
 from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError, Skip, StageError
 from lazybridge_worker.flow.loops import INVALID, Validate, Verify
-from lazybridge_worker.flow.node import Node
+from lazybridge_worker.flow.node import Node, walk
 from lazybridge_worker.flow.parsing import parse
 from lazybridge_worker.flow.payloads import encode, kind_of, written
 from lazybridge_worker.flow.schemas import adapter_of
@@ -22,7 +22,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.flow.verdicts import APPROVED, REJECTED, value_approves
 from lazybridge_worker.flow.wrappers import Deadline
 from lazybridge_worker.models.base import Engine
-from lazybridge_worker.runtime.stages import FunctionStage, ModelCall
+from lazybridge_worker.runtime.stages import ExecutableStage, FunctionStage, ModelCall
 from lazybridge_worker.runtime.threads import invoke
 from lazybridge_worker.tracking.fingerprint import fingerprint
 
@@ -50,6 +50,9 @@ class Lowerable:
     @property
     def __fingerprint__(self) -> str:
         return self.node.signature
+
+    def __tracked__(self) -> list[Any]:
+        return [self.node.signature, *(node for node in walk(self.node) if isinstance(node, ExecutableStage))]
 
 
 class Member:
@@ -188,6 +191,6 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
         return Outcome(*encode(value if replacement is None else replacement, kind))
 
     schema = json.dumps(adapter_of(output).json_schema()) if typed else ""
-    check = FunctionStage(act, ["validate", kind, fingerprint((output, validator))])
+    check = FunctionStage(act, ["validate", kind, fingerprint((output, validator))], reaches=(output, validator))
     check.kind = kind
     return Validate(node, check, retries + 1, schema)

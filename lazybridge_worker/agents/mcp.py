@@ -8,15 +8,19 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import AccountFault, PassingFault, PlanCompileError, StageError
 from lazybridge_worker.flow.data import BoxContents, NameInBox
 from lazybridge_worker.flow.tool_loop import Toolbox
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.runtime.loop import await_on_shared_loop, spawn
+from lazybridge_worker.runtime.loop import await_on_shared_loop, block_on, spawn
 from lazybridge_worker.runtime.stages import FunctionStage
+from lazybridge_worker.tracking.outside import Holder, look_at_file
+from lazybridge_worker.tracking.watch import note_read
 
 T = TypeVar("T")
-IDLE_SECONDS = 30
+IDLE_SECONDS = LISTING_SECONDS = 30
+SOURCE_FILES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 _HTTP_ERROR = "Server returned an error response"  # all that the SDK tells of a gateway's 502, or any such status
 
 
@@ -29,12 +33,9 @@ def toolbox(server: Any) -> Toolbox:
     connection, identity = _Connection(server), _identity(server)
 
     async def contents(_: Prompt) -> Outcome:
-        tools, cursor = BoxContents(), None
-        while True:
-            page = await connection.use(lambda client: client.list_tools(cursor=cursor))
-            tools += [(tool.name, tool.description or tool.name, tool.input_schema) for tool in page.tools]
-            if not (cursor := page.next_cursor):
-                return Outcome(data=tools)
+        tools = await connection.tools()
+        note_read(connection.name_of("tools"), lambda: digest(tools))
+        return Outcome(data=tools)
 
     async def call(prompt: Prompt) -> Outcome:
         name: NameInBox = prompt.data
@@ -44,7 +45,8 @@ def toolbox(server: Any) -> Toolbox:
             raise StageError("ToolError", _text_of(result))
         return Outcome(_text_of(result))
 
-    return Toolbox(FunctionStage(contents, ["mcp tools", identity]), FunctionStage(call, ["mcp call", identity]))
+    listing = FunctionStage(contents, ["mcp tools", identity], reaches=[connection])
+    return Toolbox(listing, FunctionStage(call, ["mcp call", identity], reaches=[connection]))
 
 
 def _text_of(result: Any) -> str:
@@ -97,23 +99,54 @@ def _fault(problem: str, error: BaseException) -> StageError:
     return PassingFault("MCPError", f"{problem} the MCP server: {cause}")
 
 
+def _command_of(server: Any) -> list[str]:
+    if isinstance(server, list | tuple):
+        return list(map(str, server))
+    return list(map(str, [server.command, *server.args])) if hasattr(server, "command") else []
+
+
 def _identity(server: Any) -> Any:
     """Not its port, credentials or environment, nor where its program is installed."""
     if isinstance(server, str):
         return [urlsplit(server).hostname, urlsplit(server).path]
-    if isinstance(server, list | tuple) or hasattr(server, "command"):
-        words = server if isinstance(server, list | tuple) else [server.command, *server.args]
-        return [str(word).rpartition("/")[2] for word in words[1:] or words]
+    if words := _command_of(server):
+        return [word.rpartition("/")[2] for word in words[1:] or words]
     return getattr(server, "name", type(server).__name__)
 
 
-class _Connection:
+class _Connection(Holder):
     """The SDK's client must be opened and closed by one task, so a task holds it for as long as it is in use."""
+
+    place = "mcp"
 
     def __init__(self, server: Any) -> None:
         self._server = server
         self._client: asyncio.Future[Any] | None = None
         self._users = self._uses = 0
+        self._started_with = self._sources()
+
+    def __tracked__(self) -> list[Any]:
+        """A local server's program. One that was started before an edit is let go."""
+        if (sources := self._sources()) != self._started_with:
+            self._started_with, self._client = sources, None
+        return [_identity(self._server), *sources]
+
+    def _sources(self) -> list[str]:
+        return [look_at_file(word).seen for word in _command_of(self._server) if word.endswith(SOURCE_FILES)]
+
+    def look(self, key: str) -> str | None:
+        try:
+            return digest(block_on(asyncio.wait_for(self.tools(), LISTING_SECONDS)))
+        except Exception:  # an outage is for its calls to meet
+            return None
+
+    async def tools(self) -> BoxContents:
+        tools, cursor = BoxContents(), None
+        while True:
+            page = await self.use(lambda client: client.list_tools(cursor=cursor))
+            tools += [(tool.name, tool.description or tool.name, tool.input_schema) for tool in page.tools]
+            if not (cursor := page.next_cursor):
+                return tools
 
     async def use(self, work: Callable[[Any], Awaitable[T]]) -> T:
         return await await_on_shared_loop(self._use(work))

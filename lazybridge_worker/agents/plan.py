@@ -226,9 +226,7 @@ class _Lowering:
         if item.source == "agent":
             own = getattr(agent, "store", None)
             store = own if isinstance(own, Store) else self.store
-            stored = reading(
-                lambda: (store.key_values.get(OUTPUT + item.name) or [""])[0], ["agent", item.name], store.location
-            )
+            stored = reading(lambda: (store.key_values.get(OUTPUT + item.name) or [""])[0], ["agent", item.name], store)
             if not (found and (self.jumps or self.indexes[found] < self.indexes[name])):
                 stored.preflight = partial(self._check_agent, name, item.name, store)
             return StepOr(found, stored) if found else stored  # this run's own output first, never another row's

@@ -12,6 +12,10 @@ from lazybridge_worker.tracking.fingerprint import fingerprint
 class Predicate:
     def __init__(self, test: Callable[[Envelope], Any], *identity: Any, sees_errors: bool = False) -> None:
         self._test, self.sees_errors, self.__fingerprint__ = test, sees_errors, fingerprint(identity)
+        self._identity = identity
+
+    def __tracked__(self) -> tuple[Any, ...]:
+        return self._identity
 
     def __call__(self, envelope: Envelope) -> Any:
         return self._test(envelope)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
+from lazybridge_worker.agents.tracked_values import TrackedKeyValues
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.data import KeptToRow, Turns
 from lazybridge_worker.flow.history import Conversation, Recall, Transcript, transcript
@@ -27,14 +28,18 @@ class Store:
 
     @checked()
     def __init__(self, db: Location | None = None) -> None:
-        self.key_values: KeyValues = MemoryKeyValues()
+        key_values: KeyValues = MemoryKeyValues()
         self.location = THIS_PROGRAM
         if db is not None:
             from lazybridge_worker.store.database import Database  # SQLAlchemy is slow to import
             from lazybridge_worker.store.entries import StoredKeyValues
 
             database = Database(os.fspath(db))
-            self.key_values, self.location = StoredKeyValues(database), database.id
+            key_values, self.location = StoredKeyValues(database), database.id
+        self.key_values = TrackedKeyValues(key_values, "memory" if db is None else self.location, VALUE)
+
+    def __tracked__(self) -> list[Any]:
+        return [self.key_values]
 
     def write(self, key: str, value: Any) -> None:
         """Keep the value under the key: text, JSON values or a pydantic model."""
@@ -70,11 +75,7 @@ class Store:
         return "\n".join(f"{key}: {text}" for key, (text, _) in self._stored().items())
 
     def _stored(self) -> dict[str, list[str]]:
-        return {
-            key.removeprefix(VALUE): value
-            for key, value in self.key_values.everything().items()
-            if key.startswith(VALUE)
-        }
+        return {key.removeprefix(VALUE): value for key, value in self.key_values.everything().items()}
 
 
 class Memory:
@@ -87,6 +88,9 @@ class Memory:
     def __init__(self, store: Store | None = None, key: str = "memory", max_turns: Count | None = None) -> None:
         self.store, self.key = store or Store(), key
         self.max_turns = max_turns
+
+    def __tracked__(self) -> list[Any]:
+        return [self.store, self.key, self.max_turns]
 
     @property
     def turns(self) -> list[tuple[str, str]]:
@@ -132,7 +136,9 @@ def _recall(memory: Memory | None) -> Recall:
     async def read(prompt: Prompt) -> Outcome:
         return Outcome(data=await invoke(_turns, _shelf_of(memory), prompt.text, most))
 
-    return Recall(FunctionStage(read, ["recall", most], location=location), memory and memory.store, most)
+    return Recall(
+        FunctionStage(read, ["recall", most], location=location, reaches=[memory]), memory and memory.store, most
+    )
 
 
 def conversation(body: Node, memory: Memory | None, key: str | None, unkeyed: Node | None = None) -> Node:
@@ -173,9 +179,9 @@ def writing(store: Store, key: str, rows_too: bool = True) -> FunctionStage:
     return stage
 
 
-def reading(read: Callable[[], Any], identity: Any, location: str = "") -> FunctionStage:
+def reading(read: Callable[[], Any], identity: Any, store: Store | None = None) -> FunctionStage:
     async def act(_: Prompt) -> Outcome:
         value = await invoke(read)
         return Outcome(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
 
-    return FunctionStage(act, ["read", identity], location=location)
+    return FunctionStage(act, ["read", identity], location=store.location if store else "", reaches=[store or read])

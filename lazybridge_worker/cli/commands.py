@@ -40,6 +40,12 @@ Port = Annotated[int, Option(metavar="PORT", min=1, max=65535, help="Flower's po
 Detach = Annotated[bool, Option("--detach", help="Check and store the rows, then go on in the background.")]
 EXPLODE_HELP = "Write a record for each item of a row's list."
 Explode = Annotated[bool, Option("--explode", help=EXPLODE_HELP)]
+RedoStages = Annotated[
+    list[str] | None, Option("--redo", metavar="STAGE", help="Run this stage again. It can be repeated.")
+]
+RedoRows = Annotated[
+    str | None, Option("--rows", metavar="ROWS", help="With --redo: only rows such as 3,10-20, or `detoured`.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
 
 
@@ -63,6 +69,8 @@ def run(
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would be reused and paid for. Spend nothing.")] = False,
     fresh: Annotated[bool, Option("--fresh", help="Pay for new samples, reusing nothing.")] = False,
+    redo: RedoStages = None,
+    redo_rows: RedoRows = None,
     max_cost: MaxCost = None,
     rpm: Rpm = None,
     tpm: Tpm = None,
@@ -79,9 +87,9 @@ def run(
 
     pipeline, rows = Target.parse(target), run_command.Rows(source, column, limit, fresh, name, attach)
     if dry_run:
-        return run_command.dry_run(pipeline, rows, as_json)
+        return run_command.dry_run(pipeline, rows, as_json, redo, redo_rows)
     limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
-    command = run_command.BatchCommand(detach, flower_port if flower else None, as_json, explode)
+    command = run_command.BatchCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, explode)
     raise Exit(command.run(pipeline, rows, output, workers, limits))
 
 
@@ -93,6 +101,8 @@ def resume(
     explode: Annotated[bool | None, Option("--explode/--no-explode", help=EXPLODE_HELP)] = None,
     concurrency: Concurrency = None,
     workers: Annotated[int | None, Option(metavar="N", min=0, help="Local worker processes.")] = None,
+    redo: RedoStages = None,
+    redo_rows: RedoRows = None,
     max_cost: MaxCost = None,
     rpm: Rpm = None,
     tpm: Tpm = None,
@@ -106,7 +116,7 @@ def resume(
 
     limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
     raise Exit(
-        BatchCommand(detach, flower_port if flower else None, as_json, explode).resume(
+        BatchCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, explode).resume(
             batch, target, output, workers, limits
         )
     )

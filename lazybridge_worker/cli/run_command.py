@@ -48,14 +48,15 @@ class Rows:
         return default_name(target.label, self.path) if self.name is None else check_name(self.name, "--name")
 
 
-def dry_run(target: Target, rows: Rows, as_json: bool) -> None:
+def dry_run(target: Target, rows: Rows, as_json: bool, redo: list[str] | None, redo_rows: str | None) -> None:
     from lazybridge_worker.client.batch import check_limit
     from lazybridge_worker.client.estimate import estimate
     from lazybridge_worker.client.intake import Intake
+    from lazybridge_worker.client.redo import RedoRequest
 
     stdout, flow = reserve_stdout(), target.load()
     intake = Intake(flow, rows.path, rows.column, check_limit(rows.limit), rows.attach)
-    found = estimate(flow, intake, rows.batch_name(target), rows.fresh)
+    found = estimate(flow, intake, rows.batch_name(target), rows.fresh, RedoRequest.of(redo, redo_rows))
     with stdout, redirect_stdout(stdout):
         print_json(found.to_dict()) if as_json else views.show(views.estimate(found))
 
@@ -63,12 +64,21 @@ def dry_run(target: Target, rows: Rows, as_json: bool) -> None:
 class BatchCommand:
     """One command's time with a batch."""
 
-    def __init__(self, detach: bool, flower_port: int | None, as_json: bool, explode: bool | None) -> None:
+    def __init__(
+        self,
+        detach: bool,
+        flower_port: int | None,
+        as_json: bool,
+        redo: list[str] | None,
+        redo_rows: str | None,
+        explode: bool | None,
+    ) -> None:
         if detach and as_json:
             raise UsageError("With --detach there is no final status for --json to print. Use `status --json`.")
         self._background = Background() if detach else None
         self._flower_port, self._as_json, self._explode = flower_port, as_json, explode
         self._stdout, self._flower = reserve_stdout(), Supervisor("Flower")
+        self._redo_options = redo, redo_rows
         self._stopping, self._is_limited = Stopping(), False
 
     def run(self, target: Target, rows: Rows, output: str | None, workers: int, limits: Mapping[str, Any]) -> Exit:
@@ -83,7 +93,9 @@ class BatchCommand:
             return self._attend(
                 name,
                 checked,
-                lambda command: start_batch(self._flow, intake, name, limits, rows.limit, rows.fresh, command),
+                lambda command: start_batch(
+                    self._flow, intake, name, limits, rows.limit, rows.fresh, command, self._redo
+                ),
             )
 
     def resume(
@@ -102,7 +114,9 @@ class BatchCommand:
         with self._prepare(Target.parse(target), output or project.output(), project.input(), workers):
             checked = replace(started.limits, **limits)
             checked.check(self._flow)
-            return self._attend(name, checked, lambda command: resume_batch(self._flow, name, limits, command))
+            return self._attend(
+                name, checked, lambda command: resume_batch(self._flow, name, limits, command, self._redo)
+            )
 
     def _prepare(self, target: Target, output: str | None, input_path: str | None, workers: int) -> ExitStack:
         """Leaving what it returns ends every process that this one started."""
@@ -115,8 +129,10 @@ class BatchCommand:
             processes.enter_context(self._flower)
             if not self._background:  # whose children must inherit its log, not the terminal
                 self._spawn()
+            from lazybridge_worker.client.redo import RedoRequest
             from lazybridge_worker.files import check_output
 
+            self._redo = RedoRequest.of(*self._redo_options)
             if output:
                 check_output(output, input_path)
             self._flow = target.load()

@@ -67,3 +67,6 @@ def start_logging(level: str) -> None:
     handler.setFormatter(Redacting("%(asctime)s %(levelname)s [%(process)d] %(message)s"))
     logging.basicConfig(handlers=[handler], level=max(logging.WARNING, logging.getLevelName(level)), force=True)
     logging.getLogger("lazybridge_worker").setLevel(level)
+    causes, plainly = logging.getLogger("lazybridge_worker.reruns"), logging.StreamHandler()
+    plainly.setFormatter(Redacting("%(message)s"))
+    causes.handlers, causes.propagate = [plainly], False

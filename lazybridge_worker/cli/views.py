@@ -99,6 +99,7 @@ def estimate(found: Estimate) -> RenderableType:
     cost = "an unknown cost" if found.cost_usd is None else f"about {dollars(found.cost_usd)}"
     return Group(
         plain(f"Dry run of {found.name}: {counted(found.rows, 'row')}. Nothing was spent."),
+        *map(plain, found.causes),
         plain(f"It would reuse {counted(found.reused, 'call')} and make {found.calls:,}, at {cost}.", "bold"),
         *([Padding(stages, (1, 0), expand=False)] if found.stages else []),
         plain(found.basis),

@@ -25,6 +25,8 @@ from lazybridge_worker.client.records import (
     read_records,
     read_trace,
 )
+from lazybridge_worker.client.redo import RedoRequest, RowChoice, Stages
+from lazybridge_worker.client.reruns import tell
 from lazybridge_worker.client.status import Status, read_status
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files import check_output, to_frames, write_records
@@ -49,6 +51,11 @@ class Batch(Handle):
     """Rows that are run durably. It is what `batch`, `resume` and `open_batch` return."""
 
     progress: bool | None = None  # whether waiting shows a bar; by default it does on a terminal or in a notebook
+    _has_told = False
+
+    def causes(self) -> list[str]:
+        """Why stages have run again since its last start, a line for each cause."""
+        return list(spec_of(self._stored().spec).get("causes", ()))
 
     def as_started(self) -> Started:
         """The limits, input and command that it was last started with."""
@@ -121,11 +128,13 @@ class Batch(Handle):
         with self._database.reading() as tx:
             return read_trace(tx, self._batch(tx), row)
 
-    def resume(self, **limits: Unpack[LimitOptions]) -> "Batch":
+    def resume(
+        self, *, redo: Stages | None = None, rows: RowChoice | None = None, **limits: Unpack[LimitOptions]
+    ) -> "Batch":
         """Continue, retrying failed rows. Takes any of `concurrency`, `max_cost`, `rpm` and `tpm` to change."""
         if self._flow is None:
             raise UsageError(f"Resuming needs the pipeline. Call pipeline.resume({self.name!r}).")
-        return resume_batch(self._flow, self.name, limits)
+        return resume_batch(self._flow, self.name, limits, redo=RedoRequest.of(redo, rows))
 
     def __repr__(self) -> str:
         return f"Batch({self.name!r})"
@@ -168,6 +177,7 @@ class Batch(Handle):
 
     def _next(self, pages: Pages) -> list[Envelope] | None:
         page = pages.read(only_finished=pages.batch.state != BatchState.CANCELLED)
+        self._tell_fleets_causes(pages.batch)
         if not page and pages.batch.state == BatchState.PAUSED and self._at_rest():
             page = pages.read(only_finished=True)
             if not page:
@@ -179,6 +189,9 @@ class Batch(Handle):
     def _at_rest(self) -> bool | None:
         with self._database.reading() as tx:
             batch = self._batch(tx)
+            self._tell_fleets_causes(batch)
+            if batch.state == BatchState.ACTIVE and batch.unchecked:
+                return None
             if batch.state == BatchState.PAUSED:
                 calling = any(group.worker for group in tickets.count_by_stage(tx, batch.id))
                 return not calling or not self._deployment.has_workers(tx, batch) or None
@@ -187,6 +200,11 @@ class Batch(Handle):
                 ended = (runs.count(tx, batch, self._limit, state) for state in states)
                 return sum(ended) == self._limit or None
             return batch.state != BatchState.ACTIVE or None
+
+    def _tell_fleets_causes(self, batch: BatchRow) -> None:
+        if self._asked and self._as_started.unchecked and not (batch.unchecked or self._has_told):
+            self._has_told = True
+            tell(spec_of(batch.spec).get("causes", [])[len(spec_of(self._as_started.spec).get("causes", ())) :])
 
     def _showing_progress(self) -> AbstractContextManager[object]:
         if self.progress is False:
@@ -224,22 +242,25 @@ def start_batch(
     limit: int | None = None,
     fresh: bool = False,
     command: Command | None = None,
+    redo: RedoRequest | None = None,
 ) -> Batch:
     """Of the limits that are not given, only the budget stays as it was."""
     with closing(intake.spool):
         stored = _named(name)
         checked = Limits(**{"max_cost": stored.max_cost if stored else None, **limits})
         launch, asked = _prepare(flow, checked, command), Asked(limit, command.owner if command else None)
-        batch = launch.rows(name, intake, checked, limit, fresh, command.notes if command else None)
+        batch = launch.rows(name, intake, checked, limit, fresh, command.notes if command else None, redo)
         return Batch(deployments.current(), batch, flow, asked)
 
 
-def resume_batch(flow: Flow, name: str, limits: Mapping[str, Any], command: Command | None = None) -> Batch:
+def resume_batch(
+    flow: Flow, name: str, limits: Mapping[str, Any], command: Command | None = None, redo: RedoRequest | None = None
+) -> Batch:
     """From the stored rows, under the flow as it is now. `limits` are changes to the stored ones."""
     check_names("resume", limits, LimitOptions.__annotations__)
     stored = open_batch(name)._as_started
     changed = replace(Limits.of(stored), **limits)
-    batch = _prepare(flow, changed, command).stored_rows(stored, changed, command.notes if command else None)
+    batch = _prepare(flow, changed, command).stored_rows(stored, changed, command.notes if command else None, redo)
     return Batch(deployments.current(), batch, flow, Asked(None, command.owner if command else None))
 
 

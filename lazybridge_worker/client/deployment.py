@@ -104,13 +104,17 @@ class Deployment:
 
     def provide_worker(self, flow: Flow, slots: int = SLOTS) -> str:
         """Start one here, unless a fleet serves the flow or the settings forbid it. Returns the work's owner."""
-        here = self.worker and flow.hash in self.worker.runner.flows.by_hash
-        if here or (switch("LAZYBRIDGE_LOCAL_WORKER", True) and (self.is_embedded or not self._has_fleet(flow))):
+        if not self.leaves_to_fleet(flow):
             if not flow.checked:
                 check_engines(flow)
             return self.start_worker(flow, slots=max(slots, SLOTS), owner=self.owner, lent=True).owner or ""
         check_shareable(flow)
         return ""
+
+    def leaves_to_fleet(self, flow: Flow) -> bool:
+        if self.worker and flow.hash in self.worker.runner.flows.by_hash:
+            return False
+        return not switch("LAZYBRIDGE_LOCAL_WORKER", True) or (not self.is_embedded and self._has_fleet(flow))
 
     def _has_fleet(self, flow: Flow) -> bool:
         if monotonic() - self._fleet_seen_at.get(flow.hash, -math.inf) > ROLL_CALL_SECONDS:

@@ -1,7 +1,8 @@
 """A dry run: plan every row against the checkpoints, and guess at the calls that would have to be made."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from itertools import chain
@@ -11,13 +12,16 @@ from typing import Any
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.client.foreseen_replies import ForeseenReplies
 from lazybridge_worker.client.intake import Intake
+from lazybridge_worker.client.redo import RedoRequest
+from lazybridge_worker.client.reruns import Rerun, plan_rerun
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.mapping import ASSUMED_ITEMS, Map
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.values import Outcome
-from lazybridge_worker.runtime.rows import planner_of_row, seed_of
+from lazybridge_worker.runtime.rows import planner_of_row, run_id_in, seed_of
+from lazybridge_worker.runtime.setting_aside import stale_keys, with_those_round
 from lazybridge_worker.runtime.stages import CHARACTERS_PER_TOKEN, ModelCall
-from lazybridge_worker.store import batches, checkpoints, results, runs, tallies
+from lazybridge_worker.store import batches, checkpoints, dependencies, results, runs, tallies
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.states import RunState
 
@@ -44,13 +48,16 @@ class Estimate:
     cost_usd: float | None = 0.0
     basis: str = ""
     stages: list[StageEstimate] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)  # why stages would run again
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Estimate:
+def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: RedoRequest | None = None) -> Estimate:
     database = deployments.current().database
+    rerun = plan_rerun(database, flow, name, deployments.current().leaves_to_fleet(flow), redo, intake.spool)
+    redone, functions = set(rerun.redo.run_ids if rerun.redo else ()), dict[str, None]()
     with database.reading() as tx:
         batch = batches.named(tx, name)
         past = {
@@ -58,18 +65,23 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
             for tally in (tallies.get(tx, batch.id) if batch else ())
             if tally.calls
         }
-    found, stages = Estimate(name, intake.spool.total), dict[str, StageEstimate]()
+    found, stages = Estimate(name, intake.spool.total, causes=rerun.causes), dict[str, StageEstimate]()
 
     def guess(call: Call) -> Outcome:
         stage, label = call.link.stage, call.link.label
         if not isinstance(stage, ModelCall):
+            functions[label or flow.name] = None
             return Outcome(call.prompt.text, key=call.key, guessed=True)
-        tokens = past.get(label, ASSUMED_OUTPUT_TOKENS)
+        tokens = min(past.get(label, ASSUMED_OUTPUT_TOKENS), stage.engine.max_tokens or sys.maxsize)
         total = stages.setdefault(label, StageEstimate(label or flow.name, measured=label in past))
         cost = stage.engine.cost(stage.input_tokens(call.prompt), tokens)
         total.calls += 1
         total.cost_usd = None if cost is None or total.cost_usd is None else total.cost_usd + cost
         return Outcome("?" * (tokens * CHARACTERS_PER_TOKEN), key=call.key, guessed=True)
+
+    def answer(call: Call, keys_in_use: set[str], run_id: int) -> Outcome:
+        is_redone = rerun.redo and run_id in redone and rerun.redo.has(call.link.label)
+        return (None if is_redone else replies.to(call, keys_in_use)) or guess(call)
 
     with closing(intake.spool):
         renamings = intake.renamings(batch) if batch and not fresh else ()
@@ -80,12 +92,13 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
         for chunk in intake.spool.chunks(batch.sample if batch and not fresh else ""):
             for start in range(0, len(chunk), PAGE):
                 with database.reading() as tx:
-                    page = list(_with_checkpoints(tx, chunk[start : start + PAGE], formerly))
-                for cells, seed, recorded in page:
+                    page = list(_with_checkpoints(tx, chunk[start : start + PAGE], formerly, rerun, redone))
+                for cells, seed, recorded, set_aside in page:
                     planner = planner_of_row(flow, intake.reading, loads(cells), True, seed=seed, inside=True)
                     calls = planner.feed(recorded)
                     while calls:
-                        calls = planner.feed([replies.to(call, planner.asked) or guess(call) for call in calls])
+                        in_use = planner.asked - set_aside if set_aside else planner.asked
+                        calls = planner.feed([answer(call, in_use, run_id_in(seed)) for call in calls])
                     found.reused += sum(call.usage.calls for call in planner.trail.calls)
     found.stages = list(stages.values())
     costs = [stage.cost_usd for stage in found.stages]
@@ -93,37 +106,52 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False) -> Esti
         sum(stage.calls for stage in found.stages),
         None if None in costs else sum(filter(None, costs)),
     )
-    found.basis = _basis(found.stages)
+    found.basis = _basis(found.stages, list(functions), rerun.is_left_to_fleet)
     if found.stages and any(type(node) is Map for node in flow.nodes):
         found.basis += f" A list that is not made yet is taken to have {ASSUMED_ITEMS} items, all of which are kept."
     return found
 
 
 def _with_checkpoints(
-    tx: Transaction, rows: list[tuple[str, str]], formerly: Mapping[str, list[str]]
-) -> Iterator[tuple[str, str, list[Outcome]]]:
-    """Each row's cells, seed and checkpoints, less those that a retry would set aside."""
+    tx: Transaction, rows: list[tuple[str, str]], formerly: Mapping[str, list[str]], rerun: Rerun, redone: set[int]
+) -> Iterator[tuple[str, str, list[Outcome], set[str]]]:
+    """Each row's cells, seed and checkpoints, less those that a start would set aside; and the keys of stale ones."""
     names = {identity: [identity, *formerly.get(identity, ())] for identity, _ in rows}
     known = {run.identity: run for run in runs.identified(tx, chain(*names.values()))}
     redo = {key for run in known.values() if run.state == RunState.FAILED for key in results.failure_of(run).redo}
+    live = defaultdict(list)
+    for each in dependencies.live_checkpoints(tx, [run.id for run in known.values()]) if rerun.sets_aside else ():
+        live[each.run_id].append(each)
+    stale = defaultdict(set, {run_id: stale_keys(placed, rerun.stale) for run_id, placed in live.items()})
+    for run_id in redone.intersection(live):
+        stale[run_id] |= with_those_round(each for each in live[run_id] if rerun.redo and rerun.redo.has(each.label))
     recorded = defaultdict(list)
     for row in checkpoints.since(tx, [run.id for run in known.values()], 0, inner_too=True):
-        if not checkpoints.is_set_aside(row, redo):
+        if not (checkpoints.is_set_aside(row, redo) or row.key in stale[row.run_id]):
             recorded[row.run_id].append(checkpoints.outcome_of(row))
     for identity, cells in rows:
         run = next(filter(None, map(known.get, names[identity])), None)
-        yield (cells, seed_of(run), recorded[run.id]) if run else (cells, "", [])
+        yield (cells, seed_of(run), recorded[run.id], stale[run.id]) if run else (cells, "", [], set())
 
 
-def _basis(stages: list[StageEstimate]) -> str:
+def _basis(stages: list[StageEstimate], functions: Sequence[str], is_left_to_fleet: bool) -> str:
     measured, assumed = ([stage.name for stage in stages if stage.measured == wanted] for wanted in (True, False))
     replies = [
         *([f"as long as this batch's earlier ones for {', '.join(measured)}"] if measured else []),
         *([f"of {ASSUMED_OUTPUT_TOKENS} tokens for {', '.join(assumed)}"] if assumed else []),
     ]
-    if not replies:
-        return "No model would be called."
-    return (
-        f"It assumes {CHARACTERS_PER_TOKEN} characters a token of input, and replies {', and '.join(replies)}. "
-        "It assumes that judges approve, no tool is called, no route jumps, and each new call gives new text."
-    )
+    sentences = []
+    if replies:
+        sentences += [
+            f"It assumes {CHARACTERS_PER_TOKEN} characters a token of input, and replies {', and '.join(replies)}, "
+            "within max_tokens.",
+            "It assumes that judges approve, no tool is called, no route jumps, and each new call gives new text.",
+        ]
+    if functions:
+        sentences.append(
+            f"It runs no function, so it cannot know what would come of {', '.join(functions)}: "
+            "agents called there are not counted, and later calls may be more or fewer."
+        )
+    if is_left_to_fleet:
+        sentences.append("A fleet runs it, so it cannot know whether files, variables or servers have changed there.")
+    return " ".join(sentences) or "No model would be called."

@@ -14,6 +14,8 @@ from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.client.intake import Intake, earlier_readings, reading_of
 from lazybridge_worker.client.names import marks_of, name_under_key, submitted_name
 from lazybridge_worker.client.older_replies import describe_older_replies
+from lazybridge_worker.client.redo import RedoRequest
+from lazybridge_worker.client.reruns import Rerun, plan_rerun, tell
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import StageError, UsageError
 from lazybridge_worker.flow.attachments import Enclosed, digests_in
@@ -84,6 +86,7 @@ class Launch:
         limit: int | None,
         fresh: bool,
         command: Mapping[str, Any] | None,
+        redo: RedoRequest | None = None,
     ) -> BatchRow:
         """Returns once every row is stored. Work begins with the first of them."""
         spec: BatchSpec = {"columns": list(intake.columns), "column": intake.column, "command": command}
@@ -94,9 +97,10 @@ class Launch:
         sample = control.new_sample() if fresh and asked.row_limit else None  # for the selected rows alone
 
         def begin(changes: Changes, batch: LockedBatch) -> None:
-            if self._is_under_way(changes.tx, batch.row, asked):
+            if not rerun.sets_aside and self._is_under_way(changes.tx, batch.row, asked):
                 batch.row.max_cost = limits.max_cost
                 return
+            rerun.apply(changes, batch)
             self._start(changes, batch, spec, intake.reading, limits, asked)
             if sample:
                 runs.resample(changes.tx, batch.row, 0, batch.row.selected, sample)
@@ -112,6 +116,8 @@ class Launch:
                     runs.resample(changes.tx, row, first, row.selected, sample)
 
         self._find_earlier_runs(name, intake)
+        rerun = self._rerun(name, redo, intake.spool, limit)
+        spec["causes"] = rerun.causes
         started = self._transact(lambda tx: self._lock(tx, name, False), begin)
         stored = started.loaded
         for digests in intake.files.in_groups() if stored < total else ():  # before any row that needs them
@@ -122,7 +128,11 @@ class Launch:
             stored += len(chunk)
         return started
 
-    def stored_rows(self, found: BatchRow, limits: Limits, command: Mapping[str, Any] | None) -> BatchRow:
+    def stored_rows(
+        self, found: BatchRow, limits: Limits, command: Mapping[str, Any] | None, redo: RedoRequest | None = None
+    ) -> BatchRow:
+        rerun = self._rerun(found.name, redo) if redo or not found.submitted else None
+
         def begin(changes: Changes, batch: LockedBatch) -> None:
             row, spec = batch.row, spec_of(batch.row.spec).copy()
             if row.loaded < row.total:
@@ -133,6 +143,9 @@ class Launch:
             if not row.submitted:
                 before, reading = reading, reading_of(self._flow, spec["columns"], spec["column"], spec.get("attach"))
                 _check_still_enclosed(row, before, reading)
+            if rerun:
+                spec["causes"] = rerun.causes
+                rerun.apply(changes, batch)
             self._start(changes, batch, spec, reading, limits, self._asked(row.digest, row.total, None, False))
 
         describe_older_replies(self._deployment.database, self._flow, found)
@@ -183,6 +196,13 @@ class Launch:
                 control.narrow(changes, batch, limit or batch.row.total)
 
         self._transact(lambda tx: _lock_existing(tx, started), change)
+
+    def _rerun(
+        self, name: str, redo: RedoRequest | None, rows: spool.Spool | None = None, limit: int | None = None
+    ) -> Rerun:
+        rerun = plan_rerun(self._deployment.database, self._flow, name, not self._owner, redo, rows, limit)
+        tell(rerun.causes)
+        return rerun
 
     def _asked(self, rows_digest: str, total: int, row_limit: int | None, fresh: bool) -> Start:
         return Start(self._flow.hash, rows_digest, total, self._owner, row_limit, fresh, self._by_command)

@@ -50,6 +50,8 @@ class Pages:
                 raise UsageError(f"'{self.batch.name}' was deleted while it was being read.")
             check_not_replaced(self.batch, now)
             self.batch, page = now, runs.page(tx, now, self.position, min(self._size, self.end - self.position))
+            if only_finished and now.unchecked:  # its results may be stale
+                return []
             if only_finished:
                 page = page[: next((index for index, run in enumerate(page) if not run.has_result), None)]
             read = list(zip(page, results.read(tx, page), strict=True))

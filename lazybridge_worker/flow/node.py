@@ -89,7 +89,7 @@ class Node:
 
     def __init__(self, *children: Node, shape: Any = None) -> None:
         """`shape` is JSON for whatever, besides its children, decides what the node does."""
-        self.children = children
+        self.children, self.shape = children, shape
         self.signature: str = digest(self.tag or type(self).__name__, shape, [child.signature for child in children])
         self.depth: int = 1 + max((child.depth for child in children), default=0)
         self.reads_context: bool = any(child.reads_context for child in children)

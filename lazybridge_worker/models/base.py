@@ -111,6 +111,10 @@ class Engine(Frozen, ABC):
             vars(shaping).pop(name, None)
         return [self.model, self.system, fingerprint(shaping)]
 
+    def __tracked__(self) -> list[Any]:
+        """What a function that refers to it depends on."""
+        return [self.identity(), self.server]
+
     def check(self) -> None:
         """Raise UsageError if no call could succeed, as when the key is missing. It sends nothing."""
 

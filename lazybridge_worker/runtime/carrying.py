@@ -13,6 +13,7 @@ from typing import Any
 
 from lazybridge_worker.errors import LazyBridgeError
 from lazybridge_worker.runtime.stage_context import StageContext, Unwound, current_stage
+from lazybridge_worker.tracking.watch import watching
 
 Method = Callable[..., Any]
 POOL_METHODS = ("apply_async", "imap", "imap_unordered", "map", "map_async", "starmap", "starmap_async")
@@ -44,10 +45,11 @@ def _for_no_stage(method: Method) -> Method:
 
 
 def _within(stage: StageContext, work: Method, /, *args: Any, **kwargs: Any) -> Any:
-    token = current_stage.set(stage)
+    token, watch_token = current_stage.set(stage), watching.set(stage.watch)
     try:
         return work(*args, **kwargs)
     finally:
+        watching.reset(watch_token)
         current_stage.reset(token)
 
 

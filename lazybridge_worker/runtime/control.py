@@ -46,8 +46,7 @@ def start(changes: Changes, batch: LockedBatch, asked: Start) -> None:
         if edited or row.row_limit or row.waits:
             _interrupt(changes, batch)
         if edited:
-            tallies.restart(tx, row.id)
-            row.reuse_below, batch.stages = checkpoints.next_id(tx), {}
+            _count_afresh(tx, batch)
         if not new_rows:
             runs.reset_all(tx, row) if edited else runs.retry_failed(tx, row)
         _hurry(changes, batch, asked.by_command)
@@ -57,6 +56,21 @@ def start(changes: Changes, batch: LockedBatch, asked: Start) -> None:
         row.digest, row.total, row.loaded, row.input_version = asked.digest, asked.total, 0, row.input_version + 1
     if all_fresh:
         row.sample = new_sample()
+
+
+def plan_again(changes: Changes, batch: LockedBatch) -> None:
+    """Once checkpoints have been set aside. It is as after an edit."""
+    tx, row = changes.tx, batch.row
+    _set_failures_aside(tx, row, row.total)
+    _interrupt(changes, batch)
+    _count_afresh(tx, batch)
+    runs.reset_all(tx, row)
+    row.set_aside_at = tx.now
+
+
+def _count_afresh(tx: Transaction, batch: LockedBatch) -> None:
+    tallies.restart(tx, batch.row.id)
+    batch.row.reuse_below, batch.stages = checkpoints.next_id(tx), {}
 
 
 def cancel(changes: Changes, batch: LockedBatch) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from time import monotonic
@@ -31,6 +32,7 @@ from lazybridge_worker.runtime.replies import Question, findable, question_of
 from lazybridge_worker.runtime.reservations import Reservations
 from lazybridge_worker.runtime.stage_context import KeyValues, StageContext
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, limits_among, stated_limits
+from lazybridge_worker.runtime.trackers import track
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.runtime.writes import (
     Bill,
@@ -47,6 +49,7 @@ from lazybridge_worker.runtime.writes import (
 from lazybridge_worker.store import checkpoints, tickets
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.replies import new_number
+from lazybridge_worker.tracking.tracker import Report
 
 log = logging.getLogger(__name__)
 
@@ -210,10 +213,10 @@ class Delivery:
         assert isinstance(stage, ExecutableStage)
         if caller:
             name = inner_stage_name(link, self._link.label, loads(batch.evidence))
-        request = ""
-        if isinstance(stage, ModelCall) and not batch.submitted:
+        request, tracked = "", None if batch.submitted else track(self._flow, stage, batch, link.label, prompt)
+        if isinstance(stage, ModelCall) and tracked:
             question = question_of(stage, prompt)
-            if found := await self._find(question, link, prompt, key):
+            if found := await self._find(question, link, prompt, key, tracked.report()):
                 return found
             request = question.request
         reserved = await self._reserve(key, name, stage, prompt, caller) if batch.max_cost is not None else 0
@@ -224,21 +227,26 @@ class Delivery:
         )
         if stage.engine and batch.watched:
             context.on_text = partial(self._facilities.stream, batch.id, key)
+        context.watch = tracked.watch if tracked else None
         if caller:
             caller.admit(context)
         if not stage.engine:
             context.inner = DurableCalls(self, context, link.label, seconds_left, has_fallback, caller)
         try:
-            outcome = await attempt(
-                stage, prompt, context, seconds_left, self._limiters(stage, caller), self._waiting(caller)
-            )
+            with tracked or nullcontext():
+                outcome = await attempt(
+                    stage, prompt, context, seconds_left, self._limiters(stage, caller), self._waiting(caller)
+                )
         except (PassingFault, Refusal) as fault:
             made = Try(name, self._writer.store_time(context.began), reserved)
             if isinstance(fault, PassingFault) and fault.may_be_billed:
                 made.unbilled = _quote(stage, prompt)
             outcome = await self._meet(fault, made, link, prompt, context, seconds_left, has_fallback)
-            return context.totalled(outcome), Try(name, made.began, reserved)
+            return context.totalled(outcome), Try(
+                name, made.began, reserved, report=tracked.report() if tracked else None
+            )
         made = Try(name, self._writer.store_time(context.began), reserved, request=request)
+        made.report = tracked.report() if tracked else None
         made.was_answered = bool(outcome.usage.calls) or not outcome.error
         made.shows_cost = made.was_answered or not stage.engine
         if outcome.error and outcome.error.type == "TimeoutError" and (seconds_left or 0) > 0:
@@ -271,9 +279,12 @@ class Delivery:
             self._backoff = max(self._backoff, seconds + decision.seconds)
         raise Postponed(Retry() if isinstance(decision, Pause) else decision)
 
-    async def _find(self, question: Question, link: Link, prompt: Prompt, key: str) -> tuple[Outcome, Try] | None:
+    async def _find(
+        self, question: Question, link: Link, prompt: Prompt, key: str, report: Report
+    ) -> tuple[Outcome, Try] | None:
         blank = self._commit(link, prompt, Outcome(key=key), FREE, None).checkpoint
-        outcome = await self._writer.write(Find(*self._about, question, blank, self._link.label))
+        blank["basis"] = report.basis
+        outcome = await self._writer.write(Find(*self._about, question, blank, self._link.label, report))
         if outcome is None:
             raise Postponed
         return (outcome, Try(stage_name(link), 0, 0, found_as=blank["attempt"])) if outcome else None
@@ -337,6 +348,8 @@ class Delivery:
             earlier_tries,
             parent,
         )
+        if made and made.report:
+            checkpoint["basis"] = made.report.basis
         if made and made.request and not outcome.error:
             number = new_number(self._writer.store_time(monotonic()))
             checkpoint = findable(checkpoint, self._batch.id, made.request, number, outcome.usage.output_tokens)

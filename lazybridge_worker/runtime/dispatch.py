@@ -107,7 +107,7 @@ class Dispatch:
             if flow := self._flow_of(row := batch.row):
                 self._send_held(batch)
                 self._start_runs(flow, batch)
-                if not (row.tickets_out or row.tickets_held) and row.loaded == row.total:
+                if not (row.tickets_out or row.tickets_held) and row.loaded == row.total and not row.unchecked:
                     standstill.settle(self.changes, batch)
                     self._send_held(batch)
 

@@ -9,6 +9,7 @@ from lazybridge_worker.runtime import budget, faults, standstill
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.dispatch import Claimant, Dispatch, Grant
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
+from lazybridge_worker.runtime.setting_aside import Reports, is_outrun
 from lazybridge_worker.runtime.taking import take_replies
 from lazybridge_worker.runtime.writes import (
     Alone,
@@ -36,7 +37,7 @@ from lazybridge_worker.store.waits import WaitRow
 class Recording(Enum):
     FIRST = auto()
     REPLAYED = auto()  # this very write was committed, and the store's reply was lost
-    DUPLICATE = auto()  # another worker made the same call first; this one is kept for its cost
+    DUPLICATE = auto()  # another worker made the same call first, or this one may be stale; it one is kept for its cost
 
 
 class GroupCommit:
@@ -50,6 +51,7 @@ class GroupCommit:
         self._recorded = checkpoints.attempts(self._tx, list(keys))
         self._checkpoints: list[NewCheckpoint] = []
         self._waits: list[WaitRow] = []
+        self._reports = Reports()
         self._without_prompts: list[tuple[int, Grant]] = []
         self._to_plan: dict[int, str | None] = {}
         self._to_fill: set[int] = set()
@@ -68,9 +70,12 @@ class GroupCommit:
         found = take_replies(self._dispatch, finds)
         for index, find in finds.items():
             answers[index] = found.get(index, False)
+            if index in found:
+                self._reports.add(find.batch_id, find.run_id, find.report)
             if index in found and find.blank["parent"] is None:
                 self._claimant.free_slots += 1
                 self._close(self._changes.tickets[find.ticket], plan_next=True)
+        self._reports.save(self._tx)
         replays = self._dispatch.plan({grant.ticket.run_id: None for _, grant in self._without_prompts} | self._to_plan)
         for index, grant in self._without_prompts:
             replay = replays.get(grant.ticket.run_id)
@@ -179,7 +184,10 @@ class GroupCommit:
         earlier = self._recorded.get(checkpoint["key"])
         if earlier == checkpoint["attempt"]:
             return Recording.REPLAYED
-        if earlier is None:
+        report = commit.made.report if commit.made else None
+        if earlier is None and not (report and is_outrun(self._tx, self._changes.batches[commit.batch_id].row, report)):
+            if report:
+                self._reports.add(commit.batch_id, commit.run_id, report)
             self._checkpoints.append(checkpoint)
             self._recorded[checkpoint["key"]] = checkpoint["attempt"]
             self._bill(commit)

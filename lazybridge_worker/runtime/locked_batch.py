@@ -36,7 +36,7 @@ class LockedBatch:
     def room(self) -> int:
         """How many more calls may be sent now."""
         row = self.row
-        if not self.is_active:
+        if not self.is_active or row.unchecked:
             return 0
         most = row.concurrency if row.max_cost is None else budget.room(row, self.stages.values(), self._were_out)
         return max(0, most - row.tickets_out)

@@ -8,9 +8,10 @@ from time import thread_time
 from typing import NamedTuple, Protocol
 
 from lazybridge_worker.runtime import recovery
+from lazybridge_worker.runtime.fleet_checks import FleetChecks
 from lazybridge_worker.runtime.handoff import Route
 from lazybridge_worker.runtime.runner import IN_TRANSIT_SECONDS, Runner
-from lazybridge_worker.store import batches, tickets, workers
+from lazybridge_worker.store import batches, dependencies, tickets, workers
 from lazybridge_worker.store.batches import Demand
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.tickets import OwnClaim
@@ -41,13 +42,14 @@ class Findings(NamedTuple):
     claims: list[OwnClaim]
     demand: list[Demand]
     with_work: dict[int, str]
+    unchecked: dict[int, str]
 
 
 class Reconciler:
     def __init__(self, runner: Runner, queues: Queues) -> None:
         self._runner, self._queues = runner, queues
         self._missing: set[tuple[str, float]] = set()
-        self._work_seconds = 0.0
+        self._work_seconds, self._checks = 0.0, FleetChecks(runner)
 
     async def run(self) -> None:
         while True:
@@ -77,7 +79,8 @@ class Reconciler:
             passed = min(long_ago, oldest_in_inbox)
             awaited = [claim for claim in claims if claim.id not in in_hand and claim.due_at < passed]
             suspects = {(each.id, each.due_at) for each in missing} | {(each.id, each.due_at) for each in awaited}
-            findings = Findings(suspects, claims, demand, batches.with_work(tx, flows))
+            unchecked = dependencies.unchecked_batches(tx, flows) if demand else {}
+            findings = Findings(suspects, claims, demand, batches.with_work(tx, flows), unchecked)
             self._work_seconds = thread_time() - began
             return findings
 
@@ -94,6 +97,7 @@ class Reconciler:
                 runner.give_back(claim.id, claim.batch_id, claim.run_id)
         self._missing, owner = found.missing, runner.heartbeat.offer.owner
         runner.writer.refill(batch for batch, its_owner in found.with_work.items() if owner in (None, its_owner))
+        self._checks.start(batch for batch, its_owner in found.unchecked.items() if owner in (None, its_owner))
         in_use = {each.flow for each in found.demand if each.owner == owner}
         runner.flows.drop_all_but(in_use | {flow.hash for flow in runner.in_hand.values()})
         self._queues.follow(found.demand)

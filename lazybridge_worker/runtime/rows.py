@@ -74,6 +74,7 @@ class BatchSpec(Outputs, total=False):
     earlier_readings: list[Any]
     labels: list[str]
     all_labels: list[str]  # with those of items' steps, if it has any
+    causes: list[str]  # why stages run again since its last start
     input: str | None  # the file's absolute path
     command: Mapping[str, Any] | None  # what the command line noted, if it was that
     signature: str  # this and the next are kept for a pipeline with no name of its own, to know it by

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.values import Outcome
+from lazybridge_worker.tracking.watch import Watch
 
 if TYPE_CHECKING:
     from lazybridge_worker.runtime.inner_calls import InnerCalls
@@ -33,6 +34,7 @@ class StageContext:
     on_text: Callable[[int, str], None] | None = None  # given each piece of a reply, with its offset
     read_file: Callable[[str], bytes] | None = None  # an attached file's bytes, by its digest
     streamed: int = 0
+    watch: Watch | None = None  # hears what a function reads, in a batch
     began: float = 0  # its latest try, by the monotonic clock
     limit: asyncio.Timeout | None = None  # on its latest try
     inner: "InnerCalls | None" = None  # a function's

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import secrets
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -64,10 +64,16 @@ class FunctionStage(ExecutableStage):
         identity: Any,
         reads_context: bool = False,
         location: str = "",
+        reaches: Sequence[Any] = (),
     ) -> None:
+        """`reaches` is the user's code and objects that `act` uses."""
         super().__init__(shape=identity)
         carry_stages_into_threads()
         self.act, self.reads_context, self.location = act, reads_context, location
+        self.reaches = reaches
+
+    def __tracked__(self) -> Sequence[Any]:
+        return self.reaches
 
     async def perform(self, prompt: Prompt, context: StageContext) -> Outcome:
         return await self.act(prompt)
@@ -86,6 +92,9 @@ class ModelCall(ExecutableStage):
         self.reads_context, self.location = True, engine.location
         self.verbatim = [engine.system]
         self._answers, self._sampling = Answers(engine), [digest(engine.sampling(tools)) for tools in (False, True)]
+
+    def __tracked__(self) -> Sequence[Any]:
+        return [self.engine.server]
 
     def request(self, prompt: Prompt) -> Request:
         """Raises UsageError for files or a conversation that the engine cannot be sent."""

@@ -7,6 +7,7 @@
 | ticket     | a stage that is due, and who has claimed it      | whoever plans, claims or sweeps     |
 | wait       | a call that waits, outside the window            | workers; starting again lifts it    |
 | checkpoint | what a call made, and what it cost               | workers; never changed but voided   |
+| dependency | what checkpoints depended on, to find stale ones | workers; a start prunes it          |
 | tally      | totals by stage, so that `status` scans nothing  | workers, with each checkpoint       |
 | file       | an attached image or PDF, once for all batches   | clients, with the rows              |
 | file_use   | which batches hold which files                   | clients; the last to go frees one   |

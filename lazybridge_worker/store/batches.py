@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Integer, bindparam, func, literal_column, 
 from lazybridge_worker.store import files
 from lazybridge_worker.store.sql import Among, Query, Transaction
 from lazybridge_worker.store.states import BatchState, RunState
-from lazybridge_worker.store.tables import batches, checkpoints, runs, tallies, tickets, waits
+from lazybridge_worker.store.tables import batches, checkpoints, dependencies, runs, tallies, tickets, waits
 from lazybridge_worker.store.tickets import IS_HELD
 
 
@@ -49,6 +49,8 @@ class BatchRow:
     evidence: str = "{}"
     finished: int = 0
     watched: bool = False
+    set_aside_at: float = 0
+    unchecked: bool = False
 
     @property
     def selected(self) -> int:
@@ -96,7 +98,7 @@ _WITH_WORK = select(_c.id, _c.owner).where(
 )
 _DELETE = (
     checkpoints.delete().where(checkpoints.c.run_id.in_(select(runs.c.id).where(runs.c.batch_id == _ID))),
-    *(table.delete().where(table.c.batch_id == _ID) for table in (runs, tickets, waits, tallies)),
+    *(table.delete().where(table.c.batch_id == _ID) for table in (runs, tickets, waits, tallies, dependencies)),
     batches.delete().where(_c.id == _ID),
 )
 

@@ -28,6 +28,7 @@ class NewCheckpoint(TypedDict):
     paid: str | None
     input: str
     outcome: str
+    basis: NotRequired[str]
     batch_id: NotRequired[int]
     request: NotRequired[str]
     reply: NotRequired[int]

@@ -51,6 +51,8 @@ class BatchTable(Model, table=True):
     row_limit: int | None  # only so many of its first rows are to run
     reuse_below: int = Field(sa_type=Id)  # checkpoints with lower ids were made before the last edit
     replies_after: int = Field(sa_type=Id)  # it was run afresh then, and takes no earlier reply from other batches
+    set_aside_at: float = Field(sa_type=Double)  # when checkpoints were last found stale, or to be redone
+    unchecked: bool  # it starts nothing until a fleet's worker has looked for stale checkpoints
     state: str
     reason: str  # JSON: why it is paused
     concurrency: int
@@ -150,6 +152,7 @@ class CheckpointTable(Model, table=True):
     label: str
     attempt: str  # tells a commit that is repeated from a call that was
     tries: int
+    basis: str | None  # what it depended on is kept under this
     paid: str | None  # JSON: the usage of this call alone
     input: str = Field(sa_type=Text)  # JSON: a reference to earlier text, or an excerpt
     outcome: str = Field(sa_type=Text)
@@ -158,6 +161,19 @@ class CheckpointTable(Model, table=True):
     reply: int | None = Field(sa_type=Id)  # the same in every copy of one reply, and higher for a later one
     reply_tokens: int | None  # the least max_tokens that it serves; null once it has been set aside
     displaced: str | None  # the key that it took its reply from, in the same run
+
+
+class DependencyTable(Model, table=True):
+    __tablename__ = "lazybridge_dependency"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    batch_id: int = Field(primary_key=True, sa_type=Id)
+    basis: str = Field(primary_key=True)  # a digest of a stage, and of the values that it reached or its server
+    id: str = Field(primary_key=True)  # its run, and a digest of the rest
+    run_id: int = Field(sa_type=Id)  # 0 unless only that row depends on it
+    name: str = Field(sa_type=Text)  # JSON: a file's path, a variable's name
+    seen: str  # a digest of how it looked
+    stamp: str
 
 
 class TallyTable(Model, table=True):
@@ -214,5 +230,5 @@ def _table(model: Any) -> Table:
 
 identities, batches, runs, tickets = map(_table, (IdentityTable, BatchTable, RunTable, TicketTable))
 waits, checkpoints, tallies = map(_table, (WaitTable, CheckpointTable, TallyTable))
-workers, entries = map(_table, (WorkerTable, EntryTable))
+workers, entries, dependencies = map(_table, (WorkerTable, EntryTable, DependencyTable))
 files, file_uses = map(_table, (FileTable, FileUseTable))

@@ -47,8 +47,8 @@ from lazybridge_worker.tracking.ownership import is_own, project_only
 from lazybridge_worker.tracking.source import Chain, literal, read
 from lazybridge_worker.tracking.state import Mutations
 
-_LITERALS = (type(None), bool, int, float, complex, str, bytes)
-_PRINTABLE = (PurePath, date, time, timedelta, tzinfo, Decimal, Fraction, UUID, range, slice)
+LITERALS = (type(None), bool, int, float, complex, str, bytes)
+PRINTABLE = (PurePath, date, time, timedelta, tzinfo, Decimal, Fraction, UUID, range, slice)
 
 
 def fingerprint(target: object) -> str:
@@ -72,7 +72,7 @@ class Description:
         return digest(self.refer(target), [self.describe(value) for value in self.reached])  # which grows meanwhile
 
     def refer(self, value: Any) -> Any:
-        if type(value) in _LITERALS:
+        if type(value) in LITERALS:
             return literal(value)
         if id(value) in self.state.changed or id(value) in self.being_sorted:
             return None
@@ -80,19 +80,29 @@ class Description:
             return literal(declared)
         if value is typing.Annotated or (isinstance(value, type) and not is_own(value)):  # a class before 3.13
             return name_of(value)
-        if type(value) in (tuple, frozenset) or typing.get_origin(value) or isinstance(value, _PRINTABLE):
+        if type(value) in (tuple, frozenset) or typing.get_origin(value) or isinstance(value, PRINTABLE):
             return self.describe(value)  # whether two equal ones are one object is up to the interpreter
+        return self.number(value)
+
+    def number(self, value: object) -> int:
         if id(value) not in self.numbers:
             self.numbers[id(value)] = len(self.reached)
             self.reached.append(value)
         return self.numbers[id(value)]
+
+    def apart(self, value: object) -> "Description":
+        """For sorting that set's members."""
+        return Description(self.state, self.being_sorted | {id(value)})
+
+    def hides(self, name: object, value: object) -> bool:
+        return is_secret(name, value)
 
     def each(self, values: Iterable[Any]) -> list[Any]:
         return [self.refer(value) for value in list(values)]
 
     def named(self, values: Mapping[str, Any], owner: object = None) -> list[Any]:
         kept = (name for name in sorted(values) if place_of(owner, name) not in self.state.changed)
-        return [(name, self.refer(values[name])) for name in kept if not is_secret(name, values[name])]
+        return [(name, self.refer(values[name])) for name in kept if not self.hides(name, values[name])]
 
     def describe(self, value: Any) -> Any:
         if origin := typing.get_origin(value):
@@ -139,10 +149,9 @@ class Description:
             case Enum():
                 return [value.name, self.refer(value.value)]
             case dict() | MappingProxyType():  # in its own order, which code can see
-                return [self.each(pair) for pair in list(value.items()) if not is_secret(*pair)]
+                return [self.each(pair) for pair in list(value.items()) if not self.hides(*pair)]
             case set() | frozenset():
-                apart = partial(Description, self.state, self.being_sorted | {id(value)})
-                return self.each(sorted(value, key=lambda item: apart().digest(item)))
+                return self.each(sorted(value, key=lambda item: self.apart(value).digest(item)))
             case re.Pattern():
                 return self.each([value.pattern, value.flags])
             case Template():
@@ -153,7 +162,7 @@ class Description:
                 return self.each(value.__reduce__())
         if isinstance(value, CONTAINERS):
             return self.each(value)
-        return str(value) if isinstance(value, _PRINTABLE + _LITERALS) else None
+        return str(value) if isinstance(value, PRINTABLE + LITERALS) else None
 
     def function(self, function: FunctionType) -> Any:
         reading = read(function.__code__, function.__code__.co_filename)

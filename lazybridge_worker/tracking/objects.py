@@ -97,18 +97,18 @@ def is_named(value: Any) -> bool:
     return (inspect.isroutine(value) or type(value).__module__ == "typing") and hasattr(value, "__name__")
 
 
-def _has(value: object, name: str) -> bool:
+def has(value: object, name: str) -> bool:
     """Unlike `hasattr`, this wakes no lazy proxy and believes no mock."""
     return inspect.getattr_static(value, name, None) is not None
 
 
 def declared_by(value: Any) -> str | None:
-    declared = value.__fingerprint__ if _has(value, "__fingerprint__") else None
+    declared = value.__fingerprint__ if has(value, "__fingerprint__") else None
     return declared if isinstance(declared, str) else None
 
 
 def is_wrapper(value: object) -> bool:
-    return callable(value) and not isinstance(value, type) and _has(value, "__wrapped__")
+    return callable(value) and not isinstance(value, type) and has(value, "__wrapped__")
 
 
 def is_secret(name: object, value: object) -> bool:
@@ -133,6 +133,10 @@ def functions_of(member: Any) -> list[Any]:
     return [member.func if isinstance(member, cached_property) else member]
 
 
+def is_plain(cls: type) -> bool:
+    return issubclass(cls, BaseModel | SimpleNamespace | Namespace) or dataclasses.is_dataclass(cls) or is_own(cls)
+
+
 def attributes_of(value: Any) -> Mapping[str, Any]:
     """What is stored on something plain. Nothing for a library's object, whose insides are its own affair."""
     if isinstance(value, ModuleType | FunctionType):
@@ -141,7 +145,7 @@ def attributes_of(value: Any) -> Mapping[str, Any]:
         members = {name: each for base in value.__mro__[::-1] if is_own(base) for name, each in vars(base).items()}
         return {name: each for name, each in members.items() if not hasattr(type(each), "__get__")}
     cls = type(value)
-    if not (issubclass(cls, BaseModel | SimpleNamespace | Namespace) or dataclasses.is_dataclass(cls) or is_own(cls)):
+    if not is_plain(cls):
         return {}
     stored = dict(getattr(value, "__dict__", {}))
     for name, member in (pair for base in cls.__mro__ for pair in vars(base).items()):

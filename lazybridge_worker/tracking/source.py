@@ -25,6 +25,7 @@ from lazybridge_worker.codec import digest
 Chain = tuple[str, ...]
 """A name and what is taken from it: `seen[x].append` is ("seen", ITEM, "append"). Empty for any other expression."""
 ITEM = "[]"
+ANY_KEY = object()
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -53,6 +54,7 @@ class CodeFacts:
     form: str = ""
     reads: set[Chain] = field(default_factory=set)
     writes: set[Chain] = field(default_factory=set)
+    keys: dict[Chain, set[object]] = field(default_factory=dict)  # for a chain that may change an item: its first key
     calls: list[CallSite] = field(default_factory=list)
     globals: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
@@ -63,13 +65,13 @@ class CodeFacts:
 def read(code: CodeType, filename: str) -> CodeFacts:
     """`filename` is the code's own. It is part of the cache's key because code objects compare equal without it."""
     reading = CodeFacts()
-    bodies = [_instructions(nested) for nested in _nested(code)]
+    bodies = [_instructions(each) for each in nested(code)]
     for body in bodies:
         _note_names(body, reading)
     if definition := _definition(code, filename):
         _note_source(definition, code, reading)
     else:
-        reading.form = digest(*map(_bytecode_form, _nested(code), bodies))
+        reading.form = digest(*map(_bytecode_form, nested(code), bodies))
         for body in bodies:
             _note_bytecode_chains(body, reading)
     return reading
@@ -116,7 +118,7 @@ def _definitions(source: str, flags: int, compiler: str) -> dict[CodeType, _Defi
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             nodes[node.name, min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])] = node
     places: list[tuple[CodeType, object]] = []
-    for code in (code for unit in units for code in _nested(unit)):
+    for code in (code for unit in units for code in nested(unit)):
         places.append((code, (code.co_name, code.co_firstlineno)))
         if any(isinstance(constant, CodeType) and constant.co_name == "<lambda>" for constant in code.co_consts):
             # Only the instruction that loads a lambda knows its columns.
@@ -142,11 +144,11 @@ def _without_positions(code: CodeType) -> CodeType:
     return code.replace(co_firstlineno=0, co_linetable=b"", co_consts=constants)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 # Reading source
@@ -209,6 +211,17 @@ def _note_chain(node: ast.AST, code: CodeType, reading: CodeFacts) -> None:
         reading.reads.add(chain)
         if len(chain) > 1 and not isinstance(node.ctx, ast.Load):
             reading.writes.add(chain)
+        if ITEM in chain and (chain[-1] != ITEM or not isinstance(node.ctx, ast.Load)):
+            reading.keys.setdefault(chain, set()).add(_first_key(node))
+
+
+def _first_key(node: ast.expr) -> object:
+    key = ANY_KEY
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        if isinstance(node, ast.Subscript):
+            key = node.slice.value if isinstance(node.slice, ast.Constant) else ANY_KEY
+        node = node.value
+    return key if isinstance(node, ast.Name) else ANY_KEY
 
 
 def _chain(node: ast.expr, code: CodeType) -> Chain:

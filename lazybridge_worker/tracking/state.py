@@ -1,6 +1,8 @@
 """Tells state from constants: what the code itself changes must not count, or running it would change its hash."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
@@ -17,7 +19,7 @@ from lazybridge_worker.tracking.objects import (
     whole,
 )
 from lazybridge_worker.tracking.ownership import is_own
-from lazybridge_worker.tracking.source import Chain, read
+from lazybridge_worker.tracking.source import ANY_KEY, Chain, read
 
 _MUTATOR = re.compile(
     r"add|(append|extend|pop)(left)?|clear|discard|insert|move_to_end|popitem|remove|reverse|rotate|setdefault|sort"
@@ -31,7 +33,15 @@ class Mutations:
 
     def __init__(self) -> None:
         self.changed: set[object] = set()  # the ids of containers, and (the id of its owner, name) of variables
+        self.changed_keys: dict[int, set[object]] = defaultdict(set)  # of those containers
         self.ran: dict[object, object] = {}  # holds what it has seen, so that no id is used again
+
+    def copy(self) -> "Mutations":
+        """One that can learn more and be dropped, while this one holds what the ids stand for."""
+        other = Mutations()
+        other.changed.update(self.changed)
+        other.changed_keys.update({owner: set(keys) for owner, keys in self.changed_keys.items()})
+        return other
 
     def run(self, callee: Any, /, *args: Any, **keywords: Any) -> None:
         key = (id(callee), *map(id, args), *((name, id(value)) for name, value in keywords.items()))
@@ -71,13 +81,13 @@ class Mutations:
         for chain in reading.writes:
             _, owner, rest = follow(chain[:-1])
             if isinstance(owner, CONTAINERS):
-                self.changed.add(id(owner))
+                self.change(owner, reading.keys.get(chain, [ANY_KEY]))
             elif owner is not UNKNOWN:
                 self.changed.add(place_of(owner, (*rest, chain[-1])[0]))
         for chain in reading.reads:
             _, owner, rest = follow(chain)
             if rest and owner is not UNKNOWN:
-                self.touch(owner, rest)
+                self.touch(owner, rest, reading.keys.get(chain, [ANY_KEY]))
         for call in reading.calls:
             args = [whole(follow(arg)) for arg in call.args]
             keywords = {name: whole(follow(arg)) for name, arg in call.keywords.items()}
@@ -88,7 +98,11 @@ class Mutations:
                 else:
                     self.run(callee, *args, **keywords)
 
-    def touch(self, owner: Any, rest: Chain) -> None:
+    def touch(self, owner: Any, rest: Chain, keys: Iterable[object] = (ANY_KEY,)) -> None:
         if isinstance(owner, CONTAINERS) and _MUTATOR.fullmatch(rest[-1]):
-            self.changed.add(id(owner))
+            self.change(owner, keys)
         self.run_method(owner, rest[0])
+
+    def change(self, container: object, keys: Iterable[object]) -> None:
+        self.changed.add(id(container))
+        self.changed_keys[id(container)].update(keys)

@@ -21,6 +21,7 @@ def upgrade(op: Operations) -> None:
     _change_batches(op)
     _change_runs(op)
     _replace_tickets(op)
+    _add_dependencies(op)
     _index_replies(op)
     _add_files(op)
     op.create_table(
@@ -75,6 +76,23 @@ def _change_batches(op: Operations) -> None:
     ]
     for column in added:
         op.add_column("lazybridge_batch", column)
+
+
+def _add_dependencies(op: Operations) -> None:
+    op.add_column("lazybridge_batch", sa.Column("set_aside_at", sa.Double(), nullable=False, server_default="0"))
+    op.add_column("lazybridge_batch", sa.Column("unchecked", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("lazybridge_checkpoint", sa.Column("basis", sa.String()))
+    op.create_table(
+        "lazybridge_dependency",
+        sa.Column("batch_id", ID, primary_key=True),
+        sa.Column("basis", sa.String(), primary_key=True),
+        sa.Column("id", sa.String(), primary_key=True),
+        sa.Column("run_id", ID, nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("seen", sa.String(), nullable=False),
+        sa.Column("stamp", sa.String(), nullable=False),
+        sqlite_with_rowid=False,
+    )
 
 
 def _change_runs(op: Operations) -> None:
