@@ -21,8 +21,12 @@ async def c(text):
     return f"c({text})"
 
 
+async def draft(text, context):
+    return f"a({text}{context and ' again'})"
+
+
 async def is_second_draft(text):
-    return "Feedback" in text
+    return "again" in text
 
 
 async def coordinate(briefing):
@@ -58,7 +62,7 @@ model = Agent.chain(
 one_call = Agent(LLMEngine(MODEL, system="a"), name="one_call")
 blocking = Agent.chain(lambda text: f"a({text})", lambda text: f"b({text})", lambda text: f"c({text})")
 parallel = Agent.parallel(a, b, c)
-verify = Agent.chain(a, b, c, verify=is_second_draft)
+verify = Agent.chain(draft, b, c, verify=is_second_draft)
 plan = Plan(Step(a, routes={"b": bool}, after_branches="c"), Step(str.upper), Step(b), Step(c))
 pipeline = Pipeline(step("a", fn=a, prompt="{prompt}"), step("b", fn=b, prompt="{a}"), step("c", fn=c, prompt="{b}"))
 team = AgentTeam(coordinator=coordinate, agents=[TeamAgent(each.__name__, "wraps", each) for each in (a, b, c)])
@@ -66,6 +70,6 @@ tools = Agent(ToolCaller(), tools=[a, b, c])
 
 EXPECTED = {
     "parallel": lambda text: "\n\n".join(f"[{name}]\n{name}({text})" for name in STAGES),
-    "verify": lambda text: f"c(b(a({text}\n\nFeedback from judge: rejected)))",
+    "verify": lambda text: f"c(b(a({text} again)))",
 }
 CHECKPOINTS = {"verify": 8, "plan": 4, "team": 7, "tools": 8}  # a row; the others make 3
