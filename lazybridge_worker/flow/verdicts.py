@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields as dataclass_fields
 from dataclasses import is_dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ _PRAISE = (  # no sentence made of these takes an approval back
 )
 _GAP = r"[\s.,:;!\-\u2013\u2014]"
 _APPROVAL = re.compile(
-    rf"{_GAP}*+(?:1\. )?{_LABEL}(?:(?:{_YES})|(?:approved|accepted)(?:{_GAP}++(?:{_PRAISE})\b)++){_GAP}*+"
+    rf"(?!!){_GAP}*+(?:1\. )?{_LABEL}(?:(?:{_YES})|(?:approved|accepted)(?:{_GAP}++(?:{_PRAISE})\b)++){_GAP}*+"
 )
 _REJECTION = re.compile(
     rf"{_GAP}*+{_LABEL}(?:(?:rejected|not approved)\b(?!\s*+[?/]| or\b)|(?:no|false){_GAP}*+\Z"
@@ -85,16 +86,40 @@ def is_plain_approval(text: str) -> bool:
 
 def value_approves(value: Any) -> bool:
     """A true value does, unless it spells out a refusal, as `(False, "why")` and `{"approved": False}` do."""
-    if isinstance(value, Exception | bytes):
+    if isinstance(value, Exception | bytes | Iterator):  # a generator is true whatever it would yield
         return False
     if isinstance(value, Enum):
         return bool(value.value) and _in_words(value.name) is True
-    if isinstance(value, tuple | list) and value and (value[0] is False or value[0] is None):
+    if not value or (isinstance(value, tuple | list) and _opens_with_refusal(value)):
         return False
-    if isinstance(value, BaseModel) or is_dataclass(value) or hasattr(value, "_asdict"):
-        names = (name for name in (*_VERDICT_FIELDS, *_LOOSE_FIELDS, REJECTED) if hasattr(value, name))
-        return bool(value) and all(_answers({name: getattr(value, name) for name in names}))
-    return bool(value) and (not isinstance(value, Mapping) or all(_answers(value)))
+    fields = _fields_of(value)
+    if answers := _answers(fields):
+        return all(answers)
+    return not any(map(_is_false, fields.values()))  # any of them could be the verdict, as `is_correct` is
+
+
+def _opens_with_refusal(values: Sequence[Any]) -> bool:
+    first = values[0]
+    if first is None or _is_false(first):
+        return True
+    return isinstance(values, tuple) and (_in_words(first) is False if isinstance(first, str) else not first)
+
+
+def _is_false(value: Any) -> bool:
+    return type(value).__name__ in ("bool", "bool_") and not value  # numpy's too
+
+
+def _fields_of(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, BaseModel):
+        names = list(dict(value))
+    elif is_dataclass(value):
+        names = [field.name for field in dataclass_fields(value)]
+    elif hasattr(value, "_asdict"):
+        names = list(value._asdict())
+    else:
+        return value if isinstance(value, Mapping) else {}
+    names += (*_VERDICT_FIELDS, *_LOOSE_FIELDS, REJECTED)  # which may be properties
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def _is_structured(value: Any) -> bool:

@@ -1,5 +1,6 @@
 import re
 
+import numpy
 import pytest
 from pydantic import BaseModel
 
@@ -12,8 +13,16 @@ class Review(BaseModel):
     approved: bool
 
 
+class Marking(BaseModel):
+    is_correct: bool
+
+
 @pytest.mark.parametrize(
-    "verdict", [True, 1, "approved", " Approved.\n", re.match("a", "a"), ["found"], (True, ""), Review(approved=True)]
+    "verdict",
+    [
+        *(True, 1, "approved", " Approved.\n", re.match("a", "a"), ["found"], (True, ""), Review(approved=True)),
+        *(Marking(is_correct=True), {"approved": True, "is_long": False}),
+    ],
 )
 def test_a_function_approves_with_a_true_value_or_the_plain_verdict(verdict):
     assert echo("a", verify=lambda text: verdict)("x").ok
@@ -24,6 +33,8 @@ def test_a_function_approves_with_a_true_value_or_the_plain_verdict(verdict):
     [
         *(False, None, 0, [], "", "ok", "Allowed values: spam, ham.", "Approved senders only.", "Yes or no, please."),
         *((False, "thin"), {"approved": False}, Review(approved=False), ValueError("thin"), GuardAction.block("thin")),
+        *({"faithful": False, "why": "thin"}, Marking(is_correct=False), (0, "thin"), ("rejected", "thin")),
+        *((numpy.False_, "thin"), (each for each in [False])),
     ],
 )
 def test_anything_else_from_a_function_is_a_rejection(verdict):

@@ -25,6 +25,7 @@ UNCLEAR = [
         "Approved ❌",
         "~~approved~~",
         "OK but no",
+        "!approved",
     ),
     *(
         "Approved. Scratch that, the date is off.",
