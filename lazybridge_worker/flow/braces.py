@@ -9,6 +9,7 @@ from lazybridge_worker.flow.fields import KEY
 BRACES = re.compile(r"\{[^{}]{1,300}+\}")
 _EXAMPLE = re.compile(r"""\{\s*["']|\{[^:]*+:[\s"'\[<]""")  # as {"a": 1} and {label: string} are
 _SUBJECT = re.compile(rf"\s*+[$#]?({KEY})\s*+(?:[.\[:!|(=*/+%?-]|$)")
+_EXPRESSION = re.compile(rf"\s*+(?:%|[\w.]++\(|{KEY} (?:or ['\"\d]|if .* else ))")  # Jinja's tags, and f-strings' code
 
 
 def is_doubled(braces: re.Match[str]) -> bool:
@@ -34,7 +35,10 @@ def mentions(text: str) -> Iterator[tuple[str, str]]:
         if is_doubled(braces):  # another language's template, such as {{ row.price | round }}
             written = f"{{{written}}}"
             names += re.findall(KEY, inside)
+        elif _EXPRESSION.match(inside):
+            names += re.findall(KEY, inside)
         elif subject := _SUBJECT.match(inside):
             names.append(subject[1])
-        if "," not in inside or written.startswith("{{") or _SUBJECT.match(inside):  # {due, date} lists two things
+        is_code = written.startswith("{{") or _SUBJECT.match(inside) or _EXPRESSION.match(inside)
+        if is_code or "," not in inside:  # {due, date} lists two things
             yield from ((key, written) for key in map(as_key, names) if key)

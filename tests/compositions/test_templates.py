@@ -79,7 +79,7 @@ def test_an_input_that_cannot_fill_a_late_step_pays_for_no_early_one(run_rows, p
 
 UNFILLED = ["{{ price }}", "{{price}}", "{{ row.price | round }}", "{price!r}", "{price * 2}", "{price:money}"]
 UNFILLED += ["{price:>999999999}", "{price:.999f}", "{price:5}", "{price.upper()}", "{Due date}", "{ Due date }"]
-UNFILLED += ["{Due, date}"]
+UNFILLED += ["{Due, date}", "{round(price, 2)}", "{price or 'free'}", "{price if price else 0}", "{% if price %}"]
 
 
 @pytest.mark.parametrize("braces", UNFILLED)
