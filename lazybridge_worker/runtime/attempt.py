@@ -155,6 +155,9 @@ def given_up(fault: StageError, decision: Fail, key: str, seconds: float) -> Out
     failure = failure_from(fault)
     if decision.timed_out:
         failure = failure._replace(type="TimeoutError", message=f"Its timeout left no time for another try. {failure}")
+    if decision.despite_wording:
+        hint = "Other rows were answered, so the cause may lie in this row's request."
+        failure = failure._replace(message=f"{failure.message.removesuffix('.')}. {hint}")
     return Outcome(error=failure, seconds=round(seconds, 4), key=key)
 
 

@@ -29,6 +29,7 @@ class Retry(NamedTuple):
 
 class Fail(NamedTuple):
     timed_out: bool = False
+    despite_wording: bool = False  # it points to the account, whose other calls were answered
 
 
 class Park(NamedTuple):
@@ -69,7 +70,7 @@ class Tries:
             self,
             count=self.count + 1,
             faults=self.faults + (not isinstance(fault, RateLimited)),
-            billed=self.billed + (isinstance(fault, PassingFault) and fault.may_be_billed),
+            billed=self.billed + (isinstance(fault, PassingFault) and (fault.may_be_billed or _was_billed(fault))),
             strikes=self.strikes + (0 < self.last_ended < answered_at),
             first_began=began if is_refused else self.first_began or began,
             last_ended=now,
@@ -106,6 +107,11 @@ class Circumstances(NamedTuple):
     failed_so_before: bool = False  # this row, when its batch was last run
 
 
+def _was_billed(fault: StageError) -> bool:
+    """The model wrote, and its reply then failed."""
+    return bool(fault.usage and fault.usage.output_tokens)
+
+
 def outage_seconds() -> float:
     """Too short, and a hiccup pauses the batch; too long, and a dead server goes unnoticed."""
     return number("LAZYBRIDGE_OUTAGE_SECONDS", 120)
@@ -125,7 +131,8 @@ def decide(fault: StageError, tries: Tries, around: Circumstances) -> Decision:
 
 def _refused(park: Park, tries: Tries, around: Circumstances) -> Decision:
     if not around.can_wait or tries.blamed or around.failed_so_before:
-        return Fail()
+        was_answered = bool(around.evidence and around.evidence.answered_at)
+        return Fail(despite_wording=park.looks_general and around.can_wait and was_answered)
     if around.rows == 1:  # no other row will tell
         return Pause(park.reason) if park.looks_general else Fail()
     return park

@@ -3,11 +3,13 @@
 import pytest
 
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal
+from lazybridge_worker.models import Usage
 from lazybridge_worker.runtime.evidence import Evidence
 from lazybridge_worker.runtime.faults import NO_TRIES, Circumstances, Fail, Park, Pause, Retry, decide
 
 DOWN, BUSY = PassingFault("InternalServerError", "500"), RateLimited("429")
 SILENT = PassingFault("APITimeoutError", "no answer", may_be_billed=True)
+BROKEN_OFF = PassingFault("InternalServerError", "abort", usage=Usage(100, 50, 0.01, 1))
 
 
 def keep_failing(fault, seconds_a_try=0.1, rows=1, others_succeed=False, **around):
@@ -35,7 +37,7 @@ def test_an_outage_is_noticed_however_slowly_its_faults_arrive(seconds_a_try, mo
         assert tries <= most_tries
 
 
-@pytest.mark.parametrize(("fault", "tries"), [(DOWN, 21), (BUSY, 21), (SILENT, 3)])
+@pytest.mark.parametrize(("fault", "tries"), [(DOWN, 21), (BUSY, 21), (SILENT, 3), (BROKEN_OFF, 3)])
 def test_a_row_fails_after_its_retries_while_others_succeed(fault, tries):
     assert keep_failing(fault, rows=50, others_succeed=True) == (Fail, tries)
 
