@@ -13,7 +13,7 @@ from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call, Inline, Link
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.runtime import standstill
+from lazybridge_worker.runtime import budget, standstill
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.replays import Replays, RunReplay
@@ -27,6 +27,7 @@ from lazybridge_worker.store.workers import Offer
 
 MOST_STARTS = 1000  # in one transaction, so that a rerun of settled rows does not keep the lock
 SPARE_ROWS = 20  # in the window beyond twice the concurrency, so that a few bad rows never fill a small one
+PROBES = 10  # of those, for rows from all over a batch whose next rows are all refused
 
 FlowOf = Callable[[BatchRow], Flow | None]  # a batch's flow, if this process has it
 
@@ -209,14 +210,19 @@ class Dispatch:
         while not batch.none_pending:
             # Calls that are put off leave their room to others, but only so many: the window stays bounded.
             in_window = row.tickets_out + row.tickets_held + row.tickets_parked
-            wanted = min(batch.room, 2 * row.concurrency + SPARE_ROWS - in_window, together)
+            places = 2 * row.concurrency + SPARE_ROWS - in_window
+            is_refused = row.tickets_parked >= row.concurrency and not budget.is_spent(row)
+            wanted = min(batch.room, places, max(1, places - PROBES) if is_refused else places, together)
             if wanted <= 0:
                 return
             if starts >= MOST_STARTS:
                 return self._outgoing.more.append(row.id)
             if row.tickets_stale:
                 self.changes.save_tickets()
-            pending = runs.pending(self.tx, row, row.selected, wanted)
+            # Bad rows may lie together, as in a sorted file. Only rows from elsewhere tell them from a bad account.
+            is_probe = is_refused and places <= PROBES
+            pending = runs.last_pending(self.tx, row, row.selected * places // PROBES) if is_probe else []
+            pending = pending or runs.pending(self.tx, row, row.selected, wanted)
             started = self._start(flow, batch, pending)
             if started < wanted:
                 batch.none_pending = started == len(pending) and not (row.row_limit or row.tickets_stale)

@@ -10,6 +10,8 @@ from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.store import runs, tickets, waits
 from lazybridge_worker.store.tickets import Ticket
 
+UNEXPLAINED = "Its calls are refused, row after row. Check the account, the engine's settings and the prompts."
+
 
 def settle(changes: Changes, batch: LockedBatch) -> None:
     tx, row = changes.tx, batch.row
@@ -49,7 +51,8 @@ def _judge_parked(changes: Changes, batch: LockedBatch, window_is_full: bool) ->
             for ticket in refused:
                 blame(changes, ticket)
     if not row.tickets_held:
-        batch.pause(tries_of(max(alike.values(), key=len)[0]).reason)
+        commonest = tries_of(max(alike.values(), key=len)[0])
+        batch.pause(commonest.reason if commonest.looks_general else f"{UNEXPLAINED} ({commonest.reason})")
 
 
 def blame(changes: Changes, ticket: Ticket) -> None:

@@ -71,7 +71,9 @@ _FAILED = Query(FailedRun, _IN_ORDER.where(_c.state == RunState.FAILED, _FROM))
 _FAILED_POSITIONS = _IN_ORDER.where(_c.state == RunState.FAILED).with_only_columns(_c.position, _c.id)
 _STILL_CALLING = select(tickets.c.run_id).where(tickets.c.batch_id == bindparam("batch"), IS_STALE)
 _PENDING = Query(RunRow, _IN_ORDER.where(_c.state == RunState.PENDING))
-_PENDING_AND_FREE = Query(RunRow, _IN_ORDER.where(_c.state == RunState.PENDING, _c.id.not_in(_STILL_CALLING)))
+_FREE = _IN_ORDER.where(_c.state == RunState.PENDING, _c.id.not_in(_STILL_CALLING))
+_PENDING_AND_FREE = Query(RunRow, _FREE)
+_LAST_PENDING = Query(RunRow, _FREE.order_by(None).order_by(_c.position.desc()))
 _COUNT = select(func.count()).where(_SELECTED, _c.state == bindparam("of_state"))
 _CAUSES = select(_c.cause, func.count().label("rows"), func.min(_c.position).label("first"))
 _BY_CAUSE = Query(CauseCount, _CAUSES.where(_SELECTED, _c.state == RunState.FAILED).group_by(_c.cause))
@@ -148,6 +150,11 @@ def failed_positions(tx: Transaction, batch: BatchRow, end: int, limit: int) -> 
 def pending(tx: Transaction, batch: BatchRow, end: int, limit: int) -> list[RunRow]:
     """The next to start. One whose superseded call is still out waits for it, since its reply may be of use."""
     return tx.rows(_PENDING_AND_FREE if batch.tickets_stale else _PENDING, **_first(batch, end), limit=limit)
+
+
+def last_pending(tx: Transaction, batch: BatchRow, end: int) -> list[RunRow]:
+    """The nearest before that position that can start, if there is one."""
+    return tx.rows(_LAST_PENDING, **_first(batch, end), limit=1)
 
 
 def last_cause(tx: Transaction, run_id: int) -> str | None:

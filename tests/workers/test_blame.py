@@ -41,6 +41,22 @@ def test_rows_that_are_refused_among_answered_ones_fail_alone_on_every_run(stand
     assert standin.stats()["calls"] == 200 - len(bad)
 
 
+@pytest.mark.parametrize(("bad", "concurrency"), [(range(35), 5), (range(3, 30), 1)])
+def test_a_long_stretch_of_refused_rows_does_not_keep_the_rest_from_running(
+    standin, store_url, monkeypatch, bad, concurrency
+):
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
+    standin.refuse(*FIREWALL, containing="bad")
+    batch = writer().batch(rows_with(bad, 50), concurrency=concurrency)
+    assert ending(batch) == ("finished", 50 - len(bad), len(bad))
+
+
+def test_a_row_that_is_refused_as_if_for_the_account_says_that_others_were_answered(standin):
+    standin.refuse(*TOO_DEAR, containing="bad")
+    refused, *_ = writer().batch(rows_with({0}, 10), concurrency=1).results()
+    assert "Other rows were answered" in refused.error.message
+
+
 def test_a_row_that_always_gets_429_fails_alone(standin, monkeypatch):
     monkeypatch.setenv("LAZYBRIDGE_OUTAGE_SECONDS", "1")
     standin.refuse(*SLOW_DOWN, containing="bad")
