@@ -50,7 +50,7 @@ class CallEnclosing(Enclosing):
         for name, text in texts.items():
             if found := self._conversations.get(text):
                 loose = enclosed[name]["files"] if name in enclosed else []
-                enclosed[name] = {"files": [*found["files"], *loose], "form": found["form"]}
+                enclosed[name] = {"files": [*loose, *found["files"]], "form": found["form"]}
         if enclosed:
             self.check(enclosed, texts)
         return enclosed

@@ -65,7 +65,7 @@ class Enclosing:
 
     def check_text(self, value: Any, what: str) -> None:
         """Base64 in a string is left to a flow of functions alone, which may be there to decode it."""
-        if _has_bytes(value) or (isinstance(value, str) and is_encoded(value) and self._readers):
+        if _has_bytes(value, bool(self._readers)):
             raise UsageError(f"{what} {NOT_TEXT}")
 
     def check(self, enclosed: Enclosed, texts: Mapping[str, str]) -> None:
@@ -152,7 +152,9 @@ def _shown_as(source: Any, file: File) -> Any:
     return source if isinstance(source, str) and not is_encoded(source) else mark(file)
 
 
-def _has_bytes(value: Any) -> bool:
+def _has_bytes(value: Any, encoded_too: bool) -> bool:
+    if isinstance(value, str):
+        return encoded_too and is_encoded(value)
     if isinstance(value, dict | list | tuple):
-        return any(map(_has_bytes, value.values() if isinstance(value, dict) else value))
+        return any(_has_bytes(each, encoded_too) for each in (value.values() if isinstance(value, dict) else value))
     return isinstance(value, BINARY) or is_picture(value)

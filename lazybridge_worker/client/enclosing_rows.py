@@ -61,7 +61,7 @@ class RowEnclosing(Enclosing):
                 if loose and enclosure["form"] != CONVERSATION:
                     raise UsageError("A provider's request is sent as it stands. Put the file in it, with no attach.")
                 own = [file for file in enclosure["files"] if is_in(file, texts[name])]
-                enclosed[name] = {"files": [*own, *loose], "form": enclosure["form"]}
+                enclosed[name] = {"files": [*loose, *own], "form": enclosure["form"]}
         self.check(enclosed, texts)
         return row, enclosed
 

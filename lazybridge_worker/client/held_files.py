@@ -12,6 +12,7 @@ from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
+from unicodedata import normalize
 from urllib.parse import urlsplit
 
 from lazybridge_worker.client.media import HEAD_BYTES, NOT_MEDIA, measure, media_type_of, reference_to
@@ -114,15 +115,15 @@ class HeldFiles:
         return {"digest": digest, "media_type": PDF if is_pdf else "image", "url": url}
 
     def _add_path(self, path: Path, name: str) -> File:
-        found = {os.path.realpath(each) for folder in self._folders if os.path.exists(each := folder / path)}
+        found = {real for folder in self._folders if (real := _existing(folder / path))}
         if not found:
             beside = "" if path.is_absolute() or len(self._folders) == 1 else " beside the input or here"
             raise UsageError(f"does not exist{beside}. Check the path.")
-        if len(found) > 1 and len({_read(Path(each)) for each in found}) > 1:
+        if len(found) > 1 and len({_read(each) for each in found}) > 1:
             raise UsageError(
                 "is both beside the input and in the working directory, and they differ. Give a full path."
             )
-        if (real := Path(min(found))) not in self._paths:
+        if (real := min(found)) not in self._paths:
             suffix = path.suffix.lower()
             claim = PDF if suffix == ".pdf" else "image/" if suffix in IMAGE_SUFFIXES else ""
             self._paths[real] = self._add_bytes(_read(real), claim, name, real)
@@ -151,6 +152,11 @@ class HeldFiles:
         except OSError as error:
             raise UsageError(f"cannot be kept in a temporary file: {error}. Free some space, or set TMPDIR.") from None
         return place
+
+
+def _existing(path: Path) -> Path | None:
+    spellings = str(path), *(normalize(form, str(path)) for form in ("NFC", "NFD"))  # a Mac spells accents otherwise
+    return next((Path(os.path.realpath(each)) for each in spellings if os.path.exists(each)), None)
 
 
 def _read(path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """Images and PDFs as a flow knows them: by reference. In text, a file's mark stands where the file goes."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NotRequired, TypeAlias, TypedDict
@@ -38,7 +39,10 @@ def mark(file: File) -> str:
 
 
 def is_in(file: File, text: str) -> bool:
-    return mark(file) in text or ("url" in file and file["url"] in text)
+    """By its mark, or in a message's JSON, by its URL."""
+    return mark(file) in text or (
+        "url" in file and any(json.dumps(file["url"], ensure_ascii=each) in text for each in (False, True))
+    )
 
 
 def together(*groups: Iterable[File]) -> list[File]:
@@ -48,6 +52,11 @@ def together(*groups: Iterable[File]) -> list[File]:
         known = {file["digest"] for file in files}
         files += [file for file in group if file["digest"] not in known]
     return files
+
+
+def going_with(files: Iterable[File], text: str, made_from: str) -> list[File]:
+    """A file that was in the earlier text goes on only if it is in this one."""
+    return [file for file in files if is_in(file, text) or not is_in(file, made_from)]
 
 
 def files_of(enclosed: Enclosed, names: Iterable[str]) -> list[File]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from lazybridge_worker.codec import digest
+from lazybridge_worker.flow.attachments import going_with
 from lazybridge_worker.flow.lists import NotAList, gathered, items_in, value_in
 from lazybridge_worker.flow.node import MOST_ITEMS, Fork, Node, Planning, too_many_items
 from lazybridge_worker.flow.scope import Scope, Trail, label_under
@@ -35,6 +36,7 @@ class Map(Node):
             content = digest(item.text)
             seen[content] += 1  # equal items are distinct samples
             prompt = given.after(item, context_was_read=False)
+            prompt.files = going_with(given.files, item.text, given.text)
             work.append((f"item {content}#{seen[content]}", prompt))
         return work
 

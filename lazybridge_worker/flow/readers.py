@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from lazybridge_worker.flow.attachments import TASK
 from lazybridge_worker.flow.loops import Verify
+from lazybridge_worker.flow.mapping import Map, Sample
 from lazybridge_worker.flow.node import Node, Stage
 from lazybridge_worker.flow.shapes import Graph, Sequence
 from lazybridge_worker.flow.team import Team
@@ -49,4 +50,5 @@ def _children(node: Node, given: Reach) -> Iterator[tuple[Node, Reach]]:
     elif isinstance(node, ToolLoop):
         yield node.turn, given
     else:
-        yield from ((child, Reach(given.files) if isinstance(node, Team) else given) for child in node.children)
+        rewrites = isinstance(node, Team | Map) and not isinstance(node, Sample)
+        yield from ((child, Reach(given.files) if rewrites else given) for child in node.children)

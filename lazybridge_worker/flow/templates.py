@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from lazybridge_worker.flow.attachments import AS_FILE, TASK, files_of, mark, together
+from lazybridge_worker.flow.attachments import AS_FILE, TASK, files_of, going_with, mark, together
 from lazybridge_worker.flow.fields import Field, Unfilled, as_text
 from lazybridge_worker.flow.node import Node, Planning, walk
 from lazybridge_worker.flow.scope import Scope, label_under
@@ -156,11 +156,11 @@ def file_inputs(root: Node) -> list[str]:
 
 
 def _enclose(prompt: Prompt, task: Template, scope: Scope, given: Prompt) -> None:
-    """A file whose mark is in a text goes where that text goes. A conversation is one only as the whole prompt."""
+    """Give the prompt the files of its parts. A conversation is one only as the whole prompt."""
     start, enclosed, refs = scope.setting.start, scope.setting.enclosed, [ref for ref in task if isinstance(ref, Ref)]
     of_row = [ref for ref in refs if ref.source == "file" or (ref.source == "input" and start.origin == ROW)]
     prompt.files = together(
-        (file for file in given.files if mark(file) in prompt.text or mark(file) not in given.text),
+        going_with(given.files, prompt.text, given.text),
         start.files if Ref("start") in refs else (),
         files_of(enclosed, filter(None, map(enclosure_name, of_row))),
     )

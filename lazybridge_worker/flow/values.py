@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import from_fields
-from lazybridge_worker.flow.attachments import File
+from lazybridge_worker.flow.attachments import File, going_with
 from lazybridge_worker.flow.conversations import has_form
 
 ROW = "row"  # the `origin` of a prompt that is the run's own task
@@ -89,7 +89,9 @@ class Prompt:
         if context_was_read:
             return Prompt(outcome.text, outcome.key, outcome.kind, sources=self.sources)
         prompt = Prompt(outcome.text, outcome.key, outcome.kind, self.context, self.sources, history=self.history)
-        prompt.files, prompt.form = self.files, self.form if self.form and has_form(outcome.text, self.form) else ""
+        prompt.files = self.files
+        if self.form and has_form(outcome.text, self.form):
+            prompt.files, prompt.form = going_with(self.files, outcome.text, self.text), self.form
         return prompt
 
     def extras(self) -> dict[str, Any]:

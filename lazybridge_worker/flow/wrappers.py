@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+from lazybridge_worker.flow.attachments import going_with
 from lazybridge_worker.flow.conversations import for_any_model
 from lazybridge_worker.flow.events import Watcher
 from lazybridge_worker.flow.node import Node, Planning
@@ -78,7 +79,8 @@ class Guarded(Node):
             if allowed.error:
                 return allowed
             if allowed.text != task.text:
-                given = replace(given, text=allowed.text, origin=allowed.key, kind="")
+                files = going_with(given.files, allowed.text, given.text) if given.form else given.files
+                given = replace(given, text=allowed.text, origin=allowed.key, kind="", files=files)
         if not self.after:
             return (yield from self.body.plan(scope, given))
         inner = scope.having(streaming=False, last=False).branch()

@@ -213,6 +213,11 @@ def test_a_bad_file_is_named_with_its_row_before_any_call(model, key, name, cont
     assert not engine.requests
 
 
+def test_a_name_with_accents_is_found_however_they_are_spelled(model):
+    Path("cafe\u0301.png").write_bytes(RED)
+    assert Agent(model())("q", attach="caf\u00e9.png").ok
+
+
 def test_a_pipe_is_not_opened(model):
     os.mkfifo("pipe.png")
     with pytest.raises(UsageError, match="is not a file"):
@@ -253,7 +258,9 @@ def test_a_later_model_that_would_not_see_the_file_sets_no_limit(model, standin)
     assert Agent.chain(Agent(model()), Agent("claude-haiku-4-5"))("q", attach=pdf(101)).ok
 
 
-@pytest.mark.parametrize("value", [RED, {"bytes": RED}, data_url(RED), base64.b64encode(RED).decode()], ids=type)
+@pytest.mark.parametrize(
+    "value", [RED, {"bytes": RED}, [{"url": data_url(RED)}], data_url(RED), base64.b64encode(RED).decode()], ids=type
+)
 def test_bytes_are_never_sent_as_text(model, key, value):
     agent = Agent(engine := model())
     pipeline = Pipeline(step("read", agent=agent, prompt="Read {scan}"))

@@ -255,3 +255,21 @@ def test_a_judge_sees_the_whole_of_a_conversation_that_was_quoted_whole(run, mod
     rater, judge = Pipeline(step("rate", agent=Agent(model()), prompt="Rate {messages}")), model("approved")
     assert run(Agent(rater, verify=Agent(judge)), [*OPENAI, GOLD]).ok
     assert "moon" in judge.requests[0].prompt
+
+
+def test_a_map_over_messages_gives_each_only_its_own_images(run, model):
+    engine = model()
+    messages = [*with_part({"type": "image_url", "image_url": {"url": data_url(RED)}}), GOLD]
+    assert run(Agent.map(Agent(engine), concurrency_limit=1), messages).ok
+    assert [seen(request) for request in engine.requests] == [[RED], []]
+
+
+@pytest.mark.parametrize("url", [data_url(RED), "https://example.com/a.png"], ids=["bytes", "URL"])
+def test_an_image_that_a_function_or_a_guard_takes_out_is_not_sent(run, model, url):
+    def last_message(text):
+        return json.dumps(json.loads(text)[-1:])
+
+    engine, guard = model(), ContentGuard(lambda text: GuardAction.modify(last_message(text)))
+    messages = [*with_part({"type": "image_url", "image_url": {"url": url}}), *OPENAI[2:]]
+    assert Agent.chain(last_message, Agent(engine))(messages).ok and run(Agent(engine, guard=guard), messages).ok
+    assert [(turns(request), request.files) for request in engine.requests] == [(TURNS[3:], [])] * 2
