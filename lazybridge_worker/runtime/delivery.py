@@ -49,7 +49,7 @@ from lazybridge_worker.runtime.writes import (
 from lazybridge_worker.store import checkpoints, tickets
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.replies import new_number
-from lazybridge_worker.tracking.tracker import Report
+from lazybridge_worker.tracking.tracker import CallReport
 
 log = logging.getLogger(__name__)
 
@@ -280,7 +280,7 @@ class Delivery:
         raise Postponed(Retry() if isinstance(decision, Pause) else decision)
 
     async def _find(
-        self, question: Question, link: Link, prompt: Prompt, key: str, report: Report
+        self, question: Question, link: Link, prompt: Prompt, key: str, report: CallReport
     ) -> tuple[Outcome, Try] | None:
         blank = self._commit(link, prompt, Outcome(key=key), FREE, None).checkpoint
         blank["basis"] = report.basis

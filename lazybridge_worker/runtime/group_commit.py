@@ -9,7 +9,7 @@ from lazybridge_worker.runtime import budget, faults, standstill
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.dispatch import Claimant, Dispatch, Grant
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
-from lazybridge_worker.runtime.setting_aside import Reports, is_outrun
+from lazybridge_worker.runtime.setting_aside import CallReports, is_outrun
 from lazybridge_worker.runtime.taking import take_replies
 from lazybridge_worker.runtime.writes import (
     Alone,
@@ -51,7 +51,7 @@ class GroupCommit:
         self._recorded = checkpoints.attempts(self._tx, list(keys))
         self._checkpoints: list[NewCheckpoint] = []
         self._waits: list[WaitRow] = []
-        self._reports = Reports()
+        self._reports = CallReports()
         self._without_prompts: list[tuple[int, Grant]] = []
         self._to_plan: dict[int, str | None] = {}
         self._to_fill: set[int] = set()

@@ -15,7 +15,7 @@ from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.dependencies import OUTLINE, STAGES, Placed
 from lazybridge_worker.store.sql import Transaction, as_json
 from lazybridge_worker.tracking.outside import Dependency
-from lazybridge_worker.tracking.tracker import Report
+from lazybridge_worker.tracking.tracker import CallReport
 
 RUNS_AT_ONCE = 500
 
@@ -84,21 +84,21 @@ def _pages(tx: Transaction, run_ids: Sequence[int]) -> Iterator[tuple[list[int],
         yield page, dependencies.live_checkpoints(tx, page)
 
 
-def is_outrun(tx: Transaction, batch: BatchRow, report: Report) -> bool:
+def is_outrun(tx: Transaction, batch: BatchRow, report: CallReport) -> bool:
     """Whether checkpoints were set aside while this call was out, and it may have been made with what was stale."""
     if report.occasion == occasion_of(batch) or not batch.set_aside_at:
         return False
     return report.is_watched or not dependencies.is_introduced(tx, batch.id, report.basis)
 
 
-class Reports:
+class CallReports:
     """Those of one transaction's calls."""
 
     def __init__(self) -> None:
         self._rows: dict[tuple[int, str, str], dict[str, Any]] = {}
         self._told: list[Callable[[], None]] = []
 
-    def add(self, batch_id: int, run_id: int, report: Report) -> None:
+    def add(self, batch_id: int, run_id: int, report: CallReport) -> None:
         if not (news := report.news):
             return
         stage = Dependency(news.label, news.signature, "" if news.is_foreseen else UNFORESEEN)

@@ -14,8 +14,8 @@ from lazybridge_worker.flow.values import Prompt
 from lazybridge_worker.runtime.stages import ExecutableStage, FunctionStage, ModelCall
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.tracking.caches import Reads
-from lazybridge_worker.tracking.contents import Findings
-from lazybridge_worker.tracking.reach import Reach
+from lazybridge_worker.tracking.contents import Encounters
+from lazybridge_worker.tracking.reach import ReachedValues
 from lazybridge_worker.tracking.state import Mutations
 from lazybridge_worker.tracking.tracker import TrackedCall, Tracker, reaches_of
 
@@ -81,7 +81,9 @@ class Trackers:
         for other in distinct:
             if other not in self._trackers:
                 server = other.engine.server if isinstance(other, ModelCall) else ""
-                self._trackers[other] = Tracker(other.signature, Reach(server, {SERVER: server}, Findings()), None)
+                self._trackers[other] = Tracker(
+                    other.signature, ReachedValues(server, {SERVER: server}, Encounters()), None
+                )
 
 
 def _placed(root: Node) -> Iterator[tuple[tuple[str, ...], Node]]:

@@ -12,7 +12,7 @@ from lazybridge_worker.runtime.faults import Circumstances, Decision, Park, Retr
 from lazybridge_worker.runtime.replies import Question
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.checkpoints import NewCheckpoint
-from lazybridge_worker.tracking.tracker import Report
+from lazybridge_worker.tracking.tracker import CallReport
 
 Answer = TypeVar("Answer")
 
@@ -52,7 +52,7 @@ class Find(TicketWrite[Outcome | Literal[False]]):
     question: Question
     blank: NewCheckpoint
     label: str  # that it is counted under
-    report: Report
+    report: CallReport
 
 
 @dataclass(slots=True)
@@ -64,7 +64,7 @@ class Try:
     reserved: float
     was_answered: bool = False
     shows_cost: bool = False  # what it cost is a guide to the stage's other calls
-    report: Report | None = None  # what it depended on, in a batch
+    report: CallReport | None = None  # what it depended on, in a batch
     request: str = ""  # what its reply is to be found by
     found_as: str = ""  # the attempt that recorded it, if the store had the reply
     unbilled: Quote | None = None  # set if it may be billed, at a cost that nobody stated

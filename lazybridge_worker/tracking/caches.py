@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from lazybridge_worker.tracking.contents import Findings
+from lazybridge_worker.tracking.contents import Encounters
 from lazybridge_worker.tracking.objects import UNKNOWN, follow_chain
 from lazybridge_worker.tracking.outside import Dependency, has_changed, look_at_file, portable
 from lazybridge_worker.tracking.source import nested, read
@@ -68,7 +68,7 @@ class Reads:
 _kept_by: WeakKeyDictionary[FunctionType, Reads] = WeakKeyDictionary()
 
 
-class Keeper:
+class KeepingFunction:
     """A function that is cached, or that stores something beyond its call."""
 
     def __init__(self, function: FunctionType, wrapper: Any, is_helper: bool) -> None:
@@ -98,10 +98,10 @@ class Keeper:
         return {str(value) for value in values if isinstance(value, str | PurePath)}
 
 
-def keepers_in(findings: Findings) -> list[Keeper]:
+def keepers_in(findings: Encounters) -> list[KeepingFunction]:
     wrappers = {id(inspect.unwrap(each)): each for each in findings.wrappers}
     return [
-        Keeper(function, wrappers.get(id(function)), number > 0)
+        KeepingFunction(function, wrappers.get(id(function)), number > 0)
         for number, function in enumerate(findings.functions)
         if id(function) in wrappers or _stores(function)
     ]

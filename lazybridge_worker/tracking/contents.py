@@ -29,7 +29,7 @@ _LIVE = ("close", "aclose", "__enter__", "__aenter__", "__next__", "assert_calle
 
 
 @dataclass
-class Findings:
+class Encounters:
     """What is met on the way through all the values that one stage reaches."""
 
     functions: list[FunctionType] = field(default_factory=list)  # the user's, in the order of meeting them
@@ -61,13 +61,13 @@ class _Live(Exception):
 class Contents(Description):
     """Functions are only numbered here, to be described one by one."""
 
-    def __init__(self, state: Mutations, findings: Findings, being_sorted: frozenset[int] = frozenset()) -> None:
+    def __init__(self, state: Mutations, findings: Encounters, being_sorted: frozenset[int] = frozenset()) -> None:
         super().__init__(state, being_sorted)
         self.findings = findings
         self.met_live = self.met_state = self.inside_library = False
 
     def apart(self, value: object) -> "Contents":
-        return Contents(self.state, Findings(hide=self.findings.hide), self.being_sorted | {id(value)})
+        return Contents(self.state, Encounters(hide=self.findings.hide), self.being_sorted | {id(value)})
 
     def hides(self, name: object, value: object) -> bool:
         """Under a credential's name, prose and containers still count."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from lazybridge_worker.codec import digest
 from lazybridge_worker.settings import redactor
-from lazybridge_worker.tracking.contents import Contents, Findings
+from lazybridge_worker.tracking.contents import Contents, Encounters
 from lazybridge_worker.tracking.objects import UNKNOWN, defaults_of, descend, follow_chain
 from lazybridge_worker.tracking.outside import look_at_variable, names_a_credential
 from lazybridge_worker.tracking.source import Chain, nested, read
@@ -21,13 +21,13 @@ _READS_DOCS = {"__doc__", "getdoc"}
 
 
 @dataclass
-class Reach:
+class ReachedValues:
     digest: str
     parts: dict[str, str]  # a digest for each function and variable, to say which has changed
-    findings: Findings
+    findings: Encounters
 
 
-def reach_of(targets: Sequence[Any], state: Mutations) -> Reach:
+def reach_of(targets: Sequence[Any], state: Mutations) -> ReachedValues:
     """What `state` says the code changes is left out. It learns more here, so ask again if it has grown."""
     survey = _Survey(state)
     survey.add(OWN_SETTINGS, Contents(state, survey.findings).digest(tuple(targets)))
@@ -36,12 +36,12 @@ def reach_of(targets: Sequence[Any], state: Mutations) -> Reach:
     if survey.reads_docs:
         survey.add("a docstring", digest(survey.findings.docs))
     parts = {name: digest(each) for name, each in survey.parts.items()}
-    return Reach(digest(survey.in_order), parts, survey.findings)
+    return ReachedValues(digest(survey.in_order), parts, survey.findings)
 
 
 class _Survey:
     def __init__(self, state: Mutations) -> None:
-        self.state, self.findings, self.reads_docs = state, Findings(hide=redactor()), False
+        self.state, self.findings, self.reads_docs = state, Encounters(hide=redactor()), False
         self.parts: dict[str, list[str]] = defaultdict(list)
         self.in_order: list[str] = []
         self._described: dict[int, tuple[object, str]] = {}  # holds each value, so that no id is used again

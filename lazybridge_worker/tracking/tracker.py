@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lazybridge_worker.codec import digest
 from lazybridge_worker.tracking.caches import Reads, Words, keepers_in, words_in, words_naming
 from lazybridge_worker.tracking.outside import FILE, WRITTEN, Dependency
-from lazybridge_worker.tracking.reach import Reach, reach_of
+from lazybridge_worker.tracking.reach import ReachedValues, reach_of
 from lazybridge_worker.tracking.state import Mutations
 from lazybridge_worker.tracking.watch import Watch, install_hooks, watching
 
@@ -27,7 +27,7 @@ class News(NamedTuple):
     told: Callable[[], None]
 
 
-class Report(NamedTuple):
+class CallReport(NamedTuple):
     """What one call depended on."""
 
     basis: str  # names the stage with the values that it reached
@@ -41,11 +41,11 @@ class _Told:
     """How much one batch has been told of the stage at one label."""
 
     label: str
-    report: Report
+    report: CallReport
     lengths: list[int]  # of each log of reads
 
 
-def reaches_of(stages: Iterable[Sequence[Any]], state: Mutations) -> list[Reach]:
+def reaches_of(stages: Iterable[Sequence[Any]], state: Mutations) -> list[ReachedValues]:
     """For each stage's targets. What one stage changes is state for the others too."""
     stages, known = list(stages), len(state.changed)
     reaches = [reach_of(targets, state) for targets in stages]
@@ -53,7 +53,7 @@ def reaches_of(stages: Iterable[Sequence[Any]], state: Mutations) -> list[Reach]
 
 
 class Tracker:
-    def __init__(self, signature: str, reach: Reach, reads: Reads | None) -> None:
+    def __init__(self, signature: str, reach: ReachedValues, reads: Reads | None) -> None:
         """`reads` outlives it, as a library's caches do. It is None for a stage that runs none of the user's code."""
         findings = reach.findings
         is_versioned = findings.versioned and not (findings.functions or findings.stand_ins)
@@ -79,7 +79,7 @@ class Tracker:
                 keeper.renew()
             if len(self._told) >= OCCASIONS_KEPT:
                 self._told.clear()
-            report = Report(self.basis_at(label), occasion, self.is_watched)
+            report = CallReport(self.basis_at(label), occasion, self.is_watched)
             told = self._told[occasion, label] = _Told(label, report, [-1] * len(self.sources))
         return TrackedCall(self, told, row_text)
 
@@ -109,7 +109,7 @@ class TrackedCall:
                 if not is_of_row and dependency.name not in self.watch.written:
                     self._tracker.reads.add(dependency)
 
-    def report(self) -> Report:
+    def report(self) -> CallReport:
         tracker, told, written = self._tracker, self._told, self.watch.written if self.watch else ()
         lengths = [len(reads.log) for reads in tracker.sources]
         of_row = [each for each, is_of_row in list(self._read.values()) if is_of_row]
