@@ -13,6 +13,7 @@ from lazybridge_worker.agents.foreign import foreign_settings, is_foreign_agent
 from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.data import SeenFailure
+from lazybridge_worker.flow.declared_types import Declared
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.lists import list_for
 from lazybridge_worker.flow.node import Node
@@ -36,6 +37,12 @@ def version(label: str) -> Callable[[F], F]:
         return function
 
     return mark
+
+
+def picks_an_item(function: F) -> F:
+    """Marks a function that answers with an item of its list, so that its columns are those of the items."""
+    function.picks_an_item = True  # type: ignore[attr-defined]
+    return function
 
 
 def name_of(function: Any) -> str:
@@ -96,6 +103,8 @@ def function_stage(
     further = Further(function, name_of(function), hints_of(function), reserved="context")
     parameters = _parameters(function, further.hints)
     wants_context, declared = "context" in parameters[1:], declared_kind(function)
+    picks = getattr(function, "picks_an_item", False) is True
+    as_str = as_str and not (picks or (declared and Declared.of(declared).has_fields()))  # text would lose the fields
     first = hints_of(function).get(parameters[0]) if parameters else None
     takes_list = not takes and (get_origin(first) or first) in (list, Sequence)
     takes = takes or (first if takes_list or (inspect.isclass(first) and issubclass(first, BaseModel)) else None)
@@ -121,6 +130,7 @@ def function_stage(
         act, [identity, parser and kind_of(takes), "truth" if as_truth else as_str], wants_context, reaches=reaches
     )
     stage.kind = "" if as_str or as_truth else declared
+    stage.picks_an_item = picks
     return further.around(stage)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lazybridge_worker.agents.composable import Awaited
 from lazybridge_worker.agents.foreign import is_foreign_agent
-from lazybridge_worker.agents.functions import function_stage
+from lazybridge_worker.agents.functions import function_stage, picks_an_item
 from lazybridge_worker.agents.lowering import Lowerable, Member, StageLike, lower, validated
 from lazybridge_worker.errors import PlanCompileError, Skip
 from lazybridge_worker.flow.mapping import Keep
@@ -53,6 +53,7 @@ def keep(test: StageLike, *, name: str | None = None) -> Filter:
     return Filter(test, name)
 
 
+@picks_an_item
 def majority(answers: list[Any]) -> Any:
     """The commonest answer, or of several the one that came first. Typed answers count by value, text once stripped."""
     if not answers:

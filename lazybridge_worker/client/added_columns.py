@@ -1,7 +1,7 @@
 """The columns that say more of an output: its fields, if it is typed, and the model that wrote it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,33 +12,32 @@ from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.rows import BatchSpec
 
+MODEL = "model"
+Fields = dict[str, OutputField]  # by their columns' names
+
 
 class AddedColumns:
     def __init__(self, spec: BatchSpec, taken: Sequence[str]) -> None:
         """They give way to the names that are `taken`: beside an input's `model`, ours is `result.model`."""
         self._taken, labels = set(taken), {RESULT, *spec["labels"]}
-        self._fields: dict[str, dict[str, OutputField]] = {}
-        for name, field in field_columns(spec):
-            if field.label in labels:
-                self._fields.setdefault(field.label, {})[self._free(name)] = field
+        self._fields = {
+            label: {self._free(name): field for name, field in named(fields, label).items()}
+            for label, fields in fields_by_label(spec).items()
+            if label in labels
+        }
         models = (label for label in spec.get("models", [RESULT]) if label in labels)
-        self._models = {self._free(label_under(label, "model")): label for label in models}
+        self._models = {self._free(label_under(label, MODEL)): label for label in models}
         self.types: dict[str, ColumnType] = {
             name: field.type for fields in self._fields.values() for name, field in fields.items()
         } | dict.fromkeys(self._models, STRING)
 
     def of(self, result: Outcome, steps: Mapping[str, Outcome]) -> dict[str, Any]:
-        values: dict[str, Any] = dict.fromkeys(self.types)
+        values: dict[str, Any] = {}
         for label, fields in self._fields.items():
-            outcome = steps.get(label) if label else result
-            if outcome and outcome.kind and outcome.text and not outcome.error:
-                value = json.loads(outcome.text, parse_constant=lambda _: None)
-                for name, field in fields.items():
-                    with suppress(Unfilled):  # the value is of another member of a union
-                        values[name] = reach(value, field.path)
+            values |= values_of(fields, steps.get(label) if label else result)
         for name, label in self._models.items():
-            outcomes = [steps.get(label)] if label else [result, *reversed(list(steps.values()))]
-            values[name] = next((outcome.model for outcome in outcomes if outcome and outcome.model), None)
+            step = steps.get(label)
+            values[name] = (step.model or None if step else None) if label else model_of(result, steps)
         return values
 
     def _free(self, name: str) -> str:
@@ -48,7 +47,35 @@ class AddedColumns:
         return name
 
 
-def field_columns(spec: BatchSpec) -> Iterator[tuple[str, OutputField]]:
+def fields_by_label(spec: BatchSpec) -> dict[str, list[OutputField]]:
+    fields: dict[str, list[OutputField]] = {}
     for stored in spec.get("fields", ()):
-        field = OutputField(stored["label"], stored["path"], stored["type"])
-        yield ".".join([label_under(field.label, "output"), *field.path]), field
+        fields.setdefault(stored["label"], []).append(OutputField(stored["label"], stored["path"], stored["type"]))
+    return fields
+
+
+def named(fields: Iterable[OutputField], step: str) -> Fields:
+    return {".".join([label_under(step, "output"), *field.path]): field for field in fields}
+
+
+def values_of(fields: Fields, outcome: Outcome | None) -> dict[str, Any]:
+    values = dict.fromkeys(fields)
+    if fields and outcome and not outcome.error:
+        value = typed_value(outcome)
+        for name, field in fields.items():
+            with suppress(Unfilled):  # the value is of another member of a union
+                values[name] = reach(value, field.path)
+    return values
+
+
+def typed_value(outcome: Outcome) -> Any:
+    return json.loads(outcome.text, parse_constant=lambda _: None) if outcome.kind and outcome.text else None
+
+
+def model_of(result: Outcome, steps: Mapping[str, Outcome]) -> str | None:
+    """The one that answered, or else the latest that any step or item asked."""
+    for outcome in (result, *reversed(list(steps.values()))):
+        of_items = (model_of(item.outcome, item.steps) for item in reversed(outcome.items or ()))
+        if model := outcome.model or next(filter(None, of_items), None):
+            return model
+    return None

@@ -1,18 +1,16 @@
 """A record for each item of each row. It needs the stored results alone, and none of the pipeline's code."""
 
 import json
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from functools import cache
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
-from lazybridge_worker.client.added_columns import field_columns
+from lazybridge_worker.client.added_columns import MODEL, fields_by_label, model_of, named, typed_value, values_of
 from lazybridge_worker.client.records import OWN_COLUMNS, SKIP_REASON, Pages, Table, making_way, status_of
-from lazybridge_worker.flow.column_types import ColumnType
-from lazybridge_worker.flow.fields import Unfilled, reach
+from lazybridge_worker.flow.column_types import INTEGER, STRING, ColumnType
 from lazybridge_worker.flow.lists import gathered, items_in, value_in
-from lazybridge_worker.flow.outputs import RESULT, OutputField
+from lazybridge_worker.flow.outputs import ITEMS, RESULT, ListShape
 from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.values import Item, Outcome
 from lazybridge_worker.runtime.rows import BatchSpec, cells_of, spec_of
@@ -32,12 +30,27 @@ class _Level(NamedTuple):
 
 class _Exploder:
     def __init__(self, spec: BatchSpec) -> None:
-        self._labels = spec.get("all_labels") or spec["labels"]
-        self._fields = defaultdict[str, list[OutputField]](list)
-        for _, field in field_columns(spec):
-            self._fields[field.label].append(field)
-        self.places = dict.fromkeys((ITEM, INPUT))
+        self._labels, self._declared = spec.get("all_labels") or spec["labels"], fields_by_label(spec)
+        self._fields = cache(lambda label, name: named(self._declared.get(label, ()), name))
+        self.places = {ITEM: INTEGER, INPUT: STRING}
         self.types: dict[str, ColumnType] = {}
+        for shape in spec.get("lists", ()):
+            self._declare(shape, "")
+        if not spec.get("lists"):
+            self._typed(RESULT, "", None)
+
+    def _declare(self, shape: ListShape, prefix: str) -> None:
+        """The columns that its items will have, so that they are there before any item is."""
+        label = shape["label"]
+        self.places |= {label_under(prefix, ITEM): INTEGER, label_under(prefix, INPUT): STRING}
+        for step in shape["steps"]:
+            self.types[f"{label_under(prefix, step)}.output"] = STRING
+            self._typed(label_under(label, step), label_under(prefix, step), None)
+        for inner in shape["inner"]:
+            self._declare(inner, label_under(prefix, inner["label"].removeprefix(label_under(label, ""))))
+        if not shape["inner"]:
+            self._typed(label + ITEMS, "", None)
+            self.types |= {MODEL: STRING} if shape["has_model"] else {}
 
     def row(self, status: str, outcome: Outcome, steps: Steps) -> Iterator[Record]:
         """The list is its answer, if that is one, and otherwise its last map's. With neither, it is one record."""
@@ -45,7 +58,7 @@ class _Exploder:
         if (label := self._map_that_ended(RESULT, outcome, steps)) is not None:
             return self._items(outcome, _Level(label, ""))
         if is_done and isinstance(value_in(outcome.text), list):
-            return _elements(outcome)
+            return self._elements(outcome)
         maps = [step for step in steps.values() if step.items is not None and not step.error]
         if is_done and maps:
             return self._items(maps[-1], _Level(_label_of(maps[-1], steps), ""))
@@ -68,7 +81,7 @@ class _Exploder:
 
     def _items(self, whole: Outcome, level: _Level) -> Iterator[Record]:
         place, given = label_under(level.prefix, ITEM), label_under(level.prefix, INPUT)
-        self.places |= dict.fromkeys((place, given))
+        self.places |= {place: INTEGER, given: STRING}
         for number, item in enumerate(whole.items or (), 1):
             inner = self._map_that_ended(level.label, item.outcome, item.steps)
             own = {place: number, given: item.given.text} | self._steps(item, level, lists_too=inner is None)
@@ -91,25 +104,22 @@ class _Exploder:
         return record
 
     def _answer(self, item: Item, level: _Level) -> Record:
-        """Its fields are those of the step that wrote it."""
-        record: Record = {}
-        for label, step in item.steps.items():
-            if step.text == item.outcome.text:
-                record |= self._typed(label_under(level.label, label), "", item.outcome)
-            if step.model:
-                record["model"] = step.model
-        return record
+        model = model_of(item.outcome, item.steps)
+        return self._typed(level.label + ITEMS, "", item.outcome) | ({MODEL: model} if model else {})
 
-    def _typed(self, label: str, name: str, outcome: Outcome) -> Record:
-        record: Record = {}
-        if self._fields[label] and outcome.kind and outcome.text and not outcome.error:
-            value = json.loads(outcome.text, parse_constant=lambda _: None)
-            for field in self._fields[label]:
-                column = ".".join([label_under(name, "output"), *field.path])
-                self.types[column] = field.type
-                with suppress(Unfilled):  # the value is of another member of a union
-                    record[column] = reach(value, field.path)
-        return record
+    def _elements(self, whole: Outcome) -> Iterator[Record]:
+        """Of a list that no map made, so they have no steps or costs of their own."""
+        for number, element in enumerate(items_in(whole.text, ""), 1):
+            fields = self._typed(RESULT + ITEMS, "", element)
+            if not fields and isinstance(value := typed_value(element), dict):
+                fields = {f"output.{name}": each for name, each in value.items()}
+            yield {ITEM: number} | _ending(element) | fields
+
+    def _typed(self, label: str, name: str, outcome: Outcome | None) -> Record:
+        fields = self._fields(label, name)
+        for column, field in fields.items():
+            self.types.setdefault(column, field.type)
+        return values_of(fields, outcome)
 
 
 def _label_of(whole: Outcome, steps: Steps) -> str:
@@ -119,14 +129,6 @@ def _label_of(whole: Outcome, steps: Steps) -> str:
 
 def _has_failure(whole: Outcome) -> bool:
     return any(item.outcome.failure for item in whole.items or ())
-
-
-def _elements(whole: Outcome) -> Iterator[Record]:
-    """Of a list that no map made, so they have no steps or costs of their own."""
-    for number, element in enumerate(items_in(whole.text, ""), 1):
-        value = json.loads(element.text, parse_constant=lambda _: None) if element.kind and element.text else None
-        fields = {f"output.{name}": each for name, each in value.items()} if isinstance(value, dict) else {}
-        yield {ITEM: number} | _ending(element) | fields
 
 
 def _ending(outcome: Outcome, status: str = "") -> Record:
@@ -148,7 +150,7 @@ def exploded(pages: Pages, statuses: Collection[str]) -> Table:
 
 
 def _read(pages: Pages, statuses: Collection[str]) -> Iterator[Any]:
-    """First the columns and their types, which only all the rows can tell, and then the records."""
+    """First the columns and their types, and then the records. A list of no declared type may add columns."""
     spec = spec_of(pages.batch.spec)
     exploder, seen = _Exploder(spec), dict[str, Any]()
     with TemporaryFile("w+", encoding="ascii") as spool:
@@ -159,9 +161,9 @@ def _read(pages: Pages, statuses: Collection[str]) -> Iterator[Any]:
                     if record["status"] in statuses if statuses else record["status"] != RunState.SKIPPED:
                         seen |= record
                         spool.write(json.dumps(record) + "\n")
-        ours = dict.fromkeys([*exploder.places, *OWN_COLUMNS, *seen])
+        ours = dict.fromkeys([*exploder.places, *OWN_COLUMNS, *exploder.types, *seen])
         renamed = making_way(spec["columns"], ours)
-        yield [*renamed.values(), *ours], exploder.types
+        yield [*renamed.values(), *ours], exploder.places | exploder.types
         spool.seek(0)
         for line in map(json.loads, spool):
             if isinstance(line, list):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lazybridge_worker.client.added_columns import AddedColumns, field_columns
+from lazybridge_worker.client.added_columns import AddedColumns, fields_by_label, named
 from lazybridge_worker.codec import loads
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.column_types import ColumnType
@@ -88,7 +88,10 @@ def columns_of(tx: Transaction, batch: BatchRow, limit: int | None) -> Columns:
     skips = [SKIP_REASON] if runs.count(tx, batch, limit or batch.total, RunState.SKIPPED) else []
     added = [*OWN_COLUMNS, *skips, *detours, *(f"{label}.output" for label in spec["labels"])]
     # When results are run again as rows, the fields of their old output make way along with it.
-    fields = (name for name, field in field_columns(spec) if label_under(field.label, "output") in spec["columns"])
+    old = {
+        label: each for label, each in fields_by_label(spec).items() if label_under(label, "output") in spec["columns"]
+    }
+    fields = (name for label, each in old.items() for name in named(each, label))
     renamed = making_way(spec["columns"], {*added, *fields})
     return Columns(renamed, added, AddedColumns(spec, [*renamed.values(), *added]))
 

@@ -12,7 +12,7 @@ from lazybridge_worker.flow.checks import Checks, reads_task
 from lazybridge_worker.flow.columns import PROMPT, listed, matching
 from lazybridge_worker.flow.mapping import Map, item_labels
 from lazybridge_worker.flow.node import Node, Stage, walk
-from lazybridge_worker.flow.outputs import Outputs, fields_of, written_by_models
+from lazybridge_worker.flow.outputs import Outputs, outputs_of
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE, PlanSetting, Scope
 from lazybridge_worker.flow.shapes import announced
@@ -48,7 +48,7 @@ class Flow:
 
     @cached_property
     def outputs(self) -> Outputs:
-        return {"fields": [field._asdict() for field in fields_of(self.node)], "models": written_by_models(self.node)}
+        return outputs_of(self.node)
 
     def check_arguments(self, names: Collection[str], has_task: bool) -> None:
         """`names` are a call's keywords or a batch's columns. Unless it `has_task`, one of them is to be that."""

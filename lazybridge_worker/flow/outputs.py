@@ -1,16 +1,16 @@
 """What a flow's steps are declared to give. A batch stores it, so that its columns depend on neither rows nor code."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
 
 from lazybridge_worker.flow.arguments import AfterSteps, Arguments
-from lazybridge_worker.flow.column_types import BOOLEAN, INTEGER, MIXED, NUMBER, STRING, ColumnType, common
+from lazybridge_worker.flow.column_types import ColumnType, common
+from lazybridge_worker.flow.declared_types import Declared, Path
 from lazybridge_worker.flow.history import Conversation, Turn
 from lazybridge_worker.flow.loops import Redraft, Validate
-from lazybridge_worker.flow.mapping import Keep
+from lazybridge_worker.flow.mapping import Keep, Map, item_labels
 from lazybridge_worker.flow.node import Inline, Node, Stage, walk
-from lazybridge_worker.flow.payloads import json_schema_of
 from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.shapes import Branch, Fan, Graph, Named
 from lazybridge_worker.flow.shapes import Sequence as Chain
@@ -19,9 +19,9 @@ from lazybridge_worker.flow.tool_loop import ToolLoop
 from lazybridge_worker.flow.wrappers import Fallback, Guarded, Then, Unsigned
 
 RESULT = ""  # the label of the whole flow
+ITEMS = "[]"  # after the label of a list, it stands for the items
 
-Schema = Mapping[str, Any]
-Path = tuple[str, ...]
+Labelled = tuple[str, Node]
 # Each gives what its first child does.
 _WRAPPERS = (AfterSteps, Arguments, Bind, Conversation, Frame, Guarded, Inline, Named, Redraft, Then, ToolLoop, Turn)
 
@@ -32,28 +32,91 @@ class OutputField(NamedTuple):
     type: ColumnType
 
 
+class ListShape(TypedDict):
+    """A list that may be written with a record for each item."""
+
+    label: str
+    steps: list[str]  # an item's own, below that label
+    inner: list["ListShape"]  # those that an item may end with
+    has_model: bool
+
+
 class Outputs(TypedDict, total=False):
     fields: list[dict[str, Any]]  # each an OutputField
     models: list[str]
+    lists: list[ListShape]
 
 
-def fields_of(root: Node) -> list[OutputField]:
-    """Those of the result, then of each step. Where routes or a fallback give different types, it has them all."""
-    types: dict[tuple[str, Path], ColumnType] = {}
-    for label, node in ((RESULT, root), *_steps(root, "")):
-        for schema in map(json_schema_of, _kinds(node)):
-            for path, found in _flattened(schema, schema, (), ()):
+def outputs_of(root: Node) -> Outputs:
+    types, steps = _Types(root), list(_steps(root, RESULT))
+    models = [RESULT, *(label for label, node in steps if _is_models(node))] if _has_model(root) else []
+    fields = [field._asdict() for field in types.fields(root, steps)]
+    return {"fields": fields, "models": models, "lists": types.lists(root, steps)}
+
+
+class _Types:
+    def __init__(self, root: Node) -> None:
+        self._given: dict[Node, Node] = {}  # for a step that picks from a list, the step that makes the list
+        for chain in (node for node in walk(root) if isinstance(node, Chain)):
+            makers = [child for child in chain.children if not _passes_on(_ends(child))]
+            for before, step in pairwise(makers):
+                if isinstance(step, Named) and isinstance(step.body, Stage) and step.body.picks_an_item:
+                    self._given[step] = before
+
+    def fields(self, root: Node, steps: Sequence[Labelled]) -> list[OutputField]:
+        """The result's, each step's, then their items'. Where routes give different types, it has them all."""
+        declared = [(label, self._of(node)) for label, node in ((RESULT, root), *steps)]
+        declared += [(label + ITEMS, self._of_items(node)) for label, node in ((RESULT, root), *steps)]
+        types: dict[tuple[str, Path], ColumnType] = {}
+        for label, choices in declared:
+            for path, found in (field for choice in choices for field in choice.fields()):
                 types[label, path] = common(types.get((label, path)), found)
-    return [OutputField(label, path, found) for (label, path), found in types.items() if path]
+        return [OutputField(label, path, found) for (label, path), found in types.items()]
+
+    def lists(self, root: Node, steps: Sequence[Labelled]) -> list[ListShape]:
+        """The answer, if that is a list, and otherwise the last map's."""
+        if shapes := self._shapes(root, RESULT):
+            return shapes
+        if self._is_list(root):
+            return [{"label": RESULT, "steps": [], "inner": [], "has_model": False}]
+        of_items = item_labels(root)
+        for label, step in reversed(steps):
+            if label not in of_items and (shapes := self._shapes(step.children[0], label)):
+                return shapes
+        return []
+
+    def _shapes(self, node: Node, parent: str) -> list[ListShape]:
+        shapes: list[ListShape] = []
+        for label, end in _ends(node, parent):
+            if isinstance(end, Map):
+                inner, of_items = self._shapes(end.body, label), item_labels(end.body)
+                own = ((name, step) for name, step in _steps(end.body, RESULT) if name not in of_items)
+                steps = [name for name, step in own if not (inner and self._is_list(step))]
+                shapes.append({"label": label, "steps": steps, "inner": inner, "has_model": _has_model(end)})
+        return shapes
+
+    def _makers(self, node: Node) -> list[Node]:
+        return [end for _, end in _ends(node, RESULT, lambda each: isinstance(each, Validate) or each in self._given)]
+
+    def _of(self, node: Node) -> list[Declared]:
+        types = []
+        for maker in self._makers(node):
+            stage = maker.check if isinstance(maker, Validate) else maker
+            if maker in self._given:
+                types += self._of_items(self._given[maker])
+            elif isinstance(stage, Stage) and stage.kind:
+                types.append(Declared.of(stage.kind))
+        return types
+
+    def _of_items(self, node: Node) -> list[Declared]:
+        declared = [item for whole in self._of(node) for item in whole.items()]
+        return declared or [item for _, end in _ends(node) if isinstance(end, Map) for item in self._of(end.body)]
+
+    def _is_list(self, node: Node) -> bool:
+        return any(isinstance(end, Map) for _, end in _ends(node)) or any(each.items() for each in self._of(node))
 
 
-def written_by_models(root: Node) -> list[str]:
-    """The labels of the steps that a model may answer, after that of the result if there is any model."""
-    steps = [label for label, node in _steps(root, "") if _has_model(node)]
-    return [RESULT, *steps] if any(isinstance(node, Stage) and node.model for node in walk(root)) else []
-
-
-def _steps(node: Node, parent: str) -> Iterator[tuple[str, Node]]:
+def _steps(node: Node, parent: str) -> Iterator[Labelled]:
     if isinstance(node, Named):
         label = label_under(parent, node.name)
         yield from _steps(node.body, label if node.nest else parent)
@@ -63,10 +126,23 @@ def _steps(node: Node, parent: str) -> Iterator[tuple[str, Node]]:
             yield from _steps(child, parent)
 
 
+def _ends(node: Node, label: str = RESULT, stops_at: Callable[[Node], bool] = lambda _: False) -> list[Labelled]:
+    """The innermost nodes whose result may become the node's."""
+    if stops_at(node):
+        return [(label, node)]
+    label = label_under(label, node.name) if isinstance(node, Named) and node.nest else label
+    ends: list[Labelled] = []
+    if isinstance(node, Chain):
+        for child in reversed(node.children):
+            if not _passes_on(ends := _ends(child, label, stops_at)):
+                break
+    else:
+        for child in _answering(node):
+            ends += _ends(child, label, stops_at)
+    return ends or [(label, node)]
+
+
 def _answering(node: Node) -> Sequence[Node]:
-    """The children whose result may become the node's."""
-    if isinstance(node, Chain):  # a keep passes on what it is given
-        return [child for child in node.children if not isinstance(getattr(child, "body", None), Keep)][-1:]
     if isinstance(node, Fan) and not node.fold:
         return node.children[-1:]
     if isinstance(node, Graph):
@@ -78,51 +154,13 @@ def _answering(node: Node) -> Sequence[Node]:
     return node.children[:1] if isinstance(node, (*_WRAPPERS, Unsigned)) else ()
 
 
-def _kinds(node: Node) -> list[str]:
-    if isinstance(node, Validate):
-        return _kinds(node.check)
-    if isinstance(node, Stage) and node.kind:
-        return [node.kind]
-    return [kind for child in _answering(node) for kind in _kinds(child)]
+def _passes_on(ends: Sequence[Labelled]) -> bool:
+    return all(isinstance(end, Keep) for _, end in ends)
+
+
+def _is_models(node: Node) -> bool:
+    return any(isinstance(end, Stage) and end.model for _, end in _ends(node))
 
 
 def _has_model(node: Node) -> bool:
-    return bool(isinstance(node, Stage) and node.model) or any(map(_has_model, _answering(node)))
-
-
-def _choices(part: Any, schema: Schema) -> Iterator[Schema]:
-    """The members of a union, other than null."""
-    if not isinstance(part, Mapping):  # `true` stands for any value
-        yield {}
-    elif "$ref" in part:
-        yield schema.get("$defs", {}).get(part["$ref"].rpartition("/")[2], {})
-    elif members := part.get("anyOf") or part.get("oneOf"):
-        for member in members:
-            yield from _choices(member, schema)
-    elif part.get("type") != "null":
-        yield part
-
-
-def _flattened(part: Any, schema: Schema, path: Path, around: Sequence[Schema]) -> Iterator[tuple[Path, ColumnType]]:
-    """A model inside itself, which is one of those `around` it, is a single value."""
-    for choice in _choices(part, schema):
-        if choice.get("properties") and choice not in around:
-            for name, inner in choice["properties"].items():
-                yield from _flattened(inner, schema, (*path, name), (*around, choice))
-        else:
-            yield path, _type(choice, schema, around)
-
-
-def _type(part: Any, schema: Schema, around: Sequence[Schema]) -> ColumnType:
-    def of(choice: Schema) -> ColumnType:
-        if choice.get("type") in (BOOLEAN, INTEGER, NUMBER, STRING):
-            return str(choice["type"])
-        if choice in around or "prefixItems" in choice:
-            return MIXED
-        if "items" in choice:
-            items = _type(choice["items"], schema, (*around, choice))
-            return MIXED if items == MIXED else [items]
-        fields = {name: _type(inner, schema, (*around, choice)) for name, inner in choice.get("properties", {}).items()}
-        return fields if fields and MIXED not in fields.values() else MIXED
-
-    return reduce(common, map(of, _choices(part, schema)), None)
+    return any(isinstance(each, Stage) and each.model for each in walk(node))

@@ -3,6 +3,7 @@
 import json
 
 import pyarrow.parquet
+import pytest
 from pydantic import BaseModel
 
 from lazybridge_worker import Agent, Skip, keep, majority, open_batch
@@ -112,3 +113,35 @@ def test_a_list_that_no_map_made_gives_its_objects_fields(key):
 def test_a_dropped_item_takes_its_inner_items_with_it(key):
     stages = [Agent.map(Agent.map(picky), on_error="skip")]
     assert exploded(key, stages, ['[["a", "bad"], ["b"]]'], "item", "output") == [(2, "b")]
+
+
+def pair_writer():
+    return MockAgent(lambda word: {"question": word, "level": len(word)}, output=Pair, name="write")
+
+
+def pairs(text) -> list[Pair]:
+    return [Pair(question=text, level=1)]
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        lambda: [words, Agent.map(Agent.chain(str.upper, pair_writer(), keep(bool)))],
+        lambda: [words, Agent.map(Agent.chain(str.upper, letters, Agent.map(pair_writer())))],
+        lambda: [words, Agent.map(Agent.chain(Agent.sample(pair_writer(), 2), majority))],
+        lambda: [Agent.chain(words, Agent.map(pair_writer(), timeout=30), name="inner"), join],
+        lambda: [Agent.sample(pair_writer(), 2), majority],
+        lambda: [pairs],
+        lambda: [pair_writer()],
+    ],
+)
+def test_the_columns_are_the_same_whichever_rows_are_done(key, stages):
+    batch = Agent.chain(picky, *stages()).batch(["a", "bad"], name=key)
+    done, failed = (batch.to_polars(explode=True, status=status) for status in ("done", "failed"))
+    assert done["output.level"].to_list() in ([1], [1, 1])
+    assert done.schema == failed.schema
+    assert [name for name in done.columns if done[name].null_count()] in (
+        ["error"],
+        ["item.input", "error"],
+        ["item", "item.input", "error"],
+    )

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 from pydantic import BaseModel, Field
 
-from lazybridge_worker import Agent, BatchPaused, Pipeline, UsageError, open_batch, step
+from lazybridge_worker import Agent, BatchPaused, Pipeline, UsageError, keep, majority, open_batch, step
 from lazybridge_worker.cli import views
 from lazybridge_worker.errors import StageError
 from lazybridge_worker.testing import MockAgent, ScriptedModel
@@ -229,3 +229,26 @@ def test_a_notebook_shows_text_as_text(key):
         assert "table" in page.tags
         assert markup in page.text
         assert says in page.text
+
+
+def test_a_vote_has_the_columns_and_the_model_of_what_was_voted_on(key):
+    samples = Agent.sample(MockAgent({"*": Place(city="Oslo")}, output=Place), 3)
+    chain = Agent.chain(samples, keep(lambda text, sample: True), majority, keep(lambda text, sample: True))
+    for voting in chain, Pipeline(step("sample", agent=samples), step("majority", fn=majority)):
+        batch = voting.batch(["where"], name=key)
+        batch.wait(30)
+        (record,) = batch.records()
+        assert (record["output.city"], record["majority.output.city"], record["model"]) == ("Oslo", "Oslo", "mock")
+
+
+def test_a_pipelines_function_is_typed_by_a_return_annotation_that_has_fields(key):
+    def find(text) -> Place:
+        return Place(city=text, floor=2)
+
+    def words(text) -> list[str]:
+        return text.split()
+
+    batch = Pipeline(step("find", fn=find), step("words", fn=words, prompt="in {find.city}")).batch(["Oslo"], name=key)
+    batch.wait(30)
+    (record,) = batch.records()
+    assert (record["find.output.floor"], record["output"]) == (2, "['in', 'Oslo']")
