@@ -22,6 +22,7 @@ from lazybridge_worker.client.records import (
     Trace,
     checked_statuses,
     columns_of,
+    input_types,
     read_records,
     read_trace,
 )
@@ -152,7 +153,7 @@ class Batch(Handle):
             batch = self._batch(tx)
             columns = columns_of(tx, batch, self._limit)
         records = read_records(self._database, batch, self._limit, columns, statuses)
-        return Table(columns.names, columns.details.types, records)
+        return Table(columns.names, input_types(spec_of(batch.spec), columns.renamed) | columns.details.types, records)
 
     def _frame(self, library: str, build: Callable[..., Any], status: Statuses, explode: bool, wait: bool) -> Any:
         statuses = checked_statuses(status)

@@ -7,7 +7,7 @@ from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 from lazybridge_worker.client.added_columns import MODEL, fields_by_label, model_of, named, typed_value, values_of
-from lazybridge_worker.client.records import OWN_COLUMNS, SKIP_REASON, Pages, Table, making_way, status_of
+from lazybridge_worker.client.records import OWN_COLUMNS, SKIP_REASON, Pages, Table, input_types, making_way, status_of
 from lazybridge_worker.flow.column_types import INTEGER, STRING, ColumnType
 from lazybridge_worker.flow.lists import gathered, items_in, value_in
 from lazybridge_worker.flow.outputs import ITEMS, RESULT, ListShape
@@ -163,7 +163,7 @@ def _read(pages: Pages, statuses: Collection[str]) -> Iterator[Any]:
                         spool.write(json.dumps(record) + "\n")
         ours = dict.fromkeys([*exploder.places, *OWN_COLUMNS, *exploder.types, *seen])
         renamed = making_way(spec["columns"], ours)
-        yield [*renamed.values(), *ours], exploder.places | exploder.types
+        yield [*renamed.values(), *ours], input_types(spec, renamed) | exploder.places | exploder.types
         spool.seek(0)
         for line in map(json.loads, spool):
             if isinstance(line, list):

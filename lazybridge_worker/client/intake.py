@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from lazybridge_worker.client.enclosing_rows import RowEnclosing, conversation_c
 from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files import MAX_ROW_BYTES, held_rows, read_rows
+from lazybridge_worker.files.rows import TimeText
 from lazybridge_worker.flow.attachments import AS_FILE, TASK, Enclosed
 from lazybridge_worker.flow.checks import reads_task
 from lazybridge_worker.flow.columns import NO_HEADER, PROMPT, find_column, listed, matching, prompt_column
@@ -38,7 +40,7 @@ class Intake:
     ) -> None:
         self.path = path_of(source)
         self.column, self.columns, self._flow = PROMPT if column == NO_HEADER else column, dict[str, Any](), flow
-        self.attach, self.encloses = _checked(attach), False
+        self.attach, self.encloses, self.times = _checked(attach), False, set[str]()
         self.files = HeldFiles(Path(self.path).parent if self.path and self.path != "-" else None)
         wanted = [column] if column else [*flow.node.required_inputs, *flow.node.wants]
         wanted += [*flow.file_inputs, *filter(None, [attach])]
@@ -64,6 +66,7 @@ class Intake:
                 self.columns |= dict.fromkeys(row)
                 if ENCLOSED in row:
                     raise UsageError(f"Row {number} has a column called {ENCLOSED!r}, which is reserved. Rename it.")
+            self.times.update(name for name, value in row.items() if isinstance(value, (TimeText, date)))
             row, enclosed = enclosing.of(row, number)
             if enclosed:
                 row, self.encloses = {**row, ENCLOSED: enclosed}, True

@@ -92,6 +92,7 @@ class Launch:
         spec: BatchSpec = {"columns": list(intake.columns), "column": intake.column, "command": command}
         spec["input"] = intake.path and os.path.abspath(intake.path)
         spec["attach"], spec["encloses"] = intake.attach, intake.encloses
+        spec["times"] = sorted(intake.times)
         total = intake.spool.total
         asked = self._asked(intake.spool.digest, total, limit if limit and limit < total else None, fresh)
         sample = control.new_sample() if fresh and asked.row_limit else None  # for the selected rows alone

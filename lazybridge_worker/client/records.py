@@ -1,16 +1,16 @@
 """A batch's rows as records for a file, and one row's trace. Neither needs the pipeline's code."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lazybridge_worker.client.added_columns import AddedColumns, fields_by_label, named
 from lazybridge_worker.codec import loads
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.flow.column_types import ColumnType
+from lazybridge_worker.flow.column_types import DATE_TIME, ColumnType
 from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.values import ROW, Outcome
-from lazybridge_worker.runtime.rows import cells_of, seed_of, spec_of, task_of
+from lazybridge_worker.runtime.rows import BatchSpec, cells_of, seed_of, spec_of, task_of
 from lazybridge_worker.store import batches, checkpoints, results, runs
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
@@ -105,6 +105,10 @@ def making_way(columns: Collection[str], ours: Collection[str]) -> dict[str, str
             name = f"input.{name}"
         renamed[column] = name
     return renamed
+
+
+def input_types(spec: BatchSpec, renamed: Mapping[str, str]) -> dict[str, ColumnType]:
+    return {renamed[column]: DATE_TIME for column in spec.get("times", ())}
 
 
 def checked_statuses(status: Statuses) -> list[str]:

@@ -7,7 +7,18 @@ from contextlib import contextmanager
 from tempfile import TemporaryFile
 from typing import Any
 
-from lazybridge_worker.flow.column_types import INTEGER, MIXED, NUMBER, STRING, ColumnType, common, type_of
+from lazybridge_worker.flow.column_types import (
+    DATE,
+    INTEGER,
+    MIXED,
+    NUMBER,
+    STRING,
+    TIMES,
+    ColumnType,
+    as_time,
+    common,
+    type_of,
+)
 
 _USUAL_TYPES = {"cost_usd": NUMBER, "input_tokens": INTEGER, "output_tokens": INTEGER}
 _NOT_IN_UTF8 = re.compile("[\ud800-\udfff]")
@@ -23,11 +34,12 @@ class ColumnTypes:
     """Each column's declared type, widened as far as its values need."""
 
     def __init__(self, columns: Sequence[str], declared: Mapping[str, ColumnType]) -> None:
-        self.found: list[ColumnType] = [declared.get(column) or _USUAL_TYPES.get(column) for column in columns]
+        self._declared = [declared.get(column) or _USUAL_TYPES.get(column) for column in columns]
+        self.found: list[ColumnType] = list(self._declared)
 
     def note(self, position: int, value: Any) -> None:
         if value is not None and self.found[position] != MIXED:
-            self.found[position] = common(self.found[position], type_of(value))
+            self.found[position] = common(self.found[position], type_of(value, self._declared[position]))
 
 
 def storable(value: Any, column: ColumnType) -> Any:
@@ -38,6 +50,8 @@ def storable(value: Any, column: ColumnType) -> Any:
         return [storable(item, column[0]) for item in value]
     if isinstance(column, dict):
         return {name: storable(value[name], inner) for name, inner in column.items()}
+    if column in TIMES:
+        return as_time(value).date() if column == DATE else as_time(value)
     return cell_text(value) if column in (STRING, MIXED) else float(value) if column == NUMBER else value
 
 

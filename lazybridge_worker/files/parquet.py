@@ -6,8 +6,8 @@ from typing import Any, BinaryIO
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files.cells import ColumnTypes, cell_text, storable, surveyed
-from lazybridge_worker.files.rows import Row, check_distinct, check_size, json_value
-from lazybridge_worker.flow.column_types import BOOLEAN, INTEGER, LONG, MIXED, NUMBER, ColumnType
+from lazybridge_worker.files.rows import Row, TimeText, check_distinct, check_size, json_value
+from lazybridge_worker.flow.column_types import BOOLEAN, DATE, INTEGER, LONG, MIXED, NUMBER, TIMES, UTC_TIME, ColumnType
 
 _READ_ROWS, _READ_BYTES = 256, 8 * 1024 * 1024
 _GROUP_BYTES = 8 * 1024 * 1024
@@ -23,7 +23,9 @@ def read_parquet(file: BinaryIO) -> Iterator[Row]:
         check_distinct(table.schema_arrow.names)
         batches = table.iter_batches(_rows_at_a_time(table.metadata))
         rows = (row for batch in batches for row in with_times_as_text(batch).to_pylist())
+        times = [field.name for field in table.schema_arrow if pyarrow.types.is_timestamp(field.type)]
         for number, row in enumerate(map(json_value, rows), 1):
+            row |= {name: TimeText(row[name]) for name in times if row[name]}  # even those that Arrow has spelled
             if cells := [_text_in(value) for value in row.values() if value is not None]:
                 check_size("".join(cells), "row", number)
                 yield row
@@ -82,6 +84,8 @@ def _arrow_type(found: ColumnType) -> Any:
         return pyarrow.list_(_arrow_type(found[0]))
     if isinstance(found, dict):
         return pyarrow.struct([(name, _arrow_type(inner)) for name, inner in found.items()])
+    if found in TIMES:
+        return pyarrow.date32() if found == DATE else pyarrow.timestamp("us", "UTC" if found == UTC_TIME else None)
     return pyarrow.type_for_alias(_SCALARS.get(found or "", "string"))
 
 

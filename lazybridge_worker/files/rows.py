@@ -13,6 +13,10 @@ Row = dict[str, Any]
 MAX_ROW_BYTES = 16 * 1024 * 1024
 
 
+class TimeText(str):
+    """A date or a time in ISO's spelling, whose column can be given back in its own type."""
+
+
 def check_size(text: str, place: str, number: int) -> None:
     # A character is at most four bytes, which spares nearly every row the encoding.
     if len(text) * 4 > MAX_ROW_BYTES and len(text.encode(errors="surrogatepass")) > MAX_ROW_BYTES:
@@ -35,7 +39,7 @@ def json_value(value: Any) -> Any:
         case float():
             return value if math.isfinite(value) else None if math.isnan(value) else str(value)
         case date() | time():
-            return value.isoformat()
+            return TimeText(value.isoformat())
         case bytearray() | memoryview():
             return bytes(value)
         case list() | tuple():

@@ -8,9 +8,10 @@ from typing import Any
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files.cells import ColumnTypes, storable
 from lazybridge_worker.files.rows import Row
-from lazybridge_worker.flow.column_types import BOOLEAN, INTEGER, LONG, NUMBER, ColumnType
+from lazybridge_worker.flow.column_types import BOOLEAN, DATE, INTEGER, LONG, NUMBER, TIMES, UTC_TIME, ColumnType
 
 _PANDAS_TYPES = {BOOLEAN: "boolean", INTEGER: "Int64", LONG: "Int64", NUMBER: "float64"}  # each may have gaps
+_PANDAS_TYPES |= dict.fromkeys(TIMES, "datetime64[us]") | {UTC_TIME: "datetime64[us, UTC]"}
 
 
 def require_library(name: str) -> None:
@@ -21,6 +22,8 @@ def require_library(name: str) -> None:
 def to_pandas(columns: Sequence[str], records: Iterable[Row], declared: Mapping[str, ColumnType]) -> Any:
     pandas, series = import_module("pandas"), {}
     for name, values, found in _by_column(columns, records, declared):
+        if found in TIMES or (name in declared and isinstance(found, list | dict)):
+            values = [storable(value, found) for value in values]
         series[name] = pandas.Series(
             values, dtype=_PANDAS_TYPES.get(found, object) if isinstance(found, str) else object
         )
@@ -30,6 +33,7 @@ def to_pandas(columns: Sequence[str], records: Iterable[Row], declared: Mapping[
 def to_polars(columns: Sequence[str], records: Iterable[Row], declared: Mapping[str, ColumnType]) -> Any:
     polars = import_module("polars")
     scalars = {BOOLEAN: polars.Boolean, INTEGER: polars.Int64, LONG: polars.Int64, NUMBER: polars.Float64}
+    scalars |= dict.fromkeys(TIMES, polars.Datetime("us")) | {DATE: polars.Date, UTC_TIME: polars.Datetime("us", "UTC")}
 
     def dtype(found: ColumnType) -> Any:
         if isinstance(found, list):

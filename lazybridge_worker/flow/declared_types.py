@@ -4,7 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from lazybridge_worker.flow.column_types import BOOLEAN, INTEGER, MIXED, NUMBER, STRING, ColumnType, common
+from lazybridge_worker.flow.column_types import (
+    BOOLEAN,
+    DATE,
+    DATE_TIME,
+    INTEGER,
+    MIXED,
+    NUMBER,
+    STRING,
+    ColumnType,
+    common,
+)
 from lazybridge_worker.flow.payloads import json_schema_of
 
 Schema = Mapping[str, Any]
@@ -60,6 +70,8 @@ def _flattened(part: Any, schema: Schema, path: Path, around: Sequence[Schema]) 
 
 def _type(part: Any, schema: Schema, around: Sequence[Schema]) -> ColumnType:
     def of(choice: Schema) -> ColumnType:
+        if choice.get("format") in (DATE, DATE_TIME):
+            return str(choice["format"])
         if choice.get("type") in (BOOLEAN, INTEGER, NUMBER, STRING):
             return str(choice["type"])
         if choice in around or "prefixItems" in choice:

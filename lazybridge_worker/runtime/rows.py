@@ -67,6 +67,7 @@ class BatchSpec(Outputs, total=False):
     """What is stored of how a batch was started."""
 
     columns: list[str]
+    times: list[str]  # those of them that came as dates or times
     column: str | None  # as it was asked for
     attach: str | None  # likewise
     encloses: bool  # some row has files or a conversation

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from datetime import date
+from datetime import UTC, date, datetime
 from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any, Literal
@@ -83,7 +83,7 @@ def test_every_format_has_the_fields_and_a_spreadsheet_evaluates_none():
         (2, "n"),
     ]
     (row,) = pyarrow.parquet.read_table("out.parquet").to_pylist()
-    assert {name: row[f"output.{name}"] for name in FIELDS} == FIELDS | {"extra": '{"n": 1}'}
+    assert {name: row[f"output.{name}"] for name in FIELDS} == FIELDS | {"extra": '{"n": 1}', "due": date(2030, 1, 2)}
 
 
 def test_columns_have_the_same_types_whichever_rows_are_done():
@@ -252,3 +252,30 @@ def test_a_pipelines_function_is_typed_by_a_return_annotation_that_has_fields(ke
     batch.wait(30)
     (record,) = batch.records()
     assert (record["find.output.floor"], record["output"]) == (2, "['in', 'Oslo']")
+
+
+class Visit(BaseModel):
+    at: datetime
+    days: list[date]
+
+
+@pytest.mark.parametrize("explode", [False, True])
+def test_dates_come_back_as_dates_from_inputs_and_from_typed_outputs(key, explode):
+    day, noon = date(2030, 1, 2), datetime(2030, 1, 2, 12)
+    columns = {"prompt": ["a"], "day": [day], "noon": pyarrow.array([noon], "timestamp[ns]"), "text": [str(day)]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), "in.parquet")
+    agent = MockAgent({"*": {"at": "2030-01-02T14:00:00+02:00", "days": [str(day)]}}, output=Visit)
+    expected = {"day": day, "noon": noon, "text": str(day), "output.at": noon.replace(tzinfo=UTC), "output.days": [day]}
+    for rows in "in.parquet", polars.read_parquet("in.parquet"), polars.read_parquet("in.parquet").to_dicts():
+        batch = finished(agent, rows, name=key)
+        batch.export("out.parquet", explode=explode)
+        for frame in batch.to_polars(explode=explode), polars.read_parquet("out.parquet"):
+            assert frame.select(*expected).to_dicts() == [expected]
+        row = batch.to_pandas(explode=explode).iloc[0]
+        assert {name: row[name] for name in expected} == expected | {"day": datetime(2030, 1, 2)}
+
+
+@pytest.mark.parametrize("other", ["soon", "2030-01-02T12:00:00Z", "2030-01-02T12:00:00.000000001", "2030-13-01"])
+def test_times_that_no_one_type_holds_stay_text(key, other):
+    rows = [{"prompt": "a", "at": datetime(2030, 1, 2, 12)}, {"prompt": "b", "at": other}]
+    assert finished(echo("a"), rows, name=key).to_polars()["at"].to_list() == ["2030-01-02T12:00:00", other]
