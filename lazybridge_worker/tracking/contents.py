@@ -15,10 +15,19 @@ from typing import Any
 
 from lazybridge_worker.codec import digest
 from lazybridge_worker.tracking.fingerprint import LITERALS, PRINTABLE, Description
-from lazybridge_worker.tracking.objects import CONTAINERS, declared_by, has, is_plain, is_secret, is_wrapper, name_of
+from lazybridge_worker.tracking.objects import (
+    CONTAINERS,
+    declared_by,
+    has,
+    is_plain,
+    is_secret,
+    is_wrapper,
+    name_of,
+    place_of,
+)
 from lazybridge_worker.tracking.outside import Holder, names_a_credential
 from lazybridge_worker.tracking.ownership import is_own
-from lazybridge_worker.tracking.source import ANY_KEY, literal
+from lazybridge_worker.tracking.source import ANY_KEY, ITEM, literal
 from lazybridge_worker.tracking.state import Mutations
 
 MOST_WORDS, LONGEST_WORD = 10_000, 300
@@ -102,7 +111,7 @@ class Contents(Description):
         return self.number(value) if type(value) not in (tuple, frozenset) else self.describe(value)
 
     def describe(self, value: Any) -> Any:
-        if type(value) in (list, tuple) and len(value) > MOST_WORDS and set(map(type, value)) <= {str, int, float}:
+        if type(value) in (list, tuple) and len(value) > MOST_WORDS and set(map(type, value)) <= set(LITERALS):
             return digest(repr(value))
         if isinstance(value, Holder):
             self.findings.holders.append(value)
@@ -125,6 +134,9 @@ class Contents(Description):
             return None  # its attributes say it all
         package = str(cls.__module__).partition(".")[0]
         if package in (*_REPORTERS, _PACKAGE, "os") or cls.__name__.startswith("Secret"):
+            return None
+        if place_of(value, ITEM) in self.state.changed:  # the code stores items in it, as in a cache
+            self.met_state = True
             return None
         if self.inside_library:
             return self.each(_parts_of(value))
@@ -151,10 +163,14 @@ def _has_own_version(value: Any) -> bool:
 def _parts_of(value: Any) -> list[Any]:
     """What pickling would save of a library's object, less its caches. Nothing is pickled."""
     cls = type(value)
-    if isinstance(value, Random) or any(hasattr(cls, name) for name in _LIVE):
+    is_random = isinstance(value, Random) or "random" in str(cls.__module__).split(".")
+    if is_random or any(hasattr(cls, name) for name in _LIVE):
         raise _Live
     if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and not value.dtype.hasobject:
         return [str(value.dtype), value.shape, value.tobytes()]  # the same however it lies in memory
+    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]  # its insides shift with use
+        return [list(value.index.names), *map(_cells_of, (value.index, *columns))]
     try:
         saved = value.__reduce_ex__(4)
         if isinstance(saved, str):
@@ -166,6 +182,11 @@ def _parts_of(value: Any) -> list[Any]:
     if type(state) is dict:
         state = {name: each for name, each in state.items() if not _is_cache(cls, str(name))}
     return [arguments, state, items, pairs]
+
+
+def _cells_of(column: Any) -> tuple[Any, ...]:
+    cells = column.to_numpy()
+    return column.name, repr(column.dtype), cells.tolist() if cells.dtype.hasobject else cells
 
 
 def _is_cache(cls: type, name: str) -> bool:

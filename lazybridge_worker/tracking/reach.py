@@ -10,13 +10,14 @@ from typing import Any
 from lazybridge_worker.codec import digest
 from lazybridge_worker.settings import redactor
 from lazybridge_worker.tracking.contents import Contents, Encounters
-from lazybridge_worker.tracking.objects import UNKNOWN, defaults_of, descend, follow_chain
+from lazybridge_worker.tracking.objects import UNKNOWN, defaults_of, descend, follow_chain, has
 from lazybridge_worker.tracking.outside import look_at_variable, names_a_credential
 from lazybridge_worker.tracking.source import Chain, nested, read
 from lazybridge_worker.tracking.state import Mutations
 from lazybridge_worker.tracking.statements import origins
 
 OWN_SETTINGS = "what it was built with"
+_WRITERS = ("write", "writerow", "__setitem__")
 _READS_DOCS = {"__doc__", "getdoc"}
 
 
@@ -97,6 +98,8 @@ class _Survey:
                     is_setting = used is not UNKNOWN and not isinstance(used, ModuleType)
                     if is_setting and first != variable and not names_a_credential([first, *rest][-1]):
                         described.append(self._value(function, first, used))
+                if is_live and not any(has(value, name) for name in _WRITERS):  # it may have been loaded from them
+                    self.findings.open_files.update(filter(os.path.isfile, statement.texts))
                 variables = (text for text in statement.texts if is_live and text.isidentifier() and text in os.environ)
                 described += [look_at_variable(name).seen for name in variables if not names_a_credential(name)]
         return described

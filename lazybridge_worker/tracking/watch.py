@@ -107,7 +107,8 @@ def install_hooks() -> None:
 
     sys.addaudithook(audit)
     os.path.expanduser = expanduser  # pyarrow and polars open files in native code, but expand each path first
-    os.environ.__class__ = WatchedEnviron
+    with suppress(TypeError):  # the program has put a dict in its place
+        os.environ.__class__ = WatchedEnviron
 
 
 def _hear(handler: Callable[..., None], *arguments: Any) -> None:
@@ -115,7 +116,7 @@ def _hear(handler: Callable[..., None], *arguments: Any) -> None:
     if watch and not watch.is_over:
         token = watching.set(None)  # or looking at a file would be heard too
         try:
-            with suppress(OSError, TypeError, ValueError):  # a descriptor, or a path that the call itself will refuse
+            with suppress(Exception):  # a descriptor, or a path that the call itself will refuse
                 handler(watch, sys._getframe(2), *arguments)
         finally:
             watching.reset(token)

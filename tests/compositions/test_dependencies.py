@@ -17,7 +17,6 @@ from lazybridge_worker.testing.standin import StandIn
 from tests.support.edited_programs import KEPT, STALE, load
 from tests.support.waiting import wait_until
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:unclosed:ResourceWarning")  # the programs are as casual as users'
 
 

@@ -104,6 +104,12 @@ STALE = {
         SESSION = requests.Session()
         SESSION.headers.update({"Accept-Language": "<<fr|de>>"})
         def stage(t): return SESSION.headers["Accept-Language"] + t""",
+    "live object loaded from a file": """
+        import threading
+        INDEX = threading.Timer(0, None, [Path("p.txt").read_text()])
+        def stage(t): return INDEX.args[0] + t
+        --- p.txt
+        <<old|new>>""",
     "variable": """
         os.environ["LANG_TO"] = "<<French|German>>"
         def stage(t): return os.environ["LANG_TO"] + t""",
@@ -209,7 +215,7 @@ STALE = {
         --- docs/<<one|two>>.md
         text""",
     "guard's list": """
-        def check(t): return GuardAction.modify("*") if t in Path("bad.txt").read_text().split() else GuardAction.allow()
+        def check(t): return GuardAction.modify("*") if t in Path("bad.txt").read_text() else GuardAction.allow()
         flow = echo(guard=ContentGuard(check))
         --- bad.txt
         <<zzz|a>>""",
@@ -322,6 +328,22 @@ KEPT = {
             with lock: N += 1
             SEEN.append(t), log.info(t), bar.update(), session.cookies.set(t, t)
             return f"{rng.random()}\"""",
+    "libraries' objects that change with use": """
+        import cachetools, numpy, openai, pydantic, sqlalchemy
+        rng, cache, adapter = numpy.random.default_rng(), cachetools.LRUCache(9), pydantic.TypeAdapter(int)
+        client, database = openai.OpenAI(api_key="<<old|new>>"), sqlalchemy.create_engine("sqlite://")
+        log = open("log.txt", "a")
+        def stage(t):
+            cache[t] = cache.get(t, adapter.validate_json("1")), client.chat.completions, database.url
+            print(t, file=log)
+            return f"{rng.random()}\"""",
+    "data frame that is used": """
+        import pandas
+        columns = {"k": ["a", None], "c": pandas.Categorical(["x", "y"]), "n": pandas.array([1, None])}
+        FRAME = pandas.DataFrame(columns | {"d": pandas.to_datetime(["2020-01-01"] * 2)}).set_index("k")
+        def stage(t):
+            FRAME.loc["a"], FRAME.to_dict(), FRAME.groupby("c").size(), FRAME.values
+            return f"{random.random()}\"""",
     "state that another stage changes": """
         SEEN = []
         flow = Agent.chain(lambda t: SEEN.append(t) or t, lambda t: f"{len(SEEN)} {random.random()}")""",
