@@ -64,7 +64,9 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
             cost = (
                 f"Cost {dollars(round(status.cost_usd - before.cost_usd, 10))} now, {dollars(status.cost_usd)} in all"
             )
-        lines.append(f"{counted(new, 'new call')}, {reused:,} reused{borrowed}. {cost}.")
+        has_other_rows = is_limited and before and before.total > status.total  # whose calls the tallies hold too
+        reuse = "" if has_other_rows else f", {reused:,} reused{borrowed}"
+        lines.append(f"{counted(new, 'new call')}{reuse}. {cost}.")
     lines += error_lines(status)
     if status.detoured:
         faults = ", ".join(f"{fault} ({rows:,})" for fault, rows in status.detours.items())

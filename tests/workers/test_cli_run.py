@@ -44,6 +44,7 @@ def test_a_trial_counts_toward_the_full_run_and_only_fresh_pays_again(cli, stand
     assert standin.stats()["calls"] == 6
     assert "6 new calls, 0 reused" in cli(f"{RUN} --fresh").stderr
     assert standin.stats()["calls"] == 12
+    assert "1 new call. Cost" in cli(f"{RUN} --fresh --limit 1").stderr
 
 
 def test_a_revoked_key_and_then_a_budget_pause_the_batch_and_nothing_is_paid_twice(cli, standin):
