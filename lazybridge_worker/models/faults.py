@@ -77,6 +77,7 @@ SETTING_BLAMED = re.compile(
     rf"|{SETTING}\W+(is|are) (not supported|deprecated)|tool choice requires"
 )
 SCHEMA_WORDS = re.compile(r"(?i)schema|grammar|response_format")
+NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")  # by OpenSSL's version
 GATEWAY_TIMEOUTS = (504, 524)  # the model behind the gateway may have gone on
 
 
@@ -113,6 +114,9 @@ def from_connection(error: BaseException, address: Address) -> StageError:
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         advice = "Check the address, or name your own authority's certificate in SSL_CERT_FILE."
         return AccountFault("CertificateError", f"{url} has a bad certificate. {advice} ({reason})", certain=True)
+    in_handshake = any(isinstance(cause, aiohttp.ClientConnectorSSLError) for cause in causes)
+    if in_handshake and getattr(causes[-1], "reason", None) in NOT_TLS:
+        return AccountFault("NotFoundError", f"{url} does not speak TLS. Check the port, or write http://. ({reason})")
     unsent = aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError | aiohttp.ClientHttpProxyError
     sent = not any(isinstance(cause, unsent) for cause in causes)
     return PassingFault("APIConnectionError", f"The connection to {url} failed: {reason}", may_be_billed=sent)

@@ -341,6 +341,12 @@ def test_extra_headers_are_sent_and_their_values_never_shown(script, model):
     assert "gate-pass" not in shown
 
 
+def test_https_to_a_plain_server_is_a_wrong_address_and_no_passing_fault(script):
+    raised = script.fault(LLMEngine("local", base_url=script.url.replace("http:", "https:")), HELLO)
+    assert (type(raised), raised.kind) == (AccountFault, "NotFoundError")
+    assert "write http://" in str(raised)
+
+
 def test_a_bad_certificate_is_for_a_person_to_put_right_and_a_trusted_one_works(script, tmp_path, monkeypatch):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
