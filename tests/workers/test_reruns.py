@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lazybridge_worker import Agent
 from lazybridge_worker.testing.standin import StandIn
 from tests.support.cli import column, write_prompts
 from tests.support.fleet import PATIENCE_SECONDS, Fleet
@@ -86,3 +87,24 @@ def test_a_fleet_goes_by_its_own_server_and_variables(program, tmp_path, standin
             "'write' runs again: its server changed",
         ]
         assert (other.stats()["calls"], standin.stats()["calls"]) == (1, 1)
+
+
+def test_both_stores_set_aside_a_stage_a_row_and_what_is_to_be_redone(store_url, monkeypatch):
+    def read(path):
+        seen.append(path)
+        return Path("tone.txt").read_text() + Path(path).read_text()
+
+    def run(**options):
+        seen.clear()
+        Agent(read).batch(["a.txt", "b.txt"], name="b", progress=False, **options).wait()
+        return sorted(seen)
+
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
+    seen = []
+    for name in "tone.txt", "a.txt", "b.txt":
+        Path(name).write_text("old")
+    assert (run(), run()) == (["a.txt", "b.txt"], [])
+    Path("b.txt").write_text("new")
+    assert (run(), run(), run(redo="read", redo_rows=1)) == (["b.txt"], [], ["a.txt"])
+    Path("tone.txt").write_text("new")
+    assert (run(), run(redo="read", redo_rows="detoured")) == (["a.txt", "b.txt"], [])
