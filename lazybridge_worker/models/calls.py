@@ -30,7 +30,7 @@ CUT_SHORT = {
 }
 
 
-class Caller(NamedTuple):
+class ApiCaller(NamedTuple):
     model: str
     dialect: Dialect
     address: Address

@@ -14,7 +14,7 @@ from lazybridge_worker.errors import AccountFault, FileRefused, PassingFault, Re
 from lazybridge_worker.models import clouds, faults, media
 from lazybridge_worker.models.base import Engine, Reply, Request
 from lazybridge_worker.models.batch_lines import FORMATS, check_line, with_line
-from lazybridge_worker.models.calls import Caller
+from lazybridge_worker.models.calls import ApiCaller
 from lazybridge_worker.models.dialect import EFFORT_BUDGETS, Dialect, Effort, Json, Tokens, without_none
 from lazybridge_worker.models.extras import Body, Headers, copied_body, merged, read_only, secret_headers
 from lazybridge_worker.models.prices import Listed, Rates
@@ -132,7 +132,7 @@ class LLMEngine(Engine):
         if self._provider.dialect is RESPONSES and (self.stop or seed is not None):  # that API has neither
             self._provider = self._provider._replace(dialect=CHAT)
         self._dialect = self._provider.dialect
-        self._caller: Caller | None = None
+        self._caller: ApiCaller | None = None
         self.provider, self.sdk = self._provider.name, self._dialect.sdk
         self.location = host_and_port(self._base_url) if self._base_url else ""
         self.searches_web = self._dialect.searches_web and self.provider != "bedrock"
@@ -246,7 +246,7 @@ class LLMEngine(Engine):
             self._caller = None  # the person who fixes it may do so in this process
             raise
 
-    async def _ask(self, caller: Caller, request: Request, on_text: Callable[[str], None] | None) -> Reply:
+    async def _ask(self, caller: ApiCaller, request: Request, on_text: Callable[[str], None] | None) -> Reply:
         if (dialect := self._dialect_for(request)) is not caller.dialect:
             caller = caller._replace(dialect=dialect)
         body = dialect.body(self, request, streamed=on_text is not None)
@@ -284,9 +284,9 @@ class LLMEngine(Engine):
         name = self.model.removeprefix("google/") if self.provider == "vertex" else self.model
         return Listed(name, PRICE_LISTS.get(self.provider, self.provider), tier=self.service_tier)
 
-    def _read_settings(self) -> Caller:
+    def _read_settings(self) -> ApiCaller:
         find = clouds.find_address if self.provider in CLOUDS else find_address
         address = find(self._provider, self._base_url, (self._given["api_key"] or "").strip())
         address = replace(address, headers=self._headers)
-        self._caller = Caller(self.model, self._dialect, address, self._price, self.allow_truncated)
+        self._caller = ApiCaller(self.model, self._dialect, address, self._price, self.allow_truncated)
         return self._caller

@@ -48,7 +48,7 @@ def unpack(packed: dict[str, Any]) -> Handoff:
     return handoff
 
 
-class Message:
+class TaskMessage:
     """As much of kombu's Message as Celery's Request reads."""
 
     __slots__ = ("delivery_info", "embed", "handoff", "headers", "link", "properties")

@@ -96,7 +96,7 @@ class Executor:
         self._trace = build_tracer(TASK, self._task, hostname=hostname, app=self._app)
         self.events = TaskEvents(courier, hostname)
 
-    async def execute(self, message: messages.Message) -> None:
+    async def execute(self, message: messages.TaskMessage) -> None:
         shown = message.headers["argsrepr"]  # `celery inspect` is shown no more of the text than Flower is
         request = Request(
             message,

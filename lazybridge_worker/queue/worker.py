@@ -168,7 +168,7 @@ class Worker:
 
     async def _receive(self, raw: bytes) -> None:
         try:
-            await self._executor.execute(messages.Message(raw))
+            await self._executor.execute(messages.TaskMessage(raw))
         except MALFORMED as error:
             log.warning("Dropped a malformed message of %d bytes (%s)", len(raw), type(error).__name__)
 
@@ -206,6 +206,6 @@ def _rotated(names: list[str], turn: int) -> list[str]:
 
 def _sent_at(oldest: bytes | None) -> float:
     try:
-        return float("inf") if oldest is None else float(messages.Message(oldest).handoff.sent_at)
+        return float("inf") if oldest is None else float(messages.TaskMessage(oldest).handoff.sent_at)
     except MALFORMED:
         return 0

@@ -18,7 +18,7 @@ from lazybridge_worker.errors import (
 from lazybridge_worker.flow.values import FREE, Failure, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.faults import Circumstances, Fail, Tries
 from lazybridge_worker.runtime.loop import await_on_shared_loop
-from lazybridge_worker.runtime.rate_limiter import RateLimiter, Turn
+from lazybridge_worker.runtime.rate_limiter import PlaceInLine, RateLimiter
 from lazybridge_worker.runtime.stage_context import StageContext, current_stage
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall
 from lazybridge_worker.settings import redact
@@ -46,7 +46,7 @@ async def attempt(
         return await context.inner.around(_perform(stage, prompt, context, seconds_left))
     if not (limiters and isinstance(stage, ModelCall)):
         return await _perform(stage, prompt, context, seconds_left)
-    model, turns = limiters[0], [Turn(context.key) for _ in limiters]
+    model, turns = limiters[0], [PlaceInLine(context.key) for _ in limiters]
     usage: Usage | None = FREE  # None where it is not known
     try:
         for limiter, turn in zip(limiters, turns, strict=True):
@@ -68,7 +68,7 @@ async def attempt(
             limiter.end(turn, usage)
 
 
-async def _take_turn(limiter: RateLimiter, turn: Turn, wait: Wait) -> None:
+async def _take_turn(limiter: RateLimiter, turn: PlaceInLine, wait: Wait) -> None:
     permit: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     limiter.join(turn, permit)
     await wait(permit)

@@ -35,7 +35,7 @@ from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, limits_
 from lazybridge_worker.runtime.trackers import track
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.runtime.writes import (
-    Bill,
+    BillOnly,
     Commit,
     Fault,
     Find,
@@ -184,7 +184,7 @@ class Delivery:
         except StoreRefused:
             blank = Outcome(key=commit.checkpoint["key"])
             bill = self._commit(self._link, Prompt(""), blank, commit.paid, commit.made)
-            await self._writer.write(Bill(*self._about, bill))
+            await self._writer.write(BillOnly(*self._about, bill))
             raise
 
     async def _perform_inside(self, stage: Inline, seconds_left: float | None) -> Outcome:

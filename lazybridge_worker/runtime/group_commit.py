@@ -13,7 +13,7 @@ from lazybridge_worker.runtime.setting_aside import CallReports, is_outrun
 from lazybridge_worker.runtime.taking import take_replies
 from lazybridge_worker.runtime.writes import (
     Alone,
-    Bill,
+    BillOnly,
     Claim,
     Commit,
     Fault,
@@ -97,7 +97,7 @@ class GroupCommit:
                 return self._claim(write, ticket)
             case Fault():
                 return self._fault(write, mine)
-            case Bill(commit=commit):
+            case BillOnly(commit=commit):
                 self._keep_for_its_cost(commit)
                 if commit.made:
                     self._learn(commit, commit.made)

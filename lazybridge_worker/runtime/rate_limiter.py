@@ -12,7 +12,7 @@ from typing import Any
 from lazybridge_worker.flow.values import FREE, Usage
 from lazybridge_worker.runtime.learned_limits import RECENT_SECONDS
 from lazybridge_worker.runtime.loop import shared_loop, spawn
-from lazybridge_worker.runtime.rate_state import FORGET_SECONDS, Permits, RateState, Report, Verdict
+from lazybridge_worker.runtime.rate_state import FORGET_SECONDS, CallFate, Permits, RateState, Report
 
 TICK_SECONDS = 0.04
 LONGEST_TICK_SECONDS = 0.5
@@ -25,7 +25,7 @@ Share = Callable[[str, Edit], Awaitable[Any]]  # applies an edit to the named va
 
 
 @dataclass(slots=True, eq=False)
-class Turn:
+class PlaceInLine:
     """One call's passage through one limiter."""
 
     key: str
@@ -48,10 +48,10 @@ class RateLimiter:
     ) -> None:
         self.name, self.rpm, self.tpm = f"{name} {float(rpm or 0)} {float(tpm or 0)}", rpm, tpm
         self.output_tokens = 256.0  # a running mean, for estimates
-        self.waiting: list[tuple[Turn, asyncio.Future[None]]] = []
+        self.waiting: list[tuple[PlaceInLine, asyncio.Future[None]]] = []
         self._share, self._clock, self._process = share, clock, os.urandom(4).hex()
-        self._in_flight: set[Turn] = set()
-        self._unjudged: deque[Turn] = deque(maxlen=4 * MOST_AT_ONCE)
+        self._in_flight: set[PlaceInLine] = set()
+        self._unjudged: deque[PlaceInLine] = deque(maxlen=4 * MOST_AT_ONCE)
         self._corrections: deque[tuple[int, int]] = deque()
         self._refusal_seconds = 0.0  # how long a 429 takes to come: a running mean
         self._flood, self._flood_began = 0, 0.0  # refusals in quick succession
@@ -62,16 +62,16 @@ class RateLimiter:
         """Whether a call may go with no permit."""
         return not (self.rpm or self.tpm or self._clock() < max(self._learning_until, self._held_until))
 
-    def join(self, turn: Turn, permit: asyncio.Future[None]) -> None:
+    def join(self, turn: PlaceInLine, permit: asyncio.Future[None]) -> None:
         self.waiting.append((turn, permit))
         self._keep_asking()
 
-    def send(self, turn: Turn) -> None:
+    def send(self, turn: PlaceInLine) -> None:
         turn.sent_at = self._clock()
         self._in_flight.add(turn)
         self._unjudged.append(turn)
 
-    def refuse(self, turn: Turn) -> None:
+    def refuse(self, turn: PlaceInLine) -> None:
         now = self._clock()
         self._refusal_seconds += (now - turn.sent_at - self._refusal_seconds) / 8
         self._watching_until, turn.was_refused = now + RECENT_SECONDS + self._patience_seconds, True
@@ -84,7 +84,7 @@ class RateLimiter:
             self._unjudged.appendleft(turn)
         self._wake()
 
-    def end(self, turn: Turn, usage: Usage | None) -> None:
+    def end(self, turn: PlaceInLine, usage: Usage | None) -> None:
         """Every turn is ended, sent or not. If its usage is not known, the estimate stands."""
         self._in_flight.discard(turn)
         if usage and usage.output_tokens:
@@ -126,13 +126,13 @@ class RateLimiter:
     def _patience_seconds(self) -> float:
         return max(SHORTEST_PATIENCE_SECONDS, 2 * self._refusal_seconds)
 
-    def _verdicts(self) -> list[Verdict]:
+    def _verdicts(self) -> list[CallFate]:
         verdicts, due = [], self._clock() - self._patience_seconds
         while self._unjudged and (self._unjudged[0].sent_at <= due or self._unjudged[0] not in self._in_flight):
             turn = self._unjudged.popleft()
             turn.is_judged = True
             if turn.granted_at or turn.was_refused or turn.sent_at > due - RECENT_SECONDS:
-                verdicts.append(Verdict(turn.granted_at, turn.in_flight, turn.key if turn.was_refused else None))
+                verdicts.append(CallFate(turn.granted_at, turn.in_flight, turn.key if turn.was_refused else None))
         return verdicts
 
     def _edit(self, report: Report, stored: Any, now: float) -> tuple[Any, Permits]:

@@ -16,7 +16,7 @@ SUSPECTS = 64  # calls whose refusals are counted
 OVERTAKING = 4  # a call may go ahead of a debt of tokens that is this many times its size
 
 
-class Verdict(NamedTuple):
+class CallFate(NamedTuple):
     """What the server did with a call."""
 
     sent_at: float  # 0 if it needed no permit
@@ -30,7 +30,7 @@ class Report(NamedTuple):
     process: str
     wanted: Sequence[int] = ()  # the estimated tokens of each waiting call, in order
     in_flight: int = 0
-    verdicts: Sequence[Verdict] = ()
+    verdicts: Sequence[CallFate] = ()
     corrections: Sequence[tuple[int, int]] = ()  # tokens: estimated, and used
 
 
@@ -130,7 +130,7 @@ class RateState:
         due = max(self.paced_at + gap, self.stated.due(now, min(report.wanted, default=0) * per_token))
         return Permits(granted, now, in_flight, due - now, self.pace.is_limited)
 
-    def _learn(self, now: float, verdicts: Sequence[Verdict]) -> None:
+    def _learn(self, now: float, verdicts: Sequence[CallFate]) -> None:
         is_holding_back = now - self.held_back_at < max(1, 2 / self.pace.rate)
         for sent_at, in_flight, refused_key in verdicts:
             if refused_key is None:

@@ -91,7 +91,7 @@ class Commit(TicketWrite[BatchRow]):
 
 
 @dataclass(slots=True)
-class Bill(TicketWrite[None]):
+class BillOnly(TicketWrite[None]):
     """Keeps the cost of a call whose reply the store has refused."""
 
     commit: Commit

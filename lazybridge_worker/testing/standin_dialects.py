@@ -13,7 +13,7 @@ OUTPUT_TOKENS = 50
 
 
 @dataclass(slots=True)
-class Question:
+class Enquiry:
     system: str = ""
     prompt: str = ""
     files: str = ""  # the prompt's other parts, as JSON
@@ -47,8 +47,8 @@ def _results(message: Json) -> list[str]:
     return [_text(block.get("content")) for block in blocks if block.get("type") == "tool_result"]
 
 
-def read_question(body: Json) -> Question:
-    question = Question(_text(body.get("system") or body.get("instructions")))
+def read_question(body: Json) -> Enquiry:
+    question = Enquiry(_text(body.get("system") or body.get("instructions")))
     messages = body.get("messages") or body["input"]
     in_round = False
     for message in [{"role": "user", "content": messages}] if isinstance(messages, str) else messages:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from lazybridge_worker import codec
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.testing.standin_dialects import APIS, Answer, Json, Question, read_question
+from lazybridge_worker.testing.standin_dialects import APIS, Answer, Enquiry, Json, read_question
 
 Account = Literal["good", "empty", "revoked", "down"]
 Schemas = Literal["ignored", "obeyed", "refused"]
@@ -57,7 +57,7 @@ def _http(status: int, body: bytes, headers: bytes = b"content-type: application
     return b"HTTP/1.1 %d Stand-in\r\n%bcontent-length: %d\r\n\r\n%b" % (status, headers, len(body), body)
 
 
-def _answer(question: Question, behaviour: Behaviour) -> Answer:
+def _answer(question: Enquiry, behaviour: Behaviour) -> Answer:
     prompt, truncated = question.prompt, "[[cut]]" in question.prompt
     if question.tools and (mark := TOOLS_MARK.search(prompt)):
         if question.turn < int(mark[1]):
@@ -164,7 +164,7 @@ class Server:
             return Response(self.chance.choice([b"", data[: -len(reply) // 2]]), hang_up=True)
         return Response(data)
 
-    async def bill_and_wait(self, question: Question) -> None:
+    async def bill_and_wait(self, question: Enquiry) -> None:
         self.calls += 1
         self.questions.add(hash((question.system, question.prompt, question.files, question.turn)))
         self.last_call_at = time.time()
@@ -178,7 +178,7 @@ class Server:
             await asyncio.sleep(0.05)
         self.in_flight -= 1
 
-    def refusal(self, api: str, model: str, question: Question) -> Response | None:
+    def refusal(self, api: str, model: str, question: Enquiry) -> Response | None:
         prompt = question.prompt
         if rule := next((rule for rule in self.rules if rule.containing in prompt), None):
             self.refused[str(rule.status)] += 1

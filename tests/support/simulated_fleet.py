@@ -42,7 +42,7 @@ class Broker:
         copies = 0 if world.happens("message lost", 0.03) else 2 if world.happens("message repeated", 0.1) else 1
         for _ in range(copies):
             delay = world.chance.uniform(1, 6) if world.happens("message late", 0.04) else 0.001
-            world.loop.call_later(delay, self._arrive, queue, messages.Message(raw))
+            world.loop.call_later(delay, self._arrive, queue, messages.TaskMessage(raw))
 
     def notify(self, *_):
         """Nobody listens."""

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lazybridge_worker.flow.values import Usage
-from lazybridge_worker.runtime.rate_limiter import RateLimiter, Turn
+from lazybridge_worker.runtime.rate_limiter import PlaceInLine, RateLimiter
 
 EPOCH = 1_800_000_000.0
 TOKENS = 1000
@@ -156,7 +156,7 @@ class World:
 
     def fill_slot(self):
         row = self.due_again.popleft() if self.due_again else next(self.rows)
-        limiter, turn = self.chance.choice(self.limiters), Turn(str(row), self.estimate(row))
+        limiter, turn = self.chance.choice(self.limiters), PlaceInLine(str(row), self.estimate(row))
         if limiter.is_open():
             self.send(limiter, turn, row)
         else:

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from lazybridge_worker import codec
-from lazybridge_worker.runtime.rate_limiter import RateLimiter, Turn
+from lazybridge_worker.runtime.rate_limiter import PlaceInLine, RateLimiter
 from lazybridge_worker.runtime.rate_state import RateState, Report
 from tests.support.virtual_limits import EPOCH, KINDS, TOKENS, Bucket, FixedWindow, Unlimited, World, measure
 
@@ -148,7 +148,7 @@ def test_a_call_that_gives_up_while_the_store_is_asked_is_refunded():
         limiter = RateLimiter("model", None, 60, share)
         limiter._wake = limiter._keep_asking  # this loop stands in for the shared one
         for permit in permits:
-            limiter.join(Turn("key", TOKENS), permit)
+            limiter.join(PlaceInLine("key", TOKENS), permit)
         await asyncio.wait_for(permits[1], 5)
         return limiter.waiting
 
