@@ -1,8 +1,9 @@
 """Reading a judge's verdict. An approval is made only of words known to approve; any other wording is unclear."""
 
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import fields as dataclass_fields
 from dataclasses import is_dataclass
@@ -40,6 +41,7 @@ _REJECTION = re.compile(
     r"|(?:reject|fail(?:ed)?|redo|(?:try )?again)(?= *+(?:[.:!\n\-\u2013\u2014]|\Z)))"
     rf"(?!{_GAP}*+(?:no|none|nothing|false|n/a|0) *+(?:[.,\n\-]|\Z))"
 )
+_AROUND_JSON = re.compile(rf"(?:{_GAP}|(?:here|heres|my|so|sure|final|verdict|json|{_PRAISE})\b)*+")
 _SECOND_THOUGHT = re.compile(r"(?<!not )(?<!be )\bapproved\b")
 
 _VERDICT_FIELDS = ("approved", "approve", "verdict", "decision")
@@ -73,8 +75,7 @@ def structured_verdict(reply: str) -> Verdict:
         return plain if plain.approved is not None else Verdict(None, f"{plain.feedback} ({error})")
     if not _is_structured(fields):
         return plain
-    outside = plain.feedback.partition("{")[0] + plain.feedback.rpartition("}")[2]
-    if fields["approved"] and re.search(r"\b(?:reject\w*|fail\w*|not|no|but|if|would)\b|n't", outside, re.IGNORECASE):
+    if fields["approved"] and not _stands_alone(plain.feedback):
         return Verdict(None, plain.feedback)
     return Verdict(_in_fields(fields), str(fields.get("reason") or plain.feedback))
 
@@ -90,12 +91,15 @@ def value_approves(value: Any) -> bool:
         return False
     if isinstance(value, Enum):
         return bool(value.value) and _in_words(value.name) is True
-    if not value or (isinstance(value, tuple | list) and _opens_with_refusal(value)):
+    if not value or (isinstance(value, float) and math.isnan(value)):
+        return False
+    if isinstance(value, tuple | list) and _opens_with_refusal(value):
         return False
     fields = _fields_of(value)
     if answers := _answers(fields):
         return all(answers)
-    return not any(map(_is_false, fields.values()))  # any of them could be the verdict, as `is_correct` is
+    parts = value if isinstance(value, tuple | list | Set) else fields.values()
+    return not any(map(_is_false, parts))  # any of them could be the verdict, as `is_correct` is
 
 
 def _opens_with_refusal(values: Sequence[Any]) -> bool:
@@ -124,6 +128,16 @@ def _fields_of(value: Any) -> Mapping[Any, Any]:
 
 def _is_structured(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("approved"), bool)
+
+
+def _stands_alone(text: str) -> bool:
+    """Whether it is one JSON object, with no words around it that could take it back."""
+    start, end = text.find("{"), text.rfind("}") + 1
+    try:
+        json.loads(text[start:end])
+    except ValueError:
+        return False
+    return bool(_AROUND_JSON.fullmatch(_MARKUP.sub("", f"{text[:start]} {text[end:]}".lower())))
 
 
 def _in_words(text: str) -> bool | None:

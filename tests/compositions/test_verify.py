@@ -34,7 +34,7 @@ def test_a_function_approves_with_a_true_value_or_the_plain_verdict(verdict):
         *(False, None, 0, [], "", "ok", "Allowed values: spam, ham.", "Approved senders only.", "Yes or no, please."),
         *((False, "thin"), {"approved": False}, Review(approved=False), ValueError("thin"), GuardAction.block("thin")),
         *({"faithful": False, "why": "thin"}, Marking(is_correct=False), (0, "thin"), ("rejected", "thin")),
-        *((numpy.False_, "thin"), (each for each in [False])),
+        *((numpy.False_, "thin"), (each for each in [False]), [True, False], {True, False}, float("nan")),
     ],
 )
 def test_anything_else_from_a_function_is_a_rejection(verdict):

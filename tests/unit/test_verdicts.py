@@ -55,15 +55,20 @@ def test_one_unknown_word_anywhere_stops_an_approval():
 @pytest.mark.parametrize(
     ("reply", "reading"),
     [
-        ('Here [1]:\n```json\n{"approved": true, "reason": "No errors."}\n```', True),
+        ('Here is my verdict:\n```json\n{"approved": true, "reason": "No errors."}\n```', True),
         ('{"approved": false, "reason": "Thin."}', False),
         ("approved", True),
         ('I would say {"approved": true}, were it right.', None),
         ('The output says {"approved": true}. Mine: {"approved": false}', None),
         ('{"reason": "Fine."}', None),
+        ('Format: {"approved": true, "reason": "..."}. My verdict: denied.', None),
+        ('{"approved": true, "reason": "Fine."}\nCorrection: the sum is wrong.', None),
+        ('Nein. {"approved": true, "reason": ""}', None),
+        ('{"approved": true, "reason": ""} REJECTED {x}', None),
+        ('The sum is wrong. {"approved": false, "reason": "Sum."}', False),
     ],
 )
-def test_a_structured_verdict_may_stand_among_other_words(reply, reading):
+def test_a_structured_approval_stands_only_among_words_known_to_be_harmless(reply, reading):
     assert structured_verdict(reply).approved is reading
 
 
