@@ -3,7 +3,7 @@
 import re
 
 _NAMES = "think|thinking|thought|thoughts|reasoning|seed:think"
-_OPENING = re.compile(rf"\s*(?:<({_NAMES})>|\[(THINK)\]|◁(think)▷)", re.IGNORECASE)
+_OPENING = re.compile(rf"\s*(?:<({_NAMES})(?:\s[^<>]*+)?>|\[(THINK)\]|◁(think)▷)", re.IGNORECASE)
 _CLOSING = re.compile(rf"</({_NAMES})>|\[/(THINK)\]|◁/(think)▷", re.IGNORECASE)
 
 
@@ -26,7 +26,7 @@ def _after_unopened(text: str) -> int:
         return 0
     before, after = text[: closing.start()], text[closing.end() :]
     line = before.rpartition("\n")[2]
-    was_opened = closing[0].replace("/", "").lower() in before.lower()
+    was_opened = re.search(rf"[<\[◁]{_name(closing)}[\s>\]▷]", before, re.IGNORECASE)
     in_code = before.count("```") % 2 or line.count("`") % 2
     in_string = line.replace('\\"', "").count('"') % 2
     in_sentence = line.strip() and line[-1] in " '(" and not (after.startswith("\n\n") and after.strip())

@@ -16,6 +16,7 @@ from lazybridge_worker.flow.reasoning import without_reasoning
         "It is four.</think>Four",
         "It is four. </think>\n\nFour",
         "</think>Four",
+        '<think effort="high">hm</think>Four',
     ],
 )
 def test_leading_reasoning_is_dropped(reply):
@@ -29,6 +30,7 @@ def test_leading_reasoning_is_dropped(reply):
         "The tag </think> ends it.",
         "It ends with </think>",
         "Write `</think>` there.",
+        '<answer>Four</answer>\n<reasoning step="1">2 + 2</reasoning>\n<unit>cats</unit>',
         "Wrap it as <think>this</think>\n\nand go on.",
         '{"tag": "a</think>b"}',
         '{\n  "text": "say \\"x</think>"\n}',
