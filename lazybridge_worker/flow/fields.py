@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from lazybridge_worker.flow.columns import listed, matching, nested
 
 KEY = r"[^\W\d][\w-]*+"
-_PLACE = re.compile(r"""\.(\w++)|\[(?:(-?[0-9]{1,9})|'([^']*+)'|"([^"]*+)"|([^\[\]'":]++))\]""")
+_PLACE = re.compile(r"""\.(\w++)|\[(?:'([^']*+)'|"([^"]*+)"|(?P<bare>[^\[\]'":]++))\]""")
+_INDEX = re.compile(r"-?[0-9]{1,9}")
 # Python's format spec, with few digits: a width or a precision must not build a huge prompt.
 _SPEC = (
     r"(?:[^\s'\"]?[<>^=])?(?:[+-]| (?=,?\.[0-9]+[eEfF%]))?#?0?[0-9]{0,3}[,_]?"
@@ -36,7 +37,7 @@ class Field(NamedTuple):
         match = _FIELD.fullmatch(written)
         if match is None or (match["spec"] is not None and not _is_spec(match["spec"])):
             return None
-        path = [int(place[2]) if place[2] else "".join(place.groups("")) for place in _PLACE.finditer(match["path"])]
+        path = [_key_or_index(place) for place in _PLACE.finditer(match["path"])]
         whole = re.match(r"\.output\b", match["path"])  # `{key.output}` is `{key}`
         return Field(written, match["key"], tuple(path[1:] if whole else path), match["spec"] or "")
 
@@ -58,6 +59,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)
+
+
+def _key_or_index(place: re.Match[str]) -> str | int:
+    text = "".join(place.groups(""))
+    return int(text) if place["bare"] and _INDEX.fullmatch(text) else text
 
 
 def _is_spec(spec: str) -> bool:
@@ -95,7 +101,7 @@ def reach(value: Any, path: Iterable[str | int]) -> Any:
             if str(place) not in value:
                 raise Unfilled(f"there is no field {place!r} among {listed(list(value)[:20]) or 'none'}")
             value = value[str(place)]
-        elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", str(place)):
+        elif isinstance(value, list) and _INDEX.fullmatch(str(place)):
             if not -len(value) <= int(place) < len(value):
                 raise Unfilled(f"there is no item {place} in a list of {len(value)}")
             value = value[int(place)]

@@ -5,6 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from lazybridge_worker import Agent, Pipeline, Plan, PlanCompileError, Step, UsageError, from_prev, from_start, step
+from lazybridge_worker.flow.fields import Field
 from lazybridge_worker.testing import MockAgent, ScriptedModel
 from tests.compositions.cast import echo, prompts
 
@@ -172,3 +173,7 @@ def test_any_template_is_built_or_refused_and_never_sends_a_named_column_unfille
         except UsageError:
             continue
         assert env.error.type == "UnfilledTemplate" if env.error else "{price}" not in env.output.replace(" ", "")
+
+
+def test_a_long_path_that_is_no_field_is_read_in_one_pass():
+    assert Field.parse("{turns" + "[0]" * 90 + "!r}") is None
