@@ -41,7 +41,8 @@ class _Wait:
                 log.warning(
                     "Interrupted, so %r is paused; its calls in flight will be saved. "
                     "To go on, start it again or call pipeline.resume(%r).",
-                    *[self._name] * 2,
+                    self._name,
+                    self._name,
                 )
         except LazyBridgeError as error:
             log.warning("Interrupted, but %r could not be paused. %s", self._name, error)
