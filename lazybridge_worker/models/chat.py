@@ -16,6 +16,7 @@ from lazybridge_worker.models.dialect import (
     Tokens,
     conversation,
     effort,
+    put_together,
     stated_cost,
     tool_choice,
     without_none,
@@ -102,9 +103,9 @@ class Chat(Dialect):
         return lambda event: _text(event["choices"][0].get("delta") or {}) if event.get("choices") else None
 
     def assemble(self, events: list[Json]) -> Json | None:
-        message: Json = {}
-        calls: list[Json] = []
-        latest: dict[int | None, Json] = {}
+        deltas: list[Json] = []
+        calls: list[list[Json]] = []  # the pieces of each
+        latest: dict[int | None, list[Json]] = {}
         reason = usage = tier = None
         for event in events:
             usage, tier = event.get("usage") or usage, event.get("service_tier") or tier
@@ -114,12 +115,13 @@ class Chat(Dialect):
                 for part in delta.pop("tool_calls", None) or ():
                     index = part.pop("index", None)
                     # Gemini gives all its calls one index, so a new id also starts a new call.
-                    if index not in latest or (part.get("id") and part["id"] != latest[index].get("id")):
-                        latest[index] = {}
+                    if index not in latest or (part.get("id") and part["id"] != latest[index][0].get("id")):
+                        latest[index] = []
                         calls.append(latest[index])
-                    _extend(latest[index], part)
-                _extend(message, delta | {"content": _text(delta)})
-        choice = {"message": message | {"tool_calls": calls}, "finish_reason": reason}
+                    latest[index].append(part)
+                deltas.append(delta | {"content": _text(delta)})
+        message = put_together(deltas) | {"tool_calls": list(map(put_together, calls))}
+        choice = {"message": message, "finish_reason": reason}
         ended = reason or (DONE in events and usage)  # a proxy may close a broken stream properly, but has no count
         return {"choices": [choice], "usage": usage, "service_tier": tier} if ended else None
 
@@ -141,7 +143,9 @@ def _thinking(options: Options) -> Json:
 
 def _text(message: Json) -> str:
     content = message.get("content") or message.get("refusal") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content if part.get("type", "text") in ("text", "output_text"))
 
 
 def _tokens(usage: Json) -> Tokens | None:
@@ -154,13 +158,3 @@ def _tokens(usage: Json) -> Tokens | None:
         details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
         details.get("cache_write_tokens") or 0,
     )
-
-
-def _extend(whole: Json, delta: Json) -> None:
-    for name, value in without_none(delta).items():
-        if isinstance(value, dict):
-            _extend(whole.setdefault(name, {}), value)
-        elif not whole.get(name):
-            whole[name] = value
-        elif name not in ("role", "id", "type", "name"):  # these are repeated; the rest come in pieces
-            whole[name] += value

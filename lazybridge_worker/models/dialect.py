@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 Ending = Literal["whole", "truncated", "filtered", "broken off", "unknown"]
 Listener = Callable[[Json], str | None]  # given each event of a stream, it says what that adds to the answer
 DONE = {"type": "done"}  # stands for the line that ends a stream of chat completions
+REPEATED = ("role", "id", "type", "name")  # a stream sends these whole each time, and other fields in pieces
 
 # For an API that takes a budget of tokens when it is given a word, and the reverse.
 EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
@@ -99,6 +101,27 @@ def conversation(request: Request, spelled: Iterable[Json]) -> list[Json]:
         messages += [{"role": "assistant", "content": assistant or EMPTY}]
     is_plain = not (request.messages or request.body)
     return [*messages, {"role": "user", "content": request.prompt}] if is_plain else [*messages, *spelled]
+
+
+def put_together(deltas: Iterable[Json]) -> Json:
+    """The object that a stream sent in pieces. Each field is joined once, since adding piece by piece is quadratic."""
+    pieces = defaultdict[str, list[Any]](list)
+    for delta in deltas:
+        for name, piece in without_none(delta).items():
+            pieces[name].append(piece)
+    return {name: _whole(name, list(filter(None, each)) or each[:1]) for name, each in pieces.items()}
+
+
+def _whole(name: str, pieces: list[Any]) -> Any:
+    if len(pieces) > 1 and name not in REPEATED:
+        match pieces[0]:
+            case str():
+                return "".join(pieces)
+            case list():
+                return [item for piece in pieces for item in piece]
+            case dict():
+                return put_together(pieces)
+    return pieces[0]
 
 
 def tool_choice(options: Options, request: Request) -> str:

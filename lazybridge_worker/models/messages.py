@@ -19,6 +19,7 @@ from lazybridge_worker.models.dialect import (
     Tokens,
     conversation,
     effort,
+    put_together,
     stated_cost,
     tool_choice,
     without_none,
@@ -127,19 +128,21 @@ class Messages(Dialect):
         return lambda event: event["delta"].get("text") if event["type"] == "content_block_delta" else None
 
     def assemble(self, events: list[Json]) -> Json | None:
-        reply: Json = {"content": [], "usage": {}}
+        reply: Json = {"usage": {}}
+        blocks: list[list[Json]] = []  # the pieces of each
         for event in events:
             match event["type"]:
                 case "message_start":
                     reply["usage"] |= event["message"].get("usage") or {}
                 case "content_block_start":
-                    reply["content"].append(event["content_block"])
+                    blocks.append([event["content_block"]])
                 case "content_block_delta":
-                    _extend(reply["content"][event["index"]], event["delta"])
+                    blocks[event["index"]].append(_piece(event["delta"]))
                 case "message_delta":
                     reply |= event["delta"]
                     reply["usage"] |= without_none(event.get("usage") or {})
                 case "message_stop":
+                    reply["content"] = list(map(put_together, blocks))
                     for block in reply["content"]:
                         if (written := block.pop("partial_json", "")) and ENDINGS.get(reply["stop_reason"]) == "whole":
                             block["input"] = codec.loads(written)
@@ -196,8 +199,8 @@ def _tokens(usage: Json) -> Tokens:
     return Tokens(usage["input_tokens"] + read + written, usage["output_tokens"], read, written, searches)
 
 
-def _extend(block: Json, delta: Json) -> None:
+def _piece(delta: Json) -> Json:
+    """What the delta adds to its block."""
     if "citation" in delta:
-        block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
-    for name in delta.keys() & {"text", "thinking", "signature", "partial_json"}:
-        block[name] = block.get(name, "") + delta[name]
+        return {"citations": [delta["citation"]]}
+    return {name: delta[name] for name in delta.keys() & {"text", "thinking", "signature", "partial_json"}}
