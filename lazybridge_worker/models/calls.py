@@ -18,6 +18,7 @@ from lazybridge_worker.models.providers import Address
 T = TypeVar("T")
 
 MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)  # what reading JSON of another shape raises
+FOR_A_TOOL = ("tool_calls", "tool_call", "tool_use", "function_call")
 CUT_SHORT = {
     "truncated": Failure(
         "TruncatedReply",
@@ -81,6 +82,8 @@ class ApiCaller(NamedTuple):
 
     def _reply(self, whole: Json) -> Reply:
         turn, usage = self.dialect.read(whole), self._usage(whole)
+        if str(turn.reason).lower() in FOR_A_TOOL and not turn.tool_calls:  # its text only leads up to a lost call
+            turn = turn._replace(ending="broken off", reason=f"{turn.reason}, with no call")
         if turn.ending == "whole":
             return Reply(turn.text, usage, tuple(turn.tool_calls), turn.said)
         # Its tool calls may be half written, so none is run.
