@@ -3,11 +3,10 @@
 import json
 import os
 import platform
-from base64 import b64encode
 from collections.abc import AsyncGenerator
 from importlib import import_module
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl
 
 import orjson
 
@@ -15,7 +14,7 @@ from lazybridge_worker.forking import never_finalize
 from lazybridge_worker.models import clouds, faults
 from lazybridge_worker.models.connections import http_client
 from lazybridge_worker.models.dialect import Dialect, Json
-from lazybridge_worker.models.providers import BY_NAME, CLOUDS, Address, public_url, serves
+from lazybridge_worker.models.providers import BY_NAME, CLOUDS, Address, basic_login, public_url, serves
 
 CONNECT_SECONDS = 30
 
@@ -93,9 +92,8 @@ def _headers(vendor: str, address: Address, omit: object) -> Json:
         headers = dict.fromkeys([*names, "OpenAI-Organization", "OpenAI-Project"], omit)
     if headers and address.provider not in CLOUDS:
         headers |= {"X-Api-Key": address.key} if vendor == "anthropic" else {"Authorization": f"Bearer {address.key}"}
-    if address.url.username:
-        login = unquote(f"{address.url.username}:{address.url.password or ''}")
-        headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+    if login := basic_login(address.url):
+        headers["Authorization"] = f"Basic {login}"
     given = {name.lower() for name, _ in address.headers}
     return {name: value for name, value in headers.items() if name.lower() not in given} | dict(address.headers)
 

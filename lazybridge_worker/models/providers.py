@@ -1,6 +1,7 @@
 """Which API a model speaks, at which address, and which key may be sent there."""
 
 import re
+from base64 import b64encode
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -83,9 +84,21 @@ def parse_url(url: str, source: str) -> SplitResult:
         valid = False
     if not valid:  # not quoted, as it may hold a password or be a misplaced key
         raise UsageError(f"{source} is not an HTTP address. Write it like http://127.0.0.1:8000/v1.")
-    if parts.password:
-        keep_secret(unquote(parts.password))
+    for secret in _credentials_in(parts):
+        keep_secret(secret)
     return parts
+
+
+def _credentials_in(url: SplitResult) -> list[str]:
+    """In each form in which a server may quote them."""
+    options = [option.partition("=") for option in url.query.split("&")]
+    written = [url.password or url.username or "", *(value for name, _, value in options if name != "api-version")]
+    return [*written, *map(unquote, written), basic_login(url)]
+
+
+def basic_login(url: SplitResult) -> str:
+    """The URL's user and password as an Authorization header holds them, if it has any."""
+    return b64encode(unquote(f"{url.username}:{url.password or ''}").encode()).decode() if url.username else ""
 
 
 def host_and_port(url: SplitResult) -> str:

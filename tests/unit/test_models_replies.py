@@ -13,6 +13,7 @@ from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Re
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Exchange, Request, ToolResult, ToolSpec
 from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.models.providers import CHAT
 
 CLAUDE, GPT, GEMINI = "claude-haiku-4-5", "gpt-5", "gemini-2.5-flash"
 USAGE = {"input_tokens": 10, "output_tokens": 5}
@@ -180,6 +181,21 @@ def test_a_login_and_query_in_the_base_url_are_sent_but_never_shown(script):
 
 
 @pytest.mark.parametrize(
+    ("login", "query", "quoted"),
+    [
+        ("", "?api-version=2031-01-01&code=first%2Fsecret", "first%2Fsecret first/secret"),
+        ("second-secret@", "", "second-secret"),
+        ("ann:third-secret@", "", "YW5uOnRoaXJkLXNlY3JldA=="),
+    ],
+)
+def test_a_credential_in_the_base_url_is_hidden_when_the_server_quotes_it(script, login, query, quoted):
+    engine = LLMEngine("local", base_url=script.url.replace("//", f"//{login}") + f"/v1{query}")
+    shown = str(script.fault(engine, error(f"No route in 2031-01-01 for {quoted}"), status=404))
+    assert "2031-01-01" in shown
+    assert not any(secret in shown for secret in quoted.split())
+
+
+@pytest.mark.parametrize(
     ("model", "reply"),
     [
         (CLAUDE, {"content": [], "stop_reason": "refusal", "usage": USAGE}),
@@ -302,6 +318,29 @@ def test_servers_words_for_a_whole_reply_pass(script, reason):
 def test_a_malformed_call_is_tried_again_and_its_usage_is_kept(script):
     raised = script.fault(GEMINI, chat("I will call it.", "function_call_filter: MALFORMED_FUNCTION_CALL"))
     assert (type(raised), raised.usage.output_tokens, raised.may_be_billed) == (PassingFault, 5, False)
+
+
+@pytest.mark.parametrize(
+    ("model", "reply"),
+    [
+        (GEMINI, chat("I will look it up.", "tool_calls")),
+        (GEMINI, chat("I will look it up.", "function_call")),
+        (CLAUDE, {"content": [{"type": "text", "text": "I will look it up."}], "stop_reason": "tool_use"}),
+    ],
+)
+def test_a_reply_that_stopped_for_a_tool_and_calls_none_is_no_answer(script, model, reply):
+    assert type(script.fault(model, reply)) is PassingFault
+
+
+def test_reasoning_among_the_parts_of_a_reply_is_left_out(script):
+    parts = [{"type": "reasoning", "text": "Hm. "}, {"type": "text", "text": "Four"}]
+    assert script.ask(GEMINI, chat(parts)).text == "Four"
+
+
+def test_a_long_stream_is_put_together_in_one_pass():
+    piece, count = "word " * 200, 40_000  # added one by one, they would take minutes
+    events = [{"choices": [{"delta": {"content": piece}, "finish_reason": "stop"}]} for _ in range(count)]
+    assert CHAT.read(CHAT.assemble(events)).text == piece * count
 
 
 def test_a_stream_with_no_finish_reason_is_whole_only_if_it_is_counted_and_closed(script):
