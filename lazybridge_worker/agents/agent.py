@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from lazybridge_worker.agents.boundary import guard_stages, source_parts
-from lazybridge_worker.agents.composable import Awaited, Composable
+from lazybridge_worker.agents.composable import Composable
 from lazybridge_worker.agents.functions import function_stage, name_of
 from lazybridge_worker.agents.keywords import (
     TEXT,
@@ -37,6 +37,7 @@ from lazybridge_worker.agents.lowering import (
 )
 from lazybridge_worker.agents.mcp import toolbox
 from lazybridge_worker.agents.plan import Plan
+from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.agents.state import OUTPUT, Memory, Store, conversation, writing
 from lazybridge_worker.agents.tools import tools_from
 from lazybridge_worker.agents.watching import Printer, Session

@@ -1,4 +1,4 @@
-"""What every composition can do: be called, streamed, submitted, batched, nested and used as a tool.
+"""What every composition can do: be called, submitted, batched, nested and used as a tool.
 
 The durable ways in import the client when first used, since Celery and SQLAlchemy are slow to import.
 """
@@ -6,33 +6,28 @@ The durable ways in import the client when first used, since Celery and SQLAlche
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
-from queue import SimpleQueue
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 
-from lazybridge_worker.agents.attaching import CallEnclosing, needs_enclosing
 from lazybridge_worker.agents.lowering import Lowerable, StageLike, lower, verified
 from lazybridge_worker.agents.narration import narrate_steps
-from lazybridge_worker.agents.parameters import arguments_in
+from lazybridge_worker.agents.tasks import Task, task_for
 from lazybridge_worker.agents.tools import agent_tool
-from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.codec import digest
-from lazybridge_worker.errors import PlanCompileError, RunFailed, StageError, UsageError
-from lazybridge_worker.flow.attachments import Enclosure, digests_in
+from lazybridge_worker.errors import PlanCompileError, UsageError
+from lazybridge_worker.flow.attachments import digests_in
 from lazybridge_worker.flow.columns import is_frame
 from lazybridge_worker.flow.envelope import Envelope, Payload
 from lazybridge_worker.flow.events import Event
-from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.options import Count, check_values, checked
 from lazybridge_worker.runtime.direct import call_now
-from lazybridge_worker.runtime.loop import block_on, start
+from lazybridge_worker.runtime.loop import block_on
 from lazybridge_worker.runtime.stage_context import check_not_importing, is_in_durable_function
 from lazybridge_worker.runtime.stages import check_engines
 
@@ -59,13 +54,6 @@ class BatchOptions(TypedDict, total=False):
     max_cost: float | EllipsisType | None
     rpm: float | None
     tpm: float | None
-
-
-class Task(NamedTuple):
-    text: str
-    inputs: Mapping[str, str] = {}
-    enclosed: Mapping[str, Enclosure] = {}
-    files: HeldFiles | None = None
 
 
 class Composable(Lowerable, Generic[Payload]):
@@ -257,36 +245,7 @@ class Composable(Lowerable, Generic[Payload]):
         return agent_tool(name or self.name, description or self.description, node)
 
     def _task(self, task: Any, inputs: Mapping[str, Any]) -> Task:
-        if not needs_enclosing(self.flow, task, inputs):
-            return self._task_of_text(task, inputs)
-        enclosing = CallEnclosing(self.flow)
-        text, named, *_ = self._task_of_text(*enclosing.take_apart(task, inputs, self._takes_inputs))
-        return Task(text, named, enclosing.enclosed(text, named), enclosing.held)
-
-    def _task_of_text(self, task: Any, inputs: Mapping[str, Any]) -> Task:
-        wanted, arguments = self.node.required_inputs, dict[str, str]()
-        if self.flow.arguments:
-            task, inputs, arguments = arguments_in(self.flow, task, inputs, self._takes_inputs)
-        if isinstance(task, Mapping) and self._takes_inputs:
-            task, inputs = None, {**task, **inputs}
-        if task is None and list(inputs) == ["task"] and not self._takes_inputs:
-            task, inputs = inputs["task"], {}
-        if inputs and not self._takes_inputs:
-            raise UsageError(f"'{self.name}' takes one task, not the keywords {', '.join(inputs)}.")
-        keys = task if isinstance(task, Mapping) else inputs
-        self.flow.checks.inputs(map(str, keys), inputs)
-        named = {name: as_text(value) for name, value in inputs.items()}
-        text = next(reversed(named.values())) if task is None and named else "" if task is None else _text_of(task)
-        if task is not None and len(wanted) == 1:
-            named.setdefault(wanted[0], text)
-        if missing := [name for name in wanted if name not in named]:
-            raise UsageError(
-                f"A prompt of '{self.name}' uses {{{missing[0]}}}, which is neither an input nor an earlier step. "
-                f"The inputs given are: {', '.join(named) or 'none'}."
-            )
-        if task is None and not self._takes_inputs:
-            raise UsageError(f"'{self.name}' was given None. Give it a task: text, JSON values or a pydantic model.")
-        return Task(text, named | arguments)
+        return task_for(self.flow, task, inputs, self._takes_inputs)
 
     @property
     def _takes_inputs(self) -> bool:
@@ -322,84 +281,3 @@ class Composable(Lowerable, Generic[Payload]):
     def _narrate(self, events: Iterable[Event]) -> Iterator[Event]:
         """Turn the planner's events into those that this composition documents."""
         return narrate_steps(events, self.name)
-
-    def _stream_events(self, task: Task) -> Iterator[Event]:
-        events: SimpleQueue[Event | None] = SimpleQueue()
-        running = start(self._perform(task, streaming=True, watchers=(events.put,)))
-        running.add_done_callback(lambda _: events.put(None))
-        try:
-            yield from self._narrate(iter(events.get, None))
-            running.result()
-        finally:
-            running.cancel()
-
-    async def _stream_text(self, task: Task) -> AsyncIterator[str | Envelope]:
-        """Pieces of the answer as they are written, and then the Envelope."""
-        events: asyncio.Queue[Event | None] = asyncio.Queue()
-        loop, pieces = asyncio.get_running_loop(), []
-
-        def hear(event: Event | None) -> None:
-            if event is None or (event.type == "text_delta" and event.payload["last"]):
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        running = asyncio.ensure_future(self._perform(task, streaming=True, watchers=(hear,)))
-        running.add_done_callback(lambda _: hear(None))
-        try:
-            while event := await events.get():
-                pieces.append(event.message)
-                yield event.message
-        finally:
-            running.cancel()
-        envelope = running.result()
-        if envelope.ok and not "".join(pieces).endswith(envelope.output):  # it came from a function, or past a judge
-            yield envelope.output
-        yield envelope
-
-
-class Awaited(Composable[Payload]):
-    """Those whose `run` is awaited, and whose `stream` yields text."""
-
-    async def run(self, task: Any = None, /, **inputs: Any) -> Envelope[Payload]:
-        """Run it here and now, awaited. A failure is returned in the Envelope."""
-        return await self.arun(task, **inputs)
-
-    async def stream(self, task: Any = None, /, **inputs: Any) -> AsyncIterator[str]:
-        """The answer as it is written. Text that a judge or guard must see first comes whole. Raises RunFailed."""
-        async for piece in self._stream_text(self._task(task, inputs)):
-            if isinstance(piece, str):
-                yield piece
-            else:
-                _raise_if_failed(piece)
-
-
-class Blocking(Composable[Payload]):
-    """Those whose `run` blocks and raises, and whose `stream` yields events."""
-
-    def run(self, task: Any = None, /, **inputs: Any) -> Envelope[Payload]:
-        """Run it here and now. A failure raises RunFailed."""
-        return _raise_if_failed(self(task, **inputs))
-
-    def stream(self, task: Any = None, /, **inputs: Any) -> Iterator[Event]:
-        """Run it here and now, and yield an Event as each part starts and ends."""
-        return self._stream_events(self._task(task, inputs))
-
-
-def _raise_if_failed(envelope: Envelope) -> Envelope:
-    if error := envelope.error:
-        raise RunFailed(f"'{envelope.name}' failed{error.stage and f' at {error.stage!r}'}. {error}", envelope)
-    return envelope
-
-
-def _text_of(task: Any) -> str:
-    if isinstance(task, Envelope):
-        if task.skipped:
-            raise UsageError(f"The task is an Envelope that was skipped ({task.skip_reason}). Check `.ok` first.")
-        if task.error:
-            raise UsageError(f"The task is an Envelope that failed ({task.error}). Check `.ok` first.")
-        return task.text()
-    try:
-        return written(task)[0]
-    except StageError:
-        raise UsageError(
-            f"A task must be text, JSON values or a pydantic model, not a {type(task).__name__}."
-        ) from None

@@ -9,10 +9,11 @@ from uuid import UUID
 
 from pydantic import SkipValidation
 
-from lazybridge_worker.agents.composable import Awaited, Task
 from lazybridge_worker.agents.functions import envelope_of, outcome_of, user_stage
 from lazybridge_worker.agents.lowering import Lowered, StageLike, lower, unique_names
+from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.agents.state import conversation
+from lazybridge_worker.agents.tasks import Task
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.history import SESSION, Turn

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from lazybridge_worker.agents.composable import Awaited
 from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import function_stage, picks_an_item
 from lazybridge_worker.agents.lowering import Lowerable, Member, StageLike, lower, validated
+from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.errors import PlanCompileError, Skip
 from lazybridge_worker.flow.mapping import Keep
 from lazybridge_worker.flow.node import Node

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from pydantic import InstanceOf
 
-from lazybridge_worker.agents.composable import Blocking
 from lazybridge_worker.agents.functions import function_stage, user_stage
 from lazybridge_worker.agents.lowering import (
     Lowerable,
@@ -20,6 +19,7 @@ from lazybridge_worker.agents.lowering import (
 )
 from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.agents.prompts import Earlier, Prompts
+from lazybridge_worker.agents.running import Blocking
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.checks import reads_task
 from lazybridge_worker.flow.data import NamedValues

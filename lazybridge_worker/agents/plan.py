@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import InstanceOf
 
 from lazybridge_worker.agents.boundary import source_parts
-from lazybridge_worker.agents.composable import Awaited
 from lazybridge_worker.agents.functions import envelope_of, function_stage, name_of, user_stage
 from lazybridge_worker.agents.lowering import (
     Checkpointing,
@@ -20,6 +19,7 @@ from lazybridge_worker.agents.lowering import (
     unique_names,
     validated,
 )
+from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.agents.state import OUTPUT, VALUE, Memory, Store, history_of, may_hold_output, reading, writing
 from lazybridge_worker.agents.steps import Sentinel, Step, from_prev
 from lazybridge_worker.errors import PlanCompileError

@@ -7,10 +7,10 @@ from typing import Annotated
 from pydantic import Field, InstanceOf
 
 from lazybridge_worker.agents.agent import Agent
-from lazybridge_worker.agents.composable import Blocking
 from lazybridge_worker.agents.keywords import EngineLike, McpServers, Model
 from lazybridge_worker.agents.lowering import Member, StageLike, checked_name, lower, unique_names
 from lazybridge_worker.agents.narration import narrate_team
+from lazybridge_worker.agents.running import Blocking
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.events import Event
 from lazybridge_worker.flow.shapes import Named
