@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.values import Outcome
-from lazybridge_worker.runtime.replies import ReplyFinder, question_of
+from lazybridge_worker.runtime.replies import ReplyFinder, RowUse, question_of
 from lazybridge_worker.runtime.rows import run_id_in
 from lazybridge_worker.runtime.stages import ModelCall
 from lazybridge_worker.store import runs
@@ -23,13 +23,14 @@ class ForeseenReplies:
             as_started.input_version += 1
             kept = {run_id for chunk in spool.chunks(batch.sample) for run_id in self._run_ids(chunk)}
         self._finder = None if fresh else ReplyFinder(as_started, kept)
+        self._passed: dict[tuple[int, str, int], int] = {}
 
     def to(self, call: Call, keys_in_use: Container[str | None]) -> Outcome | None:
         if not (self._finder and isinstance(stage := call.link.stage, ModelCall)):
             return None
         question, run_id = question_of(stage, call.prompt), run_id_in(call.scope.setting.seed)
         with self._database.reading() as tx:
-            found = self._finder.find(tx, question, run_id, lambda: keys_in_use)
+            found = self._finder.find(tx, question, run_id, lambda: RowUse(keys_in_use, self._passed))
         return found.outcome(call.key) if found else None
 
     def _run_ids(self, rows: Iterable[tuple[str, str]]) -> list[int]:

@@ -39,6 +39,7 @@ class RunReplay:
     text_bytes: int = 0
     older: dict[str, str] = field(default_factory=dict)  # key → label, for checkpoints from before the last edit
     wasted: list[Usage] = field(default_factory=list)  # paid for by tries that were set aside
+    replies_passed: dict[tuple[int, str, int], int] = field(default_factory=dict)  # see RowUse
 
     def feed(self, rows: Sequence[CheckpointRow], reuse_below: int) -> None:
         outcomes, seen = [], self.seen

@@ -5,7 +5,7 @@ copied; within a batch it is moved, from a call that is no longer made.
 """
 
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,6 +31,13 @@ def question_of(stage: ModelCall, prompt: Prompt) -> Question:
     return Question(stage.request_digest(prompt), stage.engine.max_tokens or sys.maxsize, stage.web_search)
 
 
+class RowUse(NamedTuple):
+    """What a row has made of its earlier replies. It lasts as long as the row's planner does."""
+
+    keys: Container[str | None]  # of the calls that it still makes
+    passed: dict[tuple[int, str, int], int]  # the last reply looked at for a question, which its samples share
+
+
 class Found(NamedTuple):
     stored: StoredReply
     is_borrowed: bool  # from another batch
@@ -50,14 +57,10 @@ class ReplyFinder:
         self._last_retired: dict[str, int] = {}
         self._last_borrowed: dict[str, int] = {}
         self._given: set[int] = set()
-        self._latest: tuple[int, Question] | None = None  # a row's samples all ask the same, so they share one reading
-        self._earlier: Iterator[StoredReply] = iter(())
 
-    def find(
-        self, tx: Transaction, question: Question, run_id: int, keys_in_use: Callable[[], Container[str | None]]
-    ) -> Found | None:
+    def find(self, tx: Transaction, question: Question, run_id: int, use: Callable[[], RowUse]) -> Found | None:
         """The row's own earlier reply, or else that of a row that is gone, or else another batch's."""
-        if stored := self._own(tx, question, run_id, keys_in_use) or self._of_retired_runs(tx, question):
+        if stored := self._own(tx, question, run_id, use) or self._of_retired_runs(tx, question):
             return Found(stored, False)
         if question.is_local:
             return None
@@ -66,18 +69,17 @@ class ReplyFinder:
             self._last_borrowed[question.request] = stored.reply
         return Found(stored, True) if stored else None
 
-    def _own(
-        self, tx: Transaction, question: Question, run_id: int, keys_in_use: Callable[[], Container[str | None]]
-    ) -> StoredReply | None:
-        if self._latest != (run_id, question) and (before := self._batch.reuse_below):
-            earlier = replies.of_run(tx, run_id, before, question.request, question.max_tokens)
-            self._latest, self._earlier = (run_id, question), iter(sorted(earlier, key=lambda each: each.id))
-        for stored in self._earlier:
-            in_use = keys_in_use()
-            is_free = checkpoints.OUTDATED in stored.key or not (stored.key in in_use or stored.parent in in_use)
-            if is_free and stored.id not in self._given:
-                self._given.add(stored.id)
-                return stored
+    def _own(self, tx: Transaction, question: Question, run_id: int, use: Callable[[], RowUse]) -> StoredReply | None:
+        before, after, place = self._batch.reuse_below, 0, (run_id, question.request, question.max_tokens)
+        while before and (stored := replies.next_of_run(tx, *place, after, before)):
+            in_use, passed = use()
+            if stored.id > passed.get(place, 0):
+                passed[place] = stored.id
+                is_free = checkpoints.OUTDATED in stored.key or not (stored.key in in_use or stored.parent in in_use)
+                if is_free and stored.id not in self._given:
+                    self._given.add(stored.id)
+                    return stored
+            after = passed[place]
         return None
 
     def _of_retired_runs(self, tx: Transaction, question: Question) -> StoredReply | None:

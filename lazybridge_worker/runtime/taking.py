@@ -1,11 +1,11 @@
 """Recording the replies that were found for a transaction's calls."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 
 from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.dispatch import Dispatch
-from lazybridge_worker.runtime.replies import Found, ReplyFinder, taken, vacate
+from lazybridge_worker.runtime.replies import Found, ReplyFinder, RowUse, taken, vacate
 from lazybridge_worker.runtime.writes import Find
 from lazybridge_worker.store import checkpoints, replies
 
@@ -20,14 +20,15 @@ def take_replies(dispatch: Dispatch, finds: Mapping[int, Find]) -> dict[int, Out
     finders = {batch_id: ReplyFinder(batch.row) for batch_id, batch in dispatch.batches.items()}
     plan = cache(partial(dispatch.plan, dict.fromkeys(find.run_id for find in hopeful.values())))
 
-    def keys_in_use(run_id: int) -> Container[str | None]:
-        return plan()[run_id].planner.asked
+    def use_by(run_id: int) -> RowUse:
+        replay = plan()[run_id]
+        return RowUse(replay.planner.asked, replay.replies_passed)
 
     outcomes, found = {}, list[tuple[Find, Found]]()
     for index, find in hopeful.items():
         if outcome := recorded.get(key := find.blank["key"]):
             outcomes[index] = outcome
-        elif reply := finders[find.batch_id].find(tx, find.question, find.run_id, partial(keys_in_use, find.run_id)):
+        elif reply := finders[find.batch_id].find(tx, find.question, find.run_id, partial(use_by, find.run_id)):
             outcomes[index] = reply.outcome(key)
             found.append((find, reply))
     vacate(tx, (reply.stored for _, reply in found if not reply.is_borrowed))

@@ -28,7 +28,8 @@ _c, _held = checkpoints.c, checkpoints.alias("held").c
 _ASKED, _BATCH = _c.request == bindparam("asked"), bindparam("batch", type_=_c.batch_id.type)
 _FITTING = select(checkpoints).where(_ASKED, _c.reply_tokens <= bindparam("tokens", type_=_c.reply.type))
 _FIRST, _AFTER = _FITTING.order_by(_c.reply).limit(1), bindparam("after", type_=_c.reply.type)
-_OF_RUN = Query(StoredReply, _FITTING.where(_c.run_id == bindparam("run"), _c.id < bindparam("before")))
+_EARLIER = _FITTING.where(_c.run_id == bindparam("run"), _c.id > bindparam("after_id"), _c.id < bindparam("before_id"))
+_OF_RUN = Query(StoredReply, _EARLIER.order_by(_c.id).limit(1))
 _IS_RETIRED = (runs.c.batch_id == _BATCH) & (runs.c.input_version < bindparam("version"))
 _ANY_RETIRED = select(runs.c.id).where(_IS_RETIRED).limit(1)
 _OF_RETIRED = Query(
@@ -58,8 +59,10 @@ def known(tx: Transaction, requests: Iterable[str]) -> set[str]:
     return set(tx.column(_KNOWN, requests=as_json(list(requests))))
 
 
-def of_run(tx: Transaction, run_id: int, before_id: int, request: str, tokens: int) -> list[StoredReply]:
-    return tx.rows(_OF_RUN, run=run_id, before=before_id, asked=request, tokens=tokens)
+def next_of_run(
+    tx: Transaction, run_id: int, request: str, tokens: int, after_id: int, before_id: int
+) -> StoredReply | None:
+    return tx.row(_OF_RUN, run=run_id, asked=request, tokens=tokens, after_id=after_id, before_id=before_id)
 
 
 def has_retired_runs(tx: Transaction, batch_id: int, version: int) -> bool:

@@ -141,7 +141,7 @@ class CheckpointTable(Model, table=True):
         Index("lazybridge_checkpoint_run", "run_id", "id"),
         Index("lazybridge_reply", "request", "reply", **only_where("request IS NOT NULL")),
         Index("lazybridge_reply_batch", "batch_id", "request", "reply", **only_where("request IS NOT NULL")),
-        Index("lazybridge_reply_run", "run_id", "request", **only_where("request IS NOT NULL")),
+        Index("lazybridge_reply_run", "run_id", "request", "id", **only_where("request IS NOT NULL")),
         NEVER_REUSE_IDS,
     )
 

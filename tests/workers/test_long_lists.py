@@ -47,7 +47,7 @@ def work(monkeypatch):
         monkeypatch.setattr(owner, name, counted)
 
     def count_bytes(rows, _, query):
-        if query.row_type.__name__ in ("RunRow", "CheckpointRow", "Ticket"):
+        if query.row_type.__name__ in ("RunRow", "CheckpointRow", "Ticket", "StoredReply"):
             counts["bytes read"] += sum(len(str(astuple(row))) for row in rows)
 
     def count_tickets(_, changes):
@@ -79,6 +79,24 @@ def test_four_times_the_items_is_four_times_the_work_within_the_window(rows, wor
     small, large = measure(200), measure(800)
     for name in ("planner steps", "bytes read", "stored"):
         assert large[name] < 5.5 * small[name], name
+
+
+def test_more_samples_after_an_edit_read_the_earlier_ones_in_proportion(work, monkeypatch):
+    monkeypatch.setattr(replays, "KEPT_BYTES", 10**8)
+
+    def measure(size):
+        model = MockAgent("a")
+        for name, copies in ("first", size), ("first", 2 * size), ("renamed", 2 * size):
+            if copies > size and name == "first":
+                work.clear()
+            batch = Agent.chain(Agent.sample(model, copies, name=name)).batch(
+                [f"{size:04}"], name=f"of {size}", concurrency=CONCURRENCY
+            )
+            assert batch.wait(100).done == 1
+        assert len(model.calls) == 2 * size
+        return work["bytes read"]
+
+    assert measure(200) < 5.5 * measure(50)
 
 
 def test_lists_inside_lists_share_the_window():

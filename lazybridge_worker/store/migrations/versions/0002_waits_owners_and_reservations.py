@@ -202,6 +202,6 @@ def _index_replies(op: Operations) -> None:
     for index, columns in (
         ("lazybridge_reply", ["request", "reply"]),
         ("lazybridge_reply_batch", ["batch_id", "request", "reply"]),
-        ("lazybridge_reply_run", ["run_id", "request"]),
+        ("lazybridge_reply_run", ["run_id", "request", "id"]),
     ):
         op.create_index(index, "lazybridge_checkpoint", columns, sqlite_where=is_reply, postgresql_where=is_reply)
