@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
 
@@ -52,7 +53,8 @@ class Complaint(NamedTuple):
         if (milliseconds := amount(headers.get("retry-after-ms"))) is not None:
             return milliseconds / 1000
         if date := parsedate_tz(headers.get("retry-after", "")):
-            return max(0.0, mktime_tz(date) - time.time())
+            with suppress(ValueError, OverflowError):  # no such date
+                return max(0.0, mktime_tz(date) - time.time())
         return amount(headers.get("retry-after") or self.retry_delay.removesuffix("s"))
 
 

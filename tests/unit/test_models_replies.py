@@ -136,6 +136,11 @@ def test_only_a_request_that_reached_the_model_may_be_billed(script, closed_url)
     assert script.fault(GPT, b'{"half').may_be_billed
 
 
+def test_an_impossible_date_to_retry_after_is_ignored(script):
+    raised = script.fault(GPT, b"", status=429, headers={"retry-after": "Mon, 01 Jan 99999 00:00:00 GMT"})
+    assert type(raised) is RateLimited
+
+
 def test_retry_after_may_be_a_date(script):
     raised = script.fault(GPT, b"", status=503, headers={"retry-after": formatdate(time.time() + 3600, usegmt=True)})
     assert 3400 < raised.retry_after_seconds <= 3600
