@@ -16,6 +16,7 @@ AFTER_SCHEME = re.compile(r"(?i)(?:(?<=http)|(?<=https))(://[^/:@\s]*:\d+/\S*)|:
 SHORTEST_SECRET = 8
 
 _secrets: set[str] = set()
+_unshown: set[str] = set()
 
 
 @cache
@@ -45,10 +46,16 @@ def keep_secret(value: str) -> None:
     _secrets.add(value)
 
 
-def redactor() -> Callable[[str], str]:
-    """A quick `redact` for the secrets known now."""
+def keep_unshown(value: str) -> None:
+    """Have `redact` hide what may be a secret, but may as well be a plain word, as a header's value may."""
+    _unshown.add(value)
+
+
+def redactor(*, only_secrets: bool = False) -> Callable[[str], str]:
+    """A quick `redact` for the secrets known now. A digest hides `only_secrets`, or it would miss a changed word."""
     named = {**_dotenv(os.getcwd()), **os.environ}
     known = _secrets.union(value.strip() for name, value in named.items() if value and SECRET_NAME.search(name))
+    known |= set() if only_secrets else _unshown
     secrets = sorted((secret for secret in known if len(secret) >= SHORTEST_SECRET), key=len, reverse=True)
 
     def hide(text: str) -> str:
@@ -69,6 +76,6 @@ def _without_password(url: re.Match[str]) -> str:
     return f"://{user}:***@{place}" if colon and "/" not in user and not is_web_port else url[0]
 
 
-def redact(text: str) -> str:
+def redact(text: str, *, only_secrets: bool = False) -> str:
     """The text without API keys or passwords."""
-    return redactor()(text)
+    return redactor(only_secrets=only_secrets)(text)

@@ -10,7 +10,7 @@ from pydantic import Field
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.models.dialect import Json, without_none
 from lazybridge_worker.options import Must
-from lazybridge_worker.settings import keep_secret
+from lazybridge_worker.settings import keep_unshown
 
 Body = Annotated[Mapping[str, Any], Must("a dict of JSON values", secret=True)]
 Headers = Annotated[
@@ -56,6 +56,6 @@ def read_only(value: Any) -> Any:
 
 def secret_headers(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     for value in headers.values():
-        keep_secret(value.strip())
-        keep_secret(value.strip().rpartition(" ")[2])  # a server may quote a token without its "Bearer"
+        keep_unshown(value.strip())
+        keep_unshown(value.strip().rpartition(" ")[2])  # a server may quote a token without its "Bearer"
     return tuple((name, value.strip()) for name, value in headers.items())

@@ -11,7 +11,7 @@ from lazybridge_worker.models.chat import Chat
 from lazybridge_worker.models.dialect import Dialect
 from lazybridge_worker.models.messages import Messages
 from lazybridge_worker.models.responses import Responses
-from lazybridge_worker.settings import keep_secret, setting
+from lazybridge_worker.settings import keep_secret, keep_unshown, setting
 
 NO_KEY = "no-key"  # the SDKs insist on one, and would otherwise take the vendor's from the environment
 CHAT, MESSAGES, RESPONSES = Chat(), Messages(), Responses()
@@ -84,12 +84,13 @@ def parse_url(url: str, source: str) -> SplitResult:
         valid = False
     if not valid:  # not quoted, as it may hold a password or be a misplaced key
         raise UsageError(f"{source} is not an HTTP address. Write it like http://127.0.0.1:8000/v1.")
-    for secret in _credentials_in(parts):
-        keep_secret(secret)
+    keep_secret(unquote(parts.password or ""))
+    for text in _possible_credentials(parts):
+        keep_unshown(text)
     return parts
 
 
-def _credentials_in(url: SplitResult) -> list[str]:
+def _possible_credentials(url: SplitResult) -> list[str]:
     """In each form in which a server may quote them."""
     options = [option.partition("=") for option in url.query.split("&")]
     written = [url.password or url.username or "", *(value for name, _, value in options if name != "api-version")]

@@ -115,7 +115,7 @@ def look_at_variable(name: str) -> Dependency:
 
 @lru_cache(maxsize=256)
 def _short_digest(name: str, value: str) -> str:
-    return digest(name, redact(value))[:6]
+    return digest(name, redact(value, only_secrets=True))[:6]
 
 
 def has_changed(dependency: Dependency, holders: Iterable[Holder] = ()) -> bool:

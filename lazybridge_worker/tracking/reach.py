@@ -42,7 +42,8 @@ def reach_of(targets: Sequence[Any], state: Mutations) -> ReachedValues:
 
 class _Survey:
     def __init__(self, state: Mutations) -> None:
-        self.state, self.findings, self.reads_docs = state, Encounters(hide=redactor()), False
+        self.state, self.reads_docs = state, False
+        self.findings = Encounters(hide=redactor(only_secrets=True))
         self.parts: dict[str, list[str]] = defaultdict(list)
         self.in_order: list[str] = []
         self._described: dict[int, tuple[object, str]] = {}  # holds each value, so that no id is used again

@@ -96,7 +96,7 @@ def _statement(node: ast.AST, binds: bool, lines: range) -> Statement:
     while pending:
         match node := pending.pop():
             case ast.Constant(value):
-                tokens.append(redact(ascii(value)))
+                tokens.append(redact(ascii(value), only_secrets=True))
                 texts += [value] if isinstance(value, str) else []
             case ast.keyword(str(name)) if names_a_credential(name):
                 pass

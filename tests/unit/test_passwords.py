@@ -6,12 +6,14 @@ from urllib.parse import quote
 
 import pytest
 
-from lazybridge_worker import Agent
+from lazybridge_worker import Agent, LLMEngine
 from lazybridge_worker.client import deployment
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.runtime.attempt import LONGEST_ERROR
 from lazybridge_worker.settings import redact
 from lazybridge_worker.store.database import Database
+from lazybridge_worker.tracking.reach import reach_of
+from lazybridge_worker.tracking.state import Mutations
 from lazybridge_worker.urls import split_url
 
 PASSWORDS = [f"zq{middle}xj" for middle in ("", "/", "@", "#", "?", "?a=", ":", "&", "/@#?", "%2F")] + ["12/zq", "/zq"]
@@ -97,3 +99,14 @@ def test_a_stored_error_is_cut_to_its_start_and_its_end():
     message = Agent(fail).submit("task").result(60).error.message
     assert len(message) <= LONGEST_ERROR
     assert message.startswith("start x") and message.endswith("x end") and "1,000,010 characters" in message
+
+
+@pytest.mark.parametrize("option", ["extra_headers", "base_url"])
+def test_a_word_that_is_also_sent_to_a_server_still_counts_in_code(option):
+    def digest_of(task):
+        sent = {"extra_headers": {"X-Title": task}, "base_url": f"http://127.0.0.1/v1?task={task}"}
+        LLMEngine("gpt-5", **{option: sent[option]})
+        assert task not in redact(f"No such {task}.")
+        return reach_of([task], Mutations()).digest
+
+    assert digest_of(f"sentiment-{option}") != digest_of(f"toxicity-{option}")
