@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lazybridge_worker.agents.agent import Agent, ParallelAgent
+from lazybridge_worker.agents.agent import Agent
 from lazybridge_worker.agents.boundary import ContentGuard, Guard, GuardAction, GuardChain
 from lazybridge_worker.agents.compose import compose, pipe
 from lazybridge_worker.agents.functions import version
 from lazybridge_worker.agents.lists import keep, majority
+from lazybridge_worker.agents.parallel import ParallelAgent
 from lazybridge_worker.agents.pipeline import Pipeline, parallel, step
 from lazybridge_worker.agents.plan import Plan
 from lazybridge_worker.agents.predicates import when

@@ -1,12 +1,12 @@
-"""Agent, Agent.chain and Agent.parallel."""
+"""Agent: the order of what stands round an engine, and the ways to make one from others."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Unpack
 
 from lazybridge_worker.agents.boundary import guard_stages, source_parts
 from lazybridge_worker.agents.composable import Composable
+from lazybridge_worker.agents.engines import engine_of, model_node
 from lazybridge_worker.agents.functions import function_stage, name_of
 from lazybridge_worker.agents.keywords import (
     TEXT,
@@ -25,6 +25,7 @@ from lazybridge_worker.agents.keywords import (
     Samples,
     Sources,
     ToolOptions,
+    refuse,
 )
 from lazybridge_worker.agents.lists import repeated
 from lazybridge_worker.agents.lowering import (
@@ -35,26 +36,23 @@ from lazybridge_worker.agents.lowering import (
     validated,
     verified,
 )
-from lazybridge_worker.agents.mcp import toolbox
+from lazybridge_worker.agents.parallel import ParallelAgent
 from lazybridge_worker.agents.plan import Plan
 from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.agents.state import OUTPUT, Memory, Store, conversation, writing
-from lazybridge_worker.agents.tools import tools_from
-from lazybridge_worker.agents.watching import Printer, Session
+from lazybridge_worker.agents.watching import Session, watched
 from lazybridge_worker.errors import PlanCompileError
-from lazybridge_worker.flow.envelope import Envelope, Payload
+from lazybridge_worker.flow.envelope import Payload
 from lazybridge_worker.flow.history import Turn
 from lazybridge_worker.flow.mapping import Map, Sample
-from lazybridge_worker.flow.node import Inline, Node
-from lazybridge_worker.flow.shapes import Fan, Named
+from lazybridge_worker.flow.node import Node
+from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.shapes import Sequence as Chain
 from lazybridge_worker.flow.templates import Bind
-from lazybridge_worker.flow.tool_loop import ToolLoop
-from lazybridge_worker.flow.wrappers import Fallback, Guarded, Observe, OnQueue, Then
+from lazybridge_worker.flow.wrappers import Fallback, Guarded, OnQueue, Then
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.options import Amount, Count, CountOrZero, Frozen, Function, Items, Seconds, checked
-from lazybridge_worker.runtime.stages import ModelCall
 
 
 class Agent(Frozen, Awaited[Payload]):
@@ -126,26 +124,26 @@ class Agent(Frozen, Awaited[Payload]):
         allow_dangerous_native_tools: bool = False,
         mcps: McpServers | None = None,
     ) -> None:
-        self.engine = engine = _engine_of([engine, model, llm], prompt)
+        self.engine = engine = engine_of([engine, model, llm], prompt)
         self.output: Any = output
         self.description = description
         self.memory, self.store, self.session = memory, store, session
-        _refuse("Only web search is offered", allow_dangerous_native_tools=allow_dangerous_native_tools)
+        refuse("Only web search is offered", allow_dangerous_native_tools=allow_dangerous_native_tools)
         for_models: dict[str, Any] = {"cache": cache, "native_tools": native_tools, "mcps": mcps}
         for_models |= {"tool_timeout": tool_timeout, "max_retries": max_retries, "retry_delay": retry_delay}
 
         node: Node
         if isinstance(engine, Engine | Composable | Node):
-            _refuse("It is for an agent whose engine is a function", version=version)
+            refuse("It is for an agent whose engine is a function", version=version)
         if isinstance(engine, Engine):
             self._set_name(name, engine.model)
-            node = _model_node(engine, tools or (), **for_models)
+            node = model_node(engine, tools or (), **for_models)
         elif isinstance(engine, Plan):
-            _refuse("Give it to the agent that calls a model", **for_models)
+            refuse("Give it to the agent that calls a model", **for_models)
             self._set_name(name, engine.name)
             self.checkpointing, node = engine.checkpointing, engine.build(tools or (), store)
         else:
-            _refuse("Give it to the agent that calls a model", tools=tools, **for_models)
+            refuse("Give it to the agent that calls a model", tools=tools, **for_models)
             if isinstance(engine, Node):
                 self._set_name(name, "chain" if isinstance(engine, Chain) else type(engine).__name__.lower())
                 node = engine
@@ -169,7 +167,7 @@ class Agent(Frozen, Awaited[Payload]):
         node = Bind(node, sources=parts) if (parts := source_parts(sources)) else node
         node = Then(node, "store", writing(store, OUTPUT + self.name, rows_too=False)) if store else node
         node = OnQueue(node, queue) if queue is not None else node
-        self.node = _watched(node, self.name, session, verbose)
+        self.node = watched(node, self.name, session, verbose)
         self._freeze()
 
     @classmethod
@@ -177,7 +175,7 @@ class Agent(Frozen, Awaited[Payload]):
         cls, *stages: StageLike, output: OutputType[Other] = TEXT, **options: Unpack[AgentOptions]
     ) -> Agent[Other]:
         """Each stage is given the text of the one before. Takes the keywords of Agent, for the chain as a whole."""
-        _refuse("A chain's stages have their own", **{key: options.get(key) for key in ("engine", "model", "llm")})
+        refuse("A chain's stages have their own", **{key: options.get(key) for key in ("engine", "model", "llm")})
         return Agent(Chain(*named_steps(stages, options.get("name") or "chain")), output=output, **options)
 
     @classmethod
@@ -185,7 +183,7 @@ class Agent(Frozen, Awaited[Payload]):
         """Each branch is given the same task."""
         wrapping = AgentOptions.__optional_keys__ - ParallelOptions.__optional_keys__ | {"output"}
         misplaced = dict.fromkeys(sorted(options.keys() & wrapping), True)
-        _refuse("Wrap the parallel in Agent.chain(...), and give it to that", **misplaced)
+        refuse("Wrap the parallel in Agent.chain(...), and give it to that", **misplaced)
         return ParallelAgent(*branches, **options)
 
     @classmethod
@@ -229,85 +227,3 @@ class Agent(Frozen, Awaited[Payload]):
     ) -> Agent[Other]:
         """An agent with the provider's hosted web search. It has no shell and no files."""
         return Agent(llm=llm, prompt=prompt, output=output, native_tools=["web_search"], **options)
-
-
-class ParallelAgent(Frozen, Awaited):
-    """Its text is each branch's under its name, in declared order. All finish, even if one fails.
-
-    `concurrency_limit` is the most branches that run at once, and `step_timeout` the seconds for each.
-    """
-
-    @checked(PlanCompileError)
-    def __init__(
-        self,
-        *branches: StageLike,
-        concurrency_limit: CountOrZero | None = None,
-        step_timeout: Seconds | None = None,
-        name: str | None = None,
-        description: str | None = None,
-        session: Session | None = None,
-        verbose: bool = False,
-    ) -> None:
-        self._set_name(name, "parallel")
-        self.description = description
-        steps = named_steps(branches, self.name, lambda node: limited(node, step_timeout))
-        self._branches = [step.name for step in steps]
-        fan = Fan(*steps, limit=concurrency_limit or 0)
-        self.node = _watched(fan, self.name, session, verbose)
-        self._freeze()
-
-    async def run_branches(self, task: Any) -> list[Envelope]:
-        """One Envelope for each branch, failures included."""
-        steps = (await self.run(task)).steps
-        return [steps[name] for name in self._branches]
-
-
-def _engine_of(spellings: list[Any], prompt: str | None) -> Any:
-    given = [each for each in spellings if each is not None]
-    if len(given) != 1:
-        raise PlanCompileError("An Agent needs either engine=, model= or llm=, and only one of them.")
-    engine = LLMEngine(given[0]) if isinstance(given[0], str) else given[0]
-    if prompt is None:
-        return engine
-    if not isinstance(engine, Engine):
-        raise PlanCompileError("prompt= cannot be used here. Give it to the agent that calls a model.")
-    return engine.replace(system=prompt)
-
-
-def _model_node(
-    engine: Engine,
-    tools: Sequence[Any],
-    tool_timeout: float | None,
-    max_retries: int | None,
-    retry_delay: float | None,
-    cache: bool,
-    native_tools: Sequence[str] | None,
-    mcps: Sequence[Any] | None,
-) -> Node:
-    if max_retries is not None:
-        engine = engine.replace(max_retries=max_retries)
-    if retry_delay is not None:
-        engine = engine.replace(retry_delay=retry_delay)
-    if native_tools and not engine.searches_web:
-        raise PlanCompileError(
-            f"native_tools= cannot be used: {engine.model} has no hosted search. Give it a search tool."
-        )
-    turn = ModelCall(engine, bool(native_tools), cache)
-    if not (tools or mcps):
-        _refuse("This agent has no tools", tool_timeout=tool_timeout)
-        if not native_tools:
-            return turn
-    timed = [tool._replace(node=limited(tool.node, tool_timeout)) for tool in tools_from(tools)]
-    boxes = [box._replace(call=limited(box.call, tool_timeout)) for box in map(toolbox, mcps or ())]
-    return Inline(ToolLoop(turn, timed, boxes, engine.max_turns, engine.max_parallel_tools))
-
-
-def _watched(node: Node, name: str, session: Session | None, verbose: bool) -> Node:
-    node = Observe(node, name, session) if session else node
-    return Observe(node, name, Printer(name, node)) if verbose else node
-
-
-def _refuse(instead: str, /, **keywords: Any) -> None:
-    for keyword, value in keywords.items():
-        if value is not None and value is not False and value not in ([], ()):
-            raise PlanCompileError(f"{keyword}= cannot be used here. {instead}.")

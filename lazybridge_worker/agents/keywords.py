@@ -10,6 +10,7 @@ from lazybridge_worker.agents.boundary import Guard
 from lazybridge_worker.agents.lowering import StageLike
 from lazybridge_worker.agents.state import Memory, Store
 from lazybridge_worker.agents.watching import Session
+from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.node import MOST_ITEMS, Node
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.options import Amount, Count, CountOrZero, Function, Items, Must, Seconds
@@ -76,3 +77,9 @@ class ModelAgentOptions(ToolOptions, total=False):
 
     prompt: str | None
     native_tools: NativeTools | None
+
+
+def refuse(instead: str, /, **keywords: Any) -> None:
+    for keyword, value in keywords.items():
+        if value is not None and value is not False and value not in ([], ()):
+            raise PlanCompileError(f"{keyword}= cannot be used here. {instead}.")

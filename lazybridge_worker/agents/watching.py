@@ -9,6 +9,7 @@ from lazybridge_worker.flow.node import Node, Stage, walk
 from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.values import Usage
+from lazybridge_worker.flow.wrappers import Observe
 from lazybridge_worker.settings import redact
 
 PAID_EVENTS = ("model_response", "inner_call")
@@ -108,3 +109,8 @@ def _runs_on(body: Node) -> str:
 
 def _said(who: str, text: str) -> str:
     return f"  {who}: " + text.replace("\n", "\n    ")
+
+
+def watched(node: Node, name: str, session: Session | None, verbose: bool) -> Node:
+    node = Observe(node, name, session) if session else node
+    return Observe(node, name, Printer(name, node)) if verbose else node
