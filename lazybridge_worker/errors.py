@@ -78,13 +78,10 @@ class PassingFault(StageError):
 
 
 class RateLimited(PassingFault):
-    """A 429. `rpm` and `tpm` are what the server's headers give as its limits: hints, which may be wrong."""
+    """A 429."""
 
-    def __init__(
-        self, message: str, retry_after_seconds: float | None = None, rpm: float | None = None, tpm: float | None = None
-    ) -> None:
+    def __init__(self, message: str, retry_after_seconds: float | None = None) -> None:
         super().__init__("RateLimitError", message, retry_after_seconds)
-        self.rpm, self.tpm = rpm, tpm
 
 
 class Refusal(StageError):

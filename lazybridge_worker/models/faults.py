@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lazybridge_worker import codec
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal, StageError
-from lazybridge_worker.models.complaints import LONGEST_QUOTE, Complaint, amount, one_line
+from lazybridge_worker.models.complaints import LONGEST_QUOTE, Complaint, one_line
 from lazybridge_worker.models.providers import Address, public_url
 
 
@@ -165,7 +165,7 @@ def _sort(status: int, complaint: Complaint, headers: Mapping[str, str], model: 
     if not _has(complaint, WAIT_CODES) and (trouble := _apparent_trouble(status, complaint)):
         return account_fault(trouble)
     if status == 429 or _has(complaint, WAIT_CODES):
-        return RateLimited(said, retry_after, *_stated_limits(headers, address))
+        return RateLimited(said, retry_after)
     return Refusal("PermissionDeniedError" if status == 403 else "BadRequestError", said, likeness=likeness)
 
 
@@ -186,11 +186,3 @@ def _apparent_trouble(status: int, complaint: Complaint) -> Trouble | None:
 def _blames_a_setting(complaint: Complaint) -> bool:
     named = SETTING_FIRST.match(complaint.param or complaint.message) or SETTING_BLAMED.search(complaint.message)
     return bool(named and not ROW_OR_SETTING.search(complaint.message))
-
-
-def _stated_limits(headers: Mapping[str, str], address: Address) -> tuple[float | None, float | None]:
-    """Requests and tokens a minute. Others use OpenAI's header for requests in ten seconds, or in a day."""
-    requests = "x-ratelimit-limit-requests" if address.provider == "openai" else ""
-    rpm = headers.get("anthropic-ratelimit-requests-limit") or headers.get(requests)
-    tpm = headers.get("anthropic-ratelimit-tokens-limit") or headers.get("x-ratelimit-limit-tokens")
-    return amount(rpm) or None, amount(tpm) or None

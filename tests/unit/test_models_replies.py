@@ -79,20 +79,14 @@ def test_refusals_are_sorted_by_who_must_act(script, model, status, body, fault,
 @pytest.mark.parametrize(
     ("headers", "expected"),
     [
-        ({"retry-after": "7", "x-ratelimit-limit-requests": "60", "x-ratelimit-limit-tokens": "900"}, (7, 60, 900)),
-        ({"retry-after": "1", "retry-after-ms": "250", "anthropic-ratelimit-requests-limit": "50"}, (0.25, 50, None)),
-        ({"retry-after": "soon", "x-ratelimit-limit-requests": "0", "x-ratelimit-limit-tokens": "-1"}, (None,) * 3),
-        ({"retry-after": "inf"}, (None,) * 3),
+        ({"retry-after": "7"}, 7),
+        ({"retry-after": "1", "retry-after-ms": "250"}, 0.25),
+        ({"retry-after": "soon"}, None),
+        ({"retry-after": "inf"}, None),
     ],
 )
-def test_a_rate_limit_carries_what_its_headers_state(script, headers, expected):
-    raised = script.fault(GPT, error("Slow down"), status=429, headers=headers)
-    assert (raised.retry_after_seconds, raised.rpm, raised.tpm) == expected
-
-
-def test_other_servers_limits_are_not_taken_for_requests_a_minute(script):
-    engine, headers = LLMEngine("local", base_url=script.url), {"x-ratelimit-limit-requests": "20"}
-    assert script.fault(engine, error("Slow down"), status=429, headers=headers).rpm is None
+def test_a_rate_limit_carries_the_wait_that_its_headers_state(script, headers, expected):
+    assert script.fault(GPT, error("Slow down"), status=429, headers=headers).retry_after_seconds == expected
 
 
 def test_googles_retry_delay_is_read_from_the_body(script):
