@@ -5,6 +5,7 @@ Only that evidence counts. Headers come in other units, and a server's count of 
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 PROBE_SECONDS = 3.0  # the longest gap between calls
 RECENT_SECONDS = 1.0  # of calls that needed no permit, only the latest are reported
@@ -16,10 +17,20 @@ GENTLEST_CUT, DEEPEST_CUT = 0.05, 0.5
 STRETCH_CALLS, STRETCH_SECONDS = 60, 2.0  # a stretch without refusals is at least both of these
 GROWTH, FASTEST_GROWTH = 0.03, 0.9  # over the first stretch, and over any
 CLIMB = 2.0  # calls a second, added for each call taken while the pace is far from the limit
+STRETCH_LAGS = 4  # where 429s are slow to come, growth must not outrun them
+CUT_PER_LAG_SECOND = 0.125  # and there, each round of gentle cuts would cost many refusals
 
 STOPPAGE_SECONDS = 1.0
+SHORT_STOPPAGE_SECONDS = 12.0  # a window of ten seconds, and the wait for a probe
 LONG_STOPPAGE = 0.15  # as a share of its period
 SHORTEST_PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 8.0, 60.0  # of a quota
+
+
+class Round(NamedTuple):
+    """The calls that led to a cut."""
+
+    throughput: float  # taken a second
+    refused_share: float
 
 
 @dataclass
@@ -37,17 +48,21 @@ class Pace:
     deepest_cut: float = DEEPEST_CUT
     climb: float = CLIMB  # each cut makes it gentler, until plain growth takes over
     climb_to: float = FASTEST
+    lag: float = 0  # seconds from a permit until its call is known to be taken: a running mean
 
     round_began: float = 0
+    first_sent_at: float = 0
+    last_sent_at: float = 0
     taken: int = 0
     refused: int = 0
+    excused: int = 0  # refusals that were put down to chance
 
     refused_since: float = 0
     refused_at: float = 0
     refused_in_a_row: int = 0
     resumed_at: float = 0
     taken_since_resumed: int = 0
-    stopped_long: bool = False
+    long_stoppage_seconds: float = 0  # of the last stoppage, if it was long
     period: float = 0  # of a quota. Growth is slow then, since only the period's end shows that it was too much.
 
     @property
@@ -67,6 +82,8 @@ class Pace:
         if self._silent_seconds >= STOPPAGE_SECONDS:
             self._resume(now)
         self.refused_in_a_row = 0
+        if sent_at:
+            self.lag += (now - sent_at - self.lag) / 8
         self.taken_since_resumed += 1
         if self._is_in_round(now, sent_at):
             self.taken += 1
@@ -79,38 +96,55 @@ class Pace:
         if self._is_in_round(now, sent_at):
             self.refused, self.stretches = self.refused + 1, 0
 
-    def review(self, now: float) -> None:
+    def excuse(self, now: float, sent_at: float) -> None:
+        self.excused += self._is_in_round(now, sent_at)
+
+    def climb_again(self, now: float) -> None:
+        """The cuts did not help, so nothing is known of a limit."""
+        self.climb, self.climb_to, self.period = CLIMB / 4, FASTEST, 0
+        self._change(now, self.rate)
+
+    def review(self, now: float) -> Round | None:
         """Cut the pace, if a round of refusals is complete."""
         seconds, is_guess = now - self.round_began, self.climb == CLIMB and self.rate <= self.climb_to
         if self.refused < ROUND_REFUSALS or (seconds < ROUND_SECONDS and not is_guess):
-            return
+            return None
         share = self.refused / (self.taken + self.refused)
         if share <= NOISE:
             if self.is_limited or seconds > RECENT_SECONDS:  # or the calls just reported are needed for a first pace
-                self.taken = self.refused = 0
+                self.taken = self.refused = self.excused = 0
         elif self.is_limited:
-            self._cut(now, share)
+            return self._cut(now, share)
         else:
             self.climb = CLIMB / 4
             self._change(now, max(CLIMB, self.taken / max(RECENT_SECONDS, seconds)))
+        return None
 
-    def _cut(self, now: float, share: float) -> None:
-        cut = min(share + NOISE, DEEPEST_CUT, max(self.deepest_cut, 2 * self.climb))
+    def _cut(self, now: float, share: float) -> Round:
+        calls, seconds = self.taken + self.refused + self.excused, self.last_sent_at - self.first_sent_at
+        sent_rate = min(self.rate, calls / seconds) if seconds >= ROUND_SECONDS else self.rate
+        ended = Round(max(SLOWEST, sent_rate * self.taken / calls), 1 - self.taken / calls)
+        cut = min(share + NOISE, DEEPEST_CUT, max(self.deepest_cut, 2 * self.climb, CUT_PER_LAG_SECOND * self.lag))
         self.deepest_cut = min(DEEPEST_CUT, 2 * self.deepest_cut)
         self.climb, self.climb_to = max(self.climb / 4, cut**2 / 8), 0.9 * self.rate_before_cuts
-        self._change(now, self.rate * (1 - cut))
+        # With every slot busy, calls go out more slowly than the pace allows, so a cut must start from there to bite.
+        # Not so in a stoppage: then they are slow because each process holds its calls back.
+        self._change(now, (sent_rate if share < DEEPEST_CUT else self.rate) * (1 - cut))
+        return ended
 
     def _is_in_round(self, now: float, sent_at: float) -> bool:
         """A call that was sent at an earlier pace says nothing about this one."""
-        if not (self.taken or self.refused):
-            self.round_began = now
+        if not (self.taken or self.refused or self.excused):
+            self.round_began, self.first_sent_at = now, sent_at
+        self.last_sent_at = max(self.last_sent_at, sent_at)
         return sent_at >= self.changed_at
 
     def _grow(self) -> None:
-        step = 1 / max(STRETCH_CALLS, self.rate * max(STRETCH_SECONDS, self.period))
+        step = 1 / max(STRETCH_CALLS, self.rate * max(STRETCH_SECONDS, self.period, STRETCH_LAGS * self.lag))
         growth = self.rate * step * min(FASTEST_GROWTH, GROWTH * (1 + self.stretches**2))
         if self.rate < self.climb_to and self.climb > growth:
-            self.rate += self.climb
+            is_blind = self.climb_to > FASTEST / 2  # no pace has held yet, so it must wait to hear how each one fares
+            self.rate += self.climb / max(1, 2 * self.climb * self.lag) if is_blind else self.climb
             if self.rate >= self.climb_to:
                 self.rate, self.climb = self.climb_to, 0
             return
@@ -124,17 +158,26 @@ class Pace:
         period, rate = now - self.resumed_at, max(self.rate, self.rate_before_cuts)
         if period < SHORTEST_PERIOD_SECONDS:  # the climb was too steep, and the cuts have dealt with that
             return
-        is_long = now - self.refused_since > LONG_STOPPAGE * min(period, LONGEST_PERIOD_SECONDS)
-        is_quota = period < 2.2 * LONGEST_PERIOD_SECONDS and (self.stopped_long or not is_long)
-        if is_quota:
+        stopped_seconds = now - self.refused_since
+        is_long = stopped_seconds > LONG_STOPPAGE * min(period, LONGEST_PERIOD_SECONDS)
+        is_like_the_last = stopped_seconds < 3 * self.long_stoppage_seconds
+        if _may_be_a_quota(period, stopped_seconds) and (is_like_the_last or not is_long):
             rate = max(SLOWEST, min(rate, self.taken_since_resumed / period))
             self.period, is_long = min(period, LONGEST_PERIOD_SECONDS), False
-        self.resumed_at, self.taken_since_resumed, self.stopped_long = now, 0, is_long
+        self.resumed_at, self.taken_since_resumed = now, 0
+        self.long_stoppage_seconds = stopped_seconds if is_long else 0
         self.climb, self.climb_to, self.rate_before_cuts, self.deepest_cut = CLIMB, rate, rate, GENTLEST_CUT
         self._change(now, min(CLIMB, 0.99 * rate))
 
     def _change(self, now: float, rate: float) -> None:
-        self.rate, self.changed_at, self.taken, self.refused = max(SLOWEST, rate), now, 0, 0
+        self.rate, self.changed_at = max(SLOWEST, rate), now
+        self.taken = self.refused = self.excused = 0
+
+
+def _may_be_a_quota(period: float, stopped_seconds: float) -> bool:
+    """A quota for a few seconds makes short stoppages. One for a minute makes them end whole minutes apart."""
+    is_by_the_clock = abs(math.remainder(period, LONGEST_PERIOD_SECONDS)) < SHORTEST_PERIOD_SECONDS
+    return period < 2.2 * LONGEST_PERIOD_SECONDS and (stopped_seconds < SHORT_STOPPAGE_SECONDS or is_by_the_clock)
 
 
 CAP_REFUSALS, CAP_SAMPLE = 4, 40  # how many refused and taken calls are compared

@@ -54,7 +54,7 @@ class RateLimiter:
         self._unjudged: deque[PlaceInLine] = deque(maxlen=4 * MOST_AT_ONCE)
         self._corrections: deque[tuple[int, int]] = deque()
         self._refusal_seconds = 0.0  # how long a 429 takes to come: a running mean
-        self._flood, self._flood_began = 0, 0.0  # refusals in quick succession
+        self._flood, self._flood_began = 0, 0.0  # refusals in quick succession, less the answers among them
         self._learning_until = self._watching_until = self._held_until = 0.0
         self._asker: asyncio.Task[None] | None = None
 
@@ -73,7 +73,7 @@ class RateLimiter:
 
     def refuse(self, turn: PlaceInLine) -> None:
         now = self._clock()
-        self._refusal_seconds += (now - turn.sent_at - self._refusal_seconds) / 8
+        self._refusal_seconds += (now - turn.sent_at - self._refusal_seconds) / (8 if self._refusal_seconds else 1)
         self._watching_until, turn.was_refused = now + RECENT_SECONDS + self._patience_seconds, True
         if now > self._flood_began + SHORTEST_PATIENCE_SECONDS:
             self._flood_began, self._flood = now, 0
@@ -87,6 +87,8 @@ class RateLimiter:
     def end(self, turn: PlaceInLine, usage: Usage | None) -> None:
         """Every turn is ended, sent or not. If its usage is not known, the estimate stands."""
         self._in_flight.discard(turn)
+        if self._flood and not turn.was_refused:
+            self._flood -= 1
         if usage and usage.output_tokens:
             self.output_tokens += (usage.output_tokens - self.output_tokens) / 8
         if usage and self.tpm and turn.granted_at:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import digest, from_fields
 from lazybridge_worker.runtime.learned_limits import Cap, Pace
+from lazybridge_worker.runtime.random_refusals import RandomRefusals
 
 CREDIT_SECONDS = 0.1  # unused time that may be made up for, since permits are handed out in ticks
 REFUND_SECONDS = 1.0  # of tokens that were not needed, so many may be used at once
@@ -80,6 +81,7 @@ class RateState:
     stated: Stated = field(default_factory=Stated)
     pace: Pace = field(default_factory=Pace)
     cap: Cap = field(default_factory=Cap)
+    chance: RandomRefusals = field(default_factory=RandomRefusals)
     paced_at: float = 0  # the last call's place in the pace's schedule
     held_back_at: float = 0  # when the pace last kept a call waiting
     needed_at: float = 0  # when a call was last refused, or kept waiting by what was learned
@@ -98,7 +100,7 @@ class RateState:
     def grant(self, now: float, report: Report, rpm: float | None, tpm: float | None) -> Permits:
         """Which of the waiting calls may go now."""
         if now - self.needed_at > FORGET_SECONDS:
-            self.pace, self.cap, self.refusals = Pace(), Cap(), {}
+            self.pace, self.cap, self.chance, self.refusals = Pace(), Cap(), RandomRefusals(), {}
         self._learn(now, report.verdicts)
         self.stated.tokens_due = max(self.stated.tokens_due, now - CREDIT_SECONDS)
         per_request, per_token = 60 / rpm if rpm else 0, 60 / tpm if tpm else 0
@@ -112,7 +114,7 @@ class RateState:
         }
         in_flight = report.in_flight + sum(count for count, _ in others.values())
         room = max(self.cap.room(in_flight), now - self.paced_at > STUCK_SECONDS)
-        gap, granted = self.pace.gap_seconds, list[int]()
+        gap, granted = max(self.pace.gap_seconds, self.chance.gap_seconds), list[int]()
         for index, tokens in enumerate(report.wanted):
             if self.stated.request_due > now:
                 break
@@ -131,16 +133,31 @@ class RateState:
         return Permits(granted, now, in_flight, due - now, self.pace.is_limited)
 
     def _learn(self, now: float, verdicts: Sequence[CallFate]) -> None:
-        is_holding_back = now - self.held_back_at < max(1, 2 / self.pace.rate)
+        is_holding_back = now - self.held_back_at < max(1, 2 / self.pace.rate) and not self.chance.trial_rate
         for sent_at, in_flight, refused_key in verdicts:
             if refused_key is None:
+                self.chance.note_call(now, sent_at, is_refused=False)
                 self.pace.take(now, sent_at, is_holding_back)
                 self.cap.take(in_flight)
                 continue
             self.needed_at = now
-            if not self._may_be_its_own_fault(refused_key) and not self.cap.explains(in_flight):
-                self.pace.refuse(now, sent_at)
-        self.pace.review(now)
+            if not self._may_be_its_own_fault(refused_key):
+                self._blame(now, sent_at, in_flight)
+        if self.chance.finish_trial(now):
+            self.pace.climb_again(now)
+        if cut := self.pace.review(now):
+            self.chance.note_cut(now, *cut)
+
+    def _blame(self, now: float, sent_at: float, in_flight: int) -> None:
+        """Put a refusal down to chance, the cap or the pace. During a trial the pace is not judged."""
+        is_chance = self.chance.explains()
+        if not is_chance and self.cap.explains(in_flight):
+            return
+        self.chance.note_call(now, sent_at, is_refused=True)
+        if is_chance or self.chance.trial_rate:
+            self.pace.excuse(now, sent_at)
+        else:
+            self.pace.refuse(now, sent_at)
 
     def _may_be_its_own_fault(self, key: str) -> bool:
         """Counts a refusal. A call that is refused again and again says nothing about the others."""
@@ -151,7 +168,7 @@ class RateState:
         return count > (3 if self.pace.is_limited else 1)
 
 
-_PARTS: dict[str, type[Any]] = {"stated": Stated, "pace": Pace, "cap": Cap}
+_PARTS: dict[str, type[Any]] = {"stated": Stated, "pace": Pace, "cap": Cap, "chance": RandomRefusals}
 
 
 def _later(due: float, now: float, seconds: float, credit: float = CREDIT_SECONDS) -> float:

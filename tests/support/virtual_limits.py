@@ -147,10 +147,13 @@ class World:
     def after(self, seconds, action, *arguments):
         heapq.heappush(self.events, (self.now + seconds, next(self.order), action, arguments))
 
+    def step(self):
+        self.now, _, action, arguments = heapq.heappop(self.events)
+        action(*arguments)
+
     def run(self, until):
         while self.events[0][0] < until:
-            self.now, _, action, arguments = heapq.heappop(self.events)
-            action(*arguments)
+            self.step()
         self.now = until
         return self
 
@@ -243,3 +246,41 @@ def measure(case, processes, seed=0):
     use, refused = world.use(), world.refused_share
     world.spell = seconds + 7, seconds + 7 + (12, 40)[seed % 2]
     return use, refused, world.run(world.spell[1] + 30).recovery_seconds
+
+
+def _long_enough(server):
+    """Ten minutes, or the time for 3,600 calls."""
+    return max(600, 3600 / server.rate)
+
+
+def with_random_refusals(share, server, latency, concurrency, seed=0):
+    """(use, share refused) over ten minutes behind a gateway that refuses `share` of all calls, whatever the pace."""
+    chance = random.Random(f"gateway {seed}")
+    world = World(server, latency, 2, concurrency, refuses=lambda row: chance.random() < share, seed=seed).run(600)
+    return world.use(), world.refused_share
+
+
+def with_slow_refusals(case, seed=0):
+    """(use, share refused) where a 429 takes 0.75 to 2.25 s to come."""
+    server = case.server()
+    concurrency = max(100, round(2 * server.rate * case.latency))
+    world = World(server, case.latency, 2, concurrency, refusal_seconds=1.5, estimate=case.estimate, seed=seed)
+    return world.run(_long_enough(server)).use(), world.refused_share
+
+
+def with_a_new_limit(before, after, seed=0):
+    """(use, share refused) over the ten minutes after the limit changes."""
+    world = World(before, processes=2, seed=seed).run(180)
+    world.server, world.taken, world.refused = after, [], []
+    return world.run(780).use(180), world.refused_share
+
+
+def with_a_rival(case, seed=0):
+    """(use, share refused, the smaller one's use) for two batches that share a server, but not what they learn."""
+    server = case.server()
+    worlds = [World(server, case.latency, estimate=case.estimate, seed=2 * seed + each) for each in range(2)]
+    while (next_up := min(worlds, key=lambda world: world.events[0][0])).events[0][0] < _long_enough(server):
+        next_up.step()
+    uses = [len(world.taken) / world.now / server.rate for world in worlds]
+    refused = sum(len(world.refused) for world in worlds)
+    return sum(uses), refused / (refused + sum(len(world.taken) for world in worlds)), min(uses)

@@ -10,7 +10,18 @@ import pytest
 from lazybridge_worker import codec
 from lazybridge_worker.runtime.rate_limiter import PlaceInLine, RateLimiter
 from lazybridge_worker.runtime.rate_state import RateState, Report
-from tests.support.virtual_limits import EPOCH, KINDS, TOKENS, Bucket, FixedWindow, Unlimited, World, measure
+from tests.support.virtual_limits import (
+    EPOCH,
+    KINDS,
+    TOKENS,
+    Bucket,
+    FixedWindow,
+    Unlimited,
+    World,
+    measure,
+    with_random_refusals,
+    with_slow_refusals,
+)
 
 HUGE = 1_000_000  # the tokens in a row of 4 MB
 
@@ -77,9 +88,35 @@ def test_a_row_that_is_always_refused_does_not_slow_the_others(server, concurren
     assert len(spoiled.taken) > 0.95 * len(plain.taken)
 
 
-def test_a_server_that_refuses_a_few_calls_at_any_pace_is_still_used():
+@pytest.mark.parametrize("share", [0.03, 0.1, 0.3])
+@pytest.mark.parametrize(("server", "latency", "concurrency"), [(Unlimited, 5, 50), (lambda: Bucket(10, 1), 1, 100)])
+def test_refusals_that_come_at_any_pace_do_not_keep_it_slow(share, server, latency, concurrency):
+    use, refused = with_random_refusals(share, server(), latency, concurrency)
+    assert use >= 0.8
+    assert refused < 1.5 * share + 0.1
+
+
+def test_a_limit_is_found_after_random_refusals_end():
     chance = random.Random(1)
-    assert World(Unlimited(), 5, 2, 50, refuses=lambda row: chance.random() < 0.03).run(200).use() > 0.9
+    world = World(Unlimited(), 2, concurrency=30, refuses=lambda row: chance.random() < 0.3).run(100)
+    assert world.stored["chance"]["share"]
+    world.server, world.refuses = Bucket(5, 1), lambda row: False
+    world.run(250).refused.clear()
+    assert world.run(350).use(250) > 0.9
+    assert len(world.refused) < 50
+
+
+@pytest.mark.parametrize("kind", ["Token bucket, a second deep", "Cap on calls in flight"])
+def test_a_limit_is_found_when_refusals_are_slow_to_come(kind):
+    use, refused = with_slow_refusals(KINDS[kind][3 if "Cap" in kind else 2])
+    assert use >= 0.9
+    assert refused < 0.1
+
+
+def test_two_spells_are_not_taken_for_a_quota():
+    world = World(Bucket(20, 1), spell=(40, 60)).run(70)
+    world.spell = 75, 100
+    assert world.run(130).recovery_seconds <= 10
 
 
 @pytest.mark.parametrize("tpm", [None, 600_000, 6_000_000])
