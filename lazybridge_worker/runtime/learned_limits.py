@@ -17,6 +17,7 @@ GENTLEST_CUT, DEEPEST_CUT = 0.05, 0.5
 STRETCH_CALLS, STRETCH_SECONDS = 60, 2.0  # a stretch without refusals is at least both of these
 GROWTH, FASTEST_GROWTH = 0.03, 0.9  # over the first stretch, and over any
 CLIMB = 2.0  # calls a second, added for each call taken while the pace is far from the limit
+SLOW_LAG_SECONDS = 1.0
 STRETCH_LAGS = 4  # where 429s are slow to come, growth must not outrun them
 CUT_PER_LAG_SECOND = 0.125  # and there, each round of gentle cuts would cost many refusals
 
@@ -127,9 +128,8 @@ class Pace:
         cut = min(share + NOISE, DEEPEST_CUT, max(self.deepest_cut, 2 * self.climb, CUT_PER_LAG_SECOND * self.lag))
         self.deepest_cut = min(DEEPEST_CUT, 2 * self.deepest_cut)
         self.climb, self.climb_to = max(self.climb / 4, cut**2 / 8), 0.9 * self.rate_before_cuts
-        # With every slot busy, calls go out more slowly than the pace allows, so a cut must start from there to bite.
-        # Not so in a stoppage: then they are slow because each process holds its calls back.
-        self._change(now, (sent_rate if share < DEEPEST_CUT else self.rate) * (1 - cut))
+        # Slow 429s fill the slots, so calls go out well under the pace, and a cut must start from there to bite.
+        self._change(now, (sent_rate if self.lag > SLOW_LAG_SECONDS else self.rate) * (1 - cut))
         return ended
 
     def _is_in_round(self, now: float, sent_at: float) -> bool:
