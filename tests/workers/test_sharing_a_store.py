@@ -115,8 +115,9 @@ def test_unnamed_chains_on_one_file_have_a_batch_each_and_an_edit_keeps_its_own(
     for _ in range(2):
         started = [chain.batch("in.txt") for chain in chains]
         assert list(map(texts, started)) == [["A B"], ["A B"], ["X"]]
+    first.calls.clear()  # one or two, as the second batch may have found the first one's reply
     longer = Agent.chain(first, str.upper, str.lower).batch("in.txt")
-    assert (texts(longer), longer.name, len(first.calls), len(list_batches())) == (["a b"], started[0].name, 2, 3)
+    assert (texts(longer), longer.name, len(first.calls), len(list_batches())) == (["a b"], started[0].name, 0, 3)
 
 
 def test_unnamed_chains_under_one_key_have_an_answer_each():
