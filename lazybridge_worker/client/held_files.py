@@ -11,7 +11,7 @@ from hashlib import sha256
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO, Any, cast
 from unicodedata import normalize
 from urllib.parse import urlsplit
 
@@ -68,11 +68,13 @@ class HeldFiles:
                 name = f"The file {os.fspath(source)!r:.200}"
                 if not may_be_path:
                     raise UsageError("is not read from a message. Give a data: or https: URL, or use attach=.")
+                if "://" in os.fspath(source):
+                    raise UsageError("is at an address that no provider is sent. Give a path or an https: URL.")
                 return self._add_path(Path(source), name)
             if is_picture(source):
                 source = _saved(source)
             if not isinstance(source, BINARY):
-                raise UsageError(f"is a {type(source).__name__}. Give its path, its bytes or its URL.")
+                raise UsageError(f"is of type {type(source).__name__}. Give its path, its bytes or its URL.")
             return self._add_bytes(bytes(source), claim, name)
         except UsageError as error:
             raise UsageError(f"{name} {error}") from None
@@ -192,8 +194,13 @@ def _saved(picture: Any) -> bytes:
     from PIL import ImageOps
 
     saved, upright = BytesIO(), ImageOps.exif_transpose(picture)
+    if upright.mode[0] in "IF":  # a plain conversion would turn all above 255 white
+        upright = upright.convert("F")
+        low, high = cast("tuple[float, float]", upright.getextrema())
+        scale = 255 / (high - low or 1)
+        upright = upright.point(lambda value: (value - low) * scale + 0.5).convert("L")
     if picture.format in ("JPEG", "MPO"):
         upright.convert("L" if picture.mode == "L" else "RGB").save(saved, "JPEG", quality=95)
     else:
-        (upright if picture.mode in ("1", "L", "LA", "P", "RGBA") else upright.convert("RGB")).save(saved, "PNG")
+        (upright if upright.mode in ("1", "L", "LA", "P", "RGBA") else upright.convert("RGB")).save(saved, "PNG")
     return saved.getvalue()

@@ -1,6 +1,6 @@
 """A batch's rows as records for a file, and one row's trace. Neither needs the pipeline's code."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -164,6 +164,7 @@ class TracedCall:
     traceback: str = ""  # of the exception that the user's code raised
     item: str = ""  # its place in each list around it, as "3.2", once its row has ended
     skip_reason: str | None = None
+    files: Sequence[str] = ()  # the images and PDFs that it was given
 
 
 @dataclass
@@ -217,6 +218,7 @@ def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
                 traceback=made.traceback,
                 item=places.get((row.parent or row.key)[-results.ITEM_MARK :], ""),
                 skip_reason=made.skip_reason,
+                files=given.get("files", []),
             )
         )
     status, error, cost = status_of(batch, run), outcome.failure and str(outcome.failure), outcome.usage.cost_usd

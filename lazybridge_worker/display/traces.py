@@ -31,6 +31,7 @@ def facts_of(call: TracedCall) -> str:
 def texts_of(call: TracedCall) -> dict[str, str | None]:
     return {
         "input": call.input,
+        "files": "\n".join(call.files),
         "context": call.context,
         "tools": "\n".join(call.tool_calls),
         "output": call.output,

@@ -38,6 +38,15 @@ def mark(file: File) -> str:
     return f"<{'pdf' if file['media_type'] == PDF else 'image'} {file['digest'][:24]}>"
 
 
+def described(file: File) -> str:
+    """For a trace."""
+    if "url" in file:
+        return file["url"]
+    pixels = f"{file['width']}x{file['height']}" if "width" in file else ""
+    pages = f"{file['pages']:,} page{'s' * (file['pages'] != 1)}" if "pages" in file else ""
+    return ", ".join(filter(None, [f"{mark(file)} {file['media_type']}", pixels, pages, f"{file['size']:,} bytes"]))
+
+
 def is_in(file: File, text: str) -> bool:
     """By its mark, or in a message's JSON, by its URL."""
     return mark(file) in text or (

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from sqlalchemy import bindparam, func, null, select
 
 from lazybridge_worker.codec import loads
+from lazybridge_worker.flow.attachments import described
 from lazybridge_worker.flow.values import Outcome, Prompt, Usage
 from lazybridge_worker.store import replies
 from lazybridge_worker.store.sql import Among, Query, Transaction, as_json
@@ -80,9 +81,12 @@ _VOID = _NAMED.values(key=_c.key + VOID + _c.attempt, reply_tokens=null(), reply
 def new(
     run_id: int, label: str, prompt: Prompt, outcome: Outcome, paid: Usage, attempt: str, tries: int, parent: str | None
 ) -> NewCheckpoint:
+    given: dict[str, Any]
     given = {"from": prompt.origin} if prompt.origin else {"text": prompt.text[:EXCERPT], "length": len(prompt.text)}
     if prompt.context:
         given["context"] = prompt.context[:EXCERPT]
+    if prompt.files:
+        given["files"] = list(map(described, prompt.files))
     return {
         "key": outcome.key,
         "run_id": run_id,

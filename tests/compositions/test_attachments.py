@@ -1,5 +1,7 @@
 import base64
 import csv
+import hashlib
+import io
 import json
 import os
 from pathlib import Path
@@ -13,6 +15,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from lazybridge_worker import Agent, LLMEngine, Pipeline, PlanCompileError, UsageError, step
+from lazybridge_worker.display.traces import texts_of
 from lazybridge_worker.models import Engine
 from lazybridge_worker.testing import ScriptedModel, call_tool
 from tests.support.media import data_url, image, pdf, seen
@@ -304,3 +307,29 @@ def test_a_dry_run_counts_pixels_and_pages(key):
         for file in (None, image(size=(750, 400)), image(size=(3000, 3000)), DOCUMENT)
     ]
     assert [round(each - tokens[0]) for each in tokens[1:]] == [400, 1600, 4000]
+
+
+def test_a_trace_lists_the_files_of_each_call(model, key):
+    chain = Agent.chain(Agent(model(), name="first"), Agent(model(), name="second"))
+    batch = chain.batch([{"prompt": "q", "f": ["red.png", DOCUMENT, "http://127.0.0.1/a.png"]}], attach="f", name=key)
+    batch.wait()
+    first, second = batch.show(1).calls
+    assert texts_of(first)["files"].splitlines() == [
+        f"<image {hashlib.sha256(RED).hexdigest()[:24]}> image/png, 8x6, {len(RED)} bytes",
+        f"<pdf {hashlib.sha256(DOCUMENT).hexdigest()[:24]}> application/pdf, 2 pages, {len(DOCUMENT)} bytes",
+        "http://127.0.0.1/a.png",
+    ]
+    assert second.files == []
+
+
+@pytest.mark.parametrize("mode, values", [("I;16", [1000, 2000, 4000]), ("F", [0, 0.25, 0.75])])
+def test_a_picture_of_over_eight_bits_keeps_its_shades(model, mode, values):
+    engine, picture = model(), Image.new(mode, (3, 1))
+    picture.putdata(values)
+    assert Agent(engine)("q", attach=picture).ok
+    assert list(Image.open(io.BytesIO(*seen(engine.requests[0]))).tobytes()) == [0, 85, 255]
+
+
+def test_a_url_of_another_scheme_is_not_taken_for_a_path(model):
+    with pytest.raises(UsageError, match="Give a path or an https: URL"):
+        Agent(model())("q", attach="s3://bucket/red.png")
