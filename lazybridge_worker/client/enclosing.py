@@ -13,7 +13,7 @@ from typing import Any
 from lazybridge_worker.client.held_files import BASE64, BINARY, DATA_URL, HeldFiles, is_encoded, is_picture
 from lazybridge_worker.client.media import media_type_of, reference_to
 from lazybridge_worker.errors import FileRefused, StageError, UsageError
-from lazybridge_worker.flow.attachments import TASK, Enclosed, Enclosure, File, files_of, mark
+from lazybridge_worker.flow.attachments import TASK, Enclosed, Enclosure, File, files_of, mark, names_of
 from lazybridge_worker.flow.conversations import (
     CONVERSATION,
     for_any_model,
@@ -43,14 +43,19 @@ class Enclosing:
     def __init__(self, flow: Flow, held: HeldFiles) -> None:
         self._flow, self.held = flow, held
 
-    def attachments(self, value: Any) -> tuple[Any, Enclosure]:
-        """One file or a list of them: what to show of that, with marks for bytes, and the files."""
+    def attachments(self, value: Any, is_read: bool = False) -> tuple[Any, Enclosure]:
+        """One file or a list of them: what to show of that, with marks for bytes, and the files.
+
+        Where the flow reads the value too, it can name a file by its path.
+        """
         listed = parsed(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
         is_list = isinstance(listed, list | tuple)
         given = (source.strip() if isinstance(source, str) else source for source in (listed if is_list else [value]))
         sources = [source for source in given if not _is_empty(source)]
         files = [self.held.add(source) for source in sources]
         shown = list(map(_shown_as, sources, files))
+        if is_read:
+            files = list(map(_with_path, files, shown))
         return value if shown == sources else shown if is_list else shown[0], {"files": files, "form": ""}
 
     def conversation(self, value: Any) -> tuple[Any, list[File]]:
@@ -150,6 +155,11 @@ def _shown_as(source: Any, file: File) -> Any:
     if isinstance(source, os.PathLike):
         return os.fspath(source)
     return source if isinstance(source, str) and not is_encoded(source) else mark(file)
+
+
+def _with_path(file: File, shown: Any) -> File:
+    name = (shown.get("bytes") or shown["path"]) if isinstance(shown, dict) else shown
+    return file if name in names_of(file) else {**file, "path": os.fspath(name)}
 
 
 def _has_bytes(value: Any, encoded_too: bool) -> bool:

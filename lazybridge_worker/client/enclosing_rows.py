@@ -32,6 +32,7 @@ class RowEnclosing(Enclosing):
         self._read = list(dict.fromkeys([*self._texts.values(), *reading.arguments.values()]))
         self._for_messages = {name for name in self._read if folded(name) in (*MESSAGES, folded(asked or ""))}
         self._reads_all = EVERY_INPUT in flow.node.inputs
+        self._named = {reading.files.get(TASK)} & {*self._read}
         if TASK in reading.files:
             self.check_attach()
 
@@ -45,7 +46,10 @@ class RowEnclosing(Enclosing):
             raise UsageError(f"Row {number}: {error}") from None
 
     def _take_apart(self, row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Enclosure]]:
-        attached = {column: self.attachments(value_at(row, column)) for column in self._reading.files.values()}
+        attached = {
+            column: self.attachments(value_at(row, column), column in self._named)
+            for column in self._reading.files.values()
+        }
         row |= {name: shown for column, (shown, _) in attached.items() for name in matching(row, column)[:1]}
         enclosed = {name: attached[column][1] for name, column in self._reading.files.items()}
         found = {column: self._conversation_in(row, column) for column in self._read}

@@ -9,6 +9,7 @@ PDF = "application/pdf"
 TASK = ""  # among enclosures, the name of the run's own task
 AS_FILE = ":file"  # among enclosures, ends the name of an input that a template attaches
 MARK = re.compile(r"(<(?:image|pdf) [0-9a-f]{24}>)")
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 
 class File(TypedDict):
@@ -20,6 +21,7 @@ class File(TypedDict):
     pages: NotRequired[int]
     encrypted: NotRequired[bool]
     url: NotRequired[str]  # the provider fetches it; we never do
+    path: NotRequired[str]  # as its cell spells it, only where the flow also reads that cell
     detail: NotRequired[str]  # as a conversation's image part asked
 
 
@@ -66,6 +68,27 @@ def together(*groups: Iterable[File]) -> list[File]:
 def going_with(files: Iterable[File], text: str, made_from: str) -> list[File]:
     """A file that was in the earlier text goes on only if it is in this one."""
     return [file for file in files if is_in(file, text) or not is_in(file, made_from)]
+
+
+def names_of(file: File) -> list[str]:
+    """What a text can call it."""
+    return [name for name in (mark(file), file.get("url"), file.get("path")) if name]
+
+
+def divided(files: Sequence[File], items: Sequence[str], whole: str) -> list[list[File]]:
+    """For each item of a list, the files that the list does not name, and then those that the item does."""
+    if not files:
+        return [[] for _ in items]
+    by_name = {spelled: file for file in files for name in names_of(file) for spelled in _spellings(name)}
+    names = ([item.strip(), *MARK.findall(item), *_QUOTED.findall(item)] for item in items)
+    own = [{by_name[name]["digest"]: by_name[name] for name in each if name in by_name} for each in names]
+    taken = {digest for each in own for digest in each}
+    shared = [file for file in files if file["digest"] not in taken and not is_in(file, whole)]
+    return [[*shared, *each.values()] for each in own]
+
+
+def _spellings(name: str) -> list[str]:
+    return [name, json.dumps(name), json.dumps(name, ensure_ascii=False)]
 
 
 def files_of(enclosed: Enclosed, names: Iterable[str]) -> list[File]:

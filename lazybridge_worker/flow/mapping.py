@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from lazybridge_worker.codec import digest
-from lazybridge_worker.flow.attachments import going_with
+from lazybridge_worker.flow.attachments import divided
 from lazybridge_worker.flow.lists import NotAList, gathered, items_in, value_in
 from lazybridge_worker.flow.node import MOST_ITEMS, Fork, Node, Planning, too_many_items
 from lazybridge_worker.flow.scope import Scope, Trail, label_under
@@ -32,11 +32,12 @@ class Map(Node):
     def work(self, scope: Scope, given: Prompt) -> list[tuple[str, Prompt]]:
         """Each item's name in the path, and its prompt. Raises NotAList."""
         seen, work = Counter[str](), []
-        for item in self._items(scope, given):
+        items = self._items(scope, given)
+        for item, files in zip(items, divided(given.files, [item.text for item in items], given.text), strict=True):
             content = digest(item.text)
             seen[content] += 1  # equal items are distinct samples
             prompt = given.after(item, context_was_read=False)
-            prompt.files = going_with(given.files, item.text, given.text)
+            prompt.files = files
             work.append((f"item {content}#{seen[content]}", prompt))
         return work
 

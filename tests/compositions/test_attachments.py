@@ -333,3 +333,13 @@ def test_a_picture_of_over_eight_bits_keeps_its_shades(model, mode, values):
 def test_a_url_of_another_scheme_is_not_taken_for_a_path(model):
     with pytest.raises(UsageError, match="Give a path or an https: URL"):
         Agent(model())("q", attach="s3://bucket/red.png")
+
+
+@pytest.mark.parametrize("wrap", [lambda page: page, lambda page: {"path": page}], ids=["bare", "struct"])
+@pytest.mark.parametrize("pages", [["red.png", "blue.png"], ["http://127.0.0.1/é", "http://127.0.0.1/b"]], ids=str)
+def test_a_map_over_the_attached_column_gives_each_item_its_own_file(model, key, pages, wrap):
+    engine = model()
+    each = Agent.map(Agent(engine), over="pages", concurrency_limit=1)
+    each.batch([{"pages": list(map(wrap, pages))}], attach="pages", name=key).wait()
+    expected = [[page if "://" in page else Path(page).read_bytes()] for page in pages]
+    assert list(map(seen, engine.requests)) == expected
