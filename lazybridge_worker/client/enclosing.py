@@ -13,7 +13,7 @@ from typing import Any
 from lazybridge_worker.client.held_files import BASE64, BINARY, DATA_URL, HeldFiles, is_encoded, is_picture
 from lazybridge_worker.client.media import media_type_of, reference_to
 from lazybridge_worker.errors import FileRefused, StageError, UsageError
-from lazybridge_worker.flow.attachments import TASK, Enclosed, Enclosure, File, files_of, mark, names_of
+from lazybridge_worker.flow.attachments import MARK, TASK, Enclosed, Enclosure, File, files_of, mark, names_of
 from lazybridge_worker.flow.conversations import (
     CONVERSATION,
     for_any_model,
@@ -105,7 +105,11 @@ class Enclosing:
         part = {name: dict(inner) if isinstance(inner, dict) else inner for name, inner in value.items()}
         if (slot := slot_in(part)) and (source := slot[0].get(slot[1])):
             is_pdf = part["type"] in ("file", "input_file", "document")
-            if isinstance(source, str) and slot[1] in ("data", "file_data") and not is_encoded(source):
+            if (
+                isinstance(source, str)
+                and slot[1] in ("data", "file_data")
+                and not (is_encoded(source) or MARK.match(source))
+            ):
                 source = f"data:;base64,{source}"
             files.append(file := self.held.add(source, may_be_path=False, is_pdf=is_pdf))
             slot[0][slot[1]] = file.get("url") or mark(file)

@@ -33,7 +33,7 @@ class RowEnclosing(Enclosing):
         self._for_messages = {name for name in self._read if folded(name) in (*MESSAGES, folded(asked or ""))}
         self._reads_all = EVERY_INPUT in flow.node.inputs
         self._named = {reading.files.get(TASK)} & {*self._read}
-        if TASK in reading.files:
+        if TASK in reading.files and reading.files[TASK] not in reading.arguments.values():
             self.check_attach()
 
     def of(self, row: Mapping[str, Any], number: int) -> tuple[Mapping[str, Any], dict[str, Enclosure]]:

@@ -6,7 +6,7 @@ import re
 import threading
 import weakref
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from hashlib import sha256
 from io import BytesIO
 from pathlib import Path
@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from lazybridge_worker.client.media import HEAD_BYTES, NOT_MEDIA, measure, media_type_of, reference_to
 from lazybridge_worker.errors import StageError, UsageError
-from lazybridge_worker.flow.attachments import PDF, File
+from lazybridge_worker.flow.attachments import MARK, PDF, File
 from lazybridge_worker.models.media import MB
 
 LARGEST_FILE = 50 * MB
@@ -41,10 +41,12 @@ def is_picture(value: object) -> bool:
 class HeldFiles:
     """A file on disk is read again when it is needed. Other bytes are kept: for many rows, in a temporary file."""
 
-    def __init__(self, folder: Path | None = None, in_memory: bool = False) -> None:
-        """A relative path is looked for in `folder`, and in the working directory."""
+    def __init__(
+        self, folder: Path | None = None, in_memory: bool = False, at_hand: Mapping[str, Callable[[], bytes]] = {}
+    ) -> None:
+        """A relative path is looked for in `folder`, and in the working directory. `at_hand` is by mark or path."""
         self._folders = [*filter(None, [folder]), Path()]
-        self._in_memory = in_memory
+        self._in_memory, self.at_hand = in_memory, at_hand
         self.files: dict[str, File] = {}
         self.names: dict[str, str] = {}  # for messages
         self._paths: dict[Path, File] = {}
@@ -60,7 +62,11 @@ class HeldFiles:
             source = source.get("bytes") or source.get("path")
         if isinstance(source, str) and WEB_URL.match(source):
             return self._add_url(source, is_pdf)
+        if isinstance(source, str) and source in self.at_hand:
+            source = self.at_hand[source]()
         try:
+            if isinstance(source, str) and MARK.fullmatch(source):
+                raise UsageError(f"{source} is only a mark, with no bytes behind it here. Give the file itself.")
             if isinstance(source, str) and is_encoded(source):
                 start = DATA_URL.match(source)
                 source, claim = _decoded(source[start.end() if start else 0 :]), start[1] if start else ""

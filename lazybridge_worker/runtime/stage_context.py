@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.flow.values import Outcome
+from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.tracking.watch import Watch
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class StageContext:
     on_text: Callable[[int, str], None] | None = None  # given each piece of a reply, with its offset
     read_file: Callable[[str], bytes] | None = None  # an attached file's bytes, by its digest
     streamed: int = 0
+    given: Prompt | None = None  # a function's, if it has files or is a conversation
     watch: Watch | None = None  # hears what a function reads, in a batch
     began: float = 0  # its latest try, by the monotonic clock
     limit: asyncio.Timeout | None = None  # on its latest try

@@ -76,6 +76,7 @@ class FunctionStage(ExecutableStage):
         return self.reaches
 
     async def perform(self, prompt: Prompt, context: StageContext) -> Outcome:
+        context.given = prompt if prompt.files or prompt.form else None
         return await self.act(prompt)
 
 

@@ -343,3 +343,24 @@ def test_a_map_over_the_attached_column_gives_each_item_its_own_file(model, key,
     each.batch([{"pages": list(map(wrap, pages))}], attach="pages", name=key).wait()
     expected = [[page if "://" in page else Path(page).read_bytes()] for page in pages]
     assert list(map(seen, engine.requests)) == expected
+
+
+@pytest.mark.parametrize("photo", ["red.png", RED, {"bytes": RED, "path": "r"}], ids=["path", "bytes", "struct"])
+def test_a_function_can_hand_its_rows_stored_file_to_an_agent(model, key, photo):
+    engine = model()
+    looker = Agent(engine)
+
+    def look(text: str, photo):
+        Path("red.png").unlink(missing_ok=True)  # as on a worker with another disk
+        return looker(text, attach=photo).text()
+
+    batch = Agent.chain(look).batch([{"prompt": "q", "photo": photo}], attach="photo", name=key)
+    assert (outputs(batch), seen(engine.requests[0])) == (["ok"], [RED])
+
+
+def test_a_mark_gives_no_file_but_the_calling_functions_own(run, model):
+    engine = model()
+    looker, other = Agent(engine), f"<image {hashlib.sha256(BLUE).hexdigest()[:24]}>"
+    assert run(looker, "store it", attach=BLUE).ok
+    chain = Agent.chain(lambda text: looker(text, attach=other).text(), Agent(model()))
+    assert "is only a mark" in run(chain, "q", attach=RED).error.message

@@ -273,3 +273,16 @@ def test_an_image_that_a_function_or_a_guard_takes_out_is_not_sent(run, model, u
     messages = [*with_part({"type": "image_url", "image_url": {"url": url}}), *OPENAI[2:]]
     assert Agent.chain(last_message, Agent(engine))(messages).ok and run(Agent(engine, guard=guard), messages).ok
     assert [(turns(request), request.files) for request in engine.requests] == [(TURNS[3:], [])] * 2
+
+
+def test_a_function_that_passes_its_conversation_to_an_agent_sends_its_images_and_not_its_answer(run, model):
+    engine = model()
+    helper = Agent(engine)
+    parts = [{"type": "image_url", "image_url": {"url": data_url(RED)}}, {"type": "text", "text": "What?"}]
+
+    def ask(text: str) -> str:
+        return helper(text).text() + helper(f"Rate this: {text}").text()
+
+    assert run(Agent.chain(ask), [{"role": "user", "content": parts}, GOLD]).ok
+    asked, rated = engine.requests
+    assert (turns(asked), seen(asked), seen(rated)) == ([("user", "What?")], [RED], [RED])
