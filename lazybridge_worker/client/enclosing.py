@@ -16,6 +16,7 @@ from lazybridge_worker.errors import FileRefused, StageError, UsageError
 from lazybridge_worker.flow.attachments import MARK, TASK, Enclosed, Enclosure, File, files_of, mark, names_of
 from lazybridge_worker.flow.conversations import (
     CONVERSATION,
+    awaits_image,
     for_any_model,
     is_conversation,
     is_meant_as_conversation,
@@ -31,6 +32,7 @@ NOT_TEXT = (
     "holds a file's bytes, which are never sent as text. Give an image or a PDF with attach= (--attach), "
     "or as {NAME:file} in a prompt; decode anything else to text."
 )
+NO_IMAGE = "A message has an <image> tag, but no file is attached. Give it with attach= (--attach), or remove the tag."
 _MAY_ENCLOSE = re.compile(rf"\s*[\[{{]|{DATA_URL.pattern}|{BASE64.pattern}")
 
 
@@ -82,7 +84,8 @@ class Enclosing:
                 prompt.text, prompt.form = for_any_model(text, form) if reach.is_fallback else text, form
             try:
                 with suppress(StageError):  # it fails that row alone, as an empty prompt does
-                    stage.request(prompt)
+                    if any(map(awaits_image, stage.request(prompt).messages)) and not prompt.files:
+                        raise UsageError(NO_IMAGE)
             except FileRefused as refused:
                 raise UsageError(f"{self.held.names[refused.digest]} cannot be sent: {refused.reason}") from None
 

@@ -83,6 +83,12 @@ def last_question(messages: Sequence[Message]) -> str:
     return next(message.text for message in reversed(messages) if message.role == "user")
 
 
+def awaits_image(message: Message) -> bool:
+    """Datasets put the tag on the first or last line, by itself. Elsewhere, or closed, it is taken for markup."""
+    lines = message.text.strip().split("\n")
+    return message.role == "user" and IMAGE_TAG in (lines[0], lines[-1]) and "</image>" not in message.text
+
+
 def slot_in(part: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
     """For a message's part that is an image or a document: the object and the key that hold its bytes or URL."""
     match part:

@@ -286,3 +286,11 @@ def test_a_function_that_passes_its_conversation_to_an_agent_sends_its_images_an
     assert run(Agent.chain(ask), [{"role": "user", "content": parts}, GOLD]).ok
     asked, rated = engine.requests
     assert (turns(asked), seen(asked), seen(rated)) == ([("user", "What?")], [RED], [RED])
+
+
+def test_an_image_tag_with_no_file_is_refused_unless_it_is_markup(model, key):
+    agent = Agent(model())
+    with pytest.raises(UsageError, match="Row 1: A message has an <image> tag"):
+        agent.batch([{"image": "a.png", "conversations": [{"from": "human", "value": "<image>\nWhat?"}]}], name=key)
+    assert agent([{"from": "human", "value": "What is <image> in SVG?"}]).ok
+    assert agent([{"from": "human", "value": "<image>\n<url>a</url></image>"}]).ok
