@@ -3,14 +3,14 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from types import SimpleNamespace
 from typing import Any, TypeVar, get_origin, get_type_hints
 
 from pydantic import BaseModel
 
 from lazybridge_worker.agents.foreign import foreign_settings, is_foreign_agent
-from lazybridge_worker.agents.parameters import Further
+from lazybridge_worker.agents.parameters import Further, checkable
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.data import SeenFailure
 from lazybridge_worker.flow.declared_types import Declared
@@ -93,7 +93,7 @@ def declared_kind(function: Any) -> str:
 def function_stage(
     function: Any, takes: Any = None, label: str | None = None, as_str: bool = False, as_truth: bool = False
 ) -> Node:
-    """It is given the text, or the model or list that it `takes`; and `context=`, columns and steps by name."""
+    """It is given the text, or the value that it `takes`; and `context=`, columns and steps by name."""
     is_agent = is_foreign_agent(function)
     code = foreign_settings(function) if is_agent else function
     identity = f"version {label}" if label else fingerprint(code)
@@ -107,7 +107,7 @@ def function_stage(
     as_str = as_str and not (picks or (declared and Declared.of(declared).has_fields()))  # text would lose the fields
     first = hints_of(function).get(parameters[0]) if parameters else None
     takes_list = not takes and (get_origin(first) or first) in (list, Sequence)
-    takes = takes or (first if takes_list or (inspect.isclass(first) and issubclass(first, BaseModel)) else None)
+    takes = takes or (first if takes_list or _is_not_text(first) else None)
     parser = adapter_of(takes) if takes not in (None, str) else None
 
     async def act(prompt: Prompt) -> Outcome:
@@ -132,6 +132,16 @@ def function_stage(
     stage.kind = "" if as_str or as_truth else declared
     stage.picks_an_item = picks
     return further.around(stage)
+
+
+def _is_not_text(hint: Any) -> bool:
+    """A parameter of such a type is given a value: `n * 2` must not repeat an item's digits."""
+    if inspect.isclass(hint) and issubclass(hint, BaseModel):
+        return True
+    is_value = (
+        hint in (int, float, bool) or is_dataclass(hint) or dict in getattr(get_origin(hint) or hint, "__mro__", ())
+    )
+    return is_value and checkable(hint) is not None
 
 
 def _truth_of(value: Any) -> Outcome:

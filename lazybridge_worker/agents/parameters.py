@@ -1,7 +1,6 @@
 """The parameters that a function takes after its text, and their values in the types that it declares."""
 
 import inspect
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from lazybridge_worker.flow.checks import reads_task
 from lazybridge_worker.flow.columns import find_column, listed, matching, prompt_column
 from lazybridge_worker.flow.data import NamedValues
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.lists import value_in
 from lazybridge_worker.flow.node import Node, Stage
 from lazybridge_worker.flow.payloads import already_valid, decode
 from lazybridge_worker.flow.schemas import adapter_of
@@ -26,7 +26,7 @@ class Further:
     def __init__(self, function: Any, name: str, hints: Mapping[str, Any], reserved: str = "") -> None:
         self._function = name
         self.hints = {
-            each.name: _checkable(hints.get(each.name))
+            each.name: checkable(hints.get(each.name))
             for each in _declared(function)[1:]
             if each.default is each.empty
             and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
@@ -64,8 +64,8 @@ class Further:
 def _readings(text: str, kind: str) -> list[Any]:
     """The value as it is, then as it might be meant: a CSV's cell is text whatever it holds."""
     readings = [decode(text, kind), text]
-    with suppress(ValueError, RecursionError):
-        readings.append(json.loads(text) if text.strip() else None)
+    if (value := value_in(text)) is not None or text.strip() in ("", "null"):
+        readings.append(value)
     return readings
 
 
@@ -81,7 +81,7 @@ def _declared(function: Any) -> list[inspect.Parameter]:
     return own
 
 
-def _checkable(hint: Any) -> Any:
+def checkable(hint: Any) -> Any:
     """The annotation, if a value can be made to fit it."""
     if hint not in (None, Any, object):
         with suppress(PydanticUserError, TypeError):

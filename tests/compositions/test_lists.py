@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from dataclasses import dataclass
 from datetime import date
 from itertools import count
 
 import pytest
 from pydantic import BaseModel, field_validator
+from typing_extensions import TypedDict
 
 from lazybridge_worker import (
     Agent,
@@ -389,3 +391,32 @@ def test_a_budget_stops_a_row_between_its_items(key):
     status = batch.wait(30)
     assert (status.state, 20 <= len(model.calls) <= 22) == ("paused", True)
     assert len(next(batch.resume(max_cost=None).results()).payload) == len(model.calls) == 60
+
+
+@dataclass
+class Box:
+    side: int
+
+
+class Sides(TypedDict):
+    side: int
+
+
+@pytest.mark.parametrize(
+    ("hint", "item", "given"),
+    [
+        (int, 2, 2),
+        (float, 2, 2.0),
+        (bool, False, False),
+        (dict, {"side": 2}, {"side": 2}),
+        (dict[str, float], {"side": 2}, {"side": 2.0}),
+        (Sides, {"side": "2"}, {"side": 2}),
+        (Box, {"side": 2}, Box(2)),
+        (str | int, 2, "2"),
+    ],
+)
+def test_an_item_has_the_type_that_its_function_is_annotated_with(hint, item, given):
+    def spell(value: hint):
+        return repr(value)
+
+    assert Agent.map(spell)([item]).payload == [repr(given)]

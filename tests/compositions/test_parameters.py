@@ -206,3 +206,10 @@ def test_a_column_may_be_inside_another(tmp_path):
     assert batched(Agent(str.upper), "titled.csv", column="body.input") == ["E"]
     with pytest.raises(UsageError, match="no field 'inptu' among 'input', 'turns'"):
         Agent(str.upper).batch(rows, column="body.inptu")
+
+
+def test_a_list_that_pandas_wrote_to_a_csv_fits_a_list_parameter():
+    def last(text, tags: list[str]):
+        return tags[-1]
+
+    assert Agent(last)("a", tags="['x', 'y']").output == "y"
