@@ -174,8 +174,8 @@ def _connected(watch: Watch, caller: FrameType, database: Any) -> None:
 
 
 def _expanded(watch: Watch, caller: FrameType, path: Any) -> None:
-    if not _is_housekeeping(_libraries_above(caller)):
-        path = os.fsdecode(path)
+    path = os.fsdecode(path)
+    if "://" not in path and not _is_housekeeping(_libraries_above(caller)):  # a URL is no file, and may hold a key
         is_dataset = os.path.isdir(path) and caller.f_globals.get("__name__", "").startswith(("pyarrow", "polars"))
         if is_dataset or glob.has_magic(path):
             pattern = os.path.join(glob.escape(path), "**") if is_dataset else path

@@ -151,6 +151,12 @@ def test_no_value_of_a_variable_reaches_the_store(start, monkeypatch, shared_sto
     assert "LANG_TO" in rows and "quite-private" not in rows and "SEARCH_TOKEN" not in rows
 
 
+def test_no_url_that_a_library_takes_for_a_path_reaches_the_store(start, shared_store):
+    start(Agent(lambda text: str(len(os.path.expanduser(f"https://me:quite-private@host/{text}.csv?sig=signed")))))
+    rows = str(sqlite3.connect(shared_store[10:]).execute("SELECT * FROM lazybridge_dependency").fetchall())
+    assert "quite-private" not in rows and "signed" not in rows
+
+
 def test_a_start_with_nothing_changed_reads_no_checkpoint_and_few_dependencies(start, monkeypatch):
     Path("p.txt").write_text("same")
     flow, rows, read = Agent.chain(lambda text: Path("p.txt").read_text() + text, MockAgent("ok")), range(200), []
