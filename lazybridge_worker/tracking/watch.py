@@ -11,6 +11,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, wraps
 from importlib.util import source_from_cache
+from pathlib import PurePath
 from types import FrameType
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -31,7 +32,7 @@ _WRITES = os.O_WRONLY | os.O_RDWR
 class Watch:
     """One call's reads and writes."""
 
-    __slots__ = ("is_over", "lists_variables", "on_read", "touched", "versioned", "words", "written")
+    __slots__ = ("is_over", "lists_variables", "on_read", "scratch", "touched", "versioned", "words", "written")
 
     def __init__(
         self, on_read: Callable[[Dependency, list[int]], None], words: Collection[str], versioned: Collection[int]
@@ -39,12 +40,13 @@ class Watch:
         """`on_read` is also given the ids of the code on the stack. Reads under `versioned` code are not heard."""
         self.on_read, self.words, self.versioned = on_read, words, versioned
         self.written: set[str] = set()
+        self.scratch: set[str] = set()  # the temporary folders that it made
         self.touched: dict[str, str] = {}  # the stamps of files given to native code, which may read or write them
         self.is_over = self.lists_variables = False
 
     def read(self, look: Callable[[str], Dependency], which: str) -> None:
         stack = [id(frame.f_code) for frame in _frames(sys._getframe())]
-        if not any(code in self.versioned for code in stack):
+        if not (any(code in self.versioned for code in stack) or self._is_scratch(which)):
             self.on_read(look(which), stack)
 
     def touch(self, path: str) -> None:
@@ -63,6 +65,9 @@ class Watch:
         for path, stamp in self.touched.copy().items():
             if outside.stamp_of(path) != stamp:
                 self.written.add(f"{FILE} {path}")
+
+    def _is_scratch(self, path: str) -> bool:
+        return bool(self.scratch) and not self.scratch.isdisjoint(map(str, PurePath(path).parents))
 
 
 watching: ContextVar[Watch | None] = ContextVar("watching", default=None)
@@ -231,6 +236,7 @@ _HEARD: dict[str, Callable[..., None]] = {
     "glob.glob/2": lambda watch, caller, pattern, _, folder, __: _matched(watch, caller, folder, pattern),
     "pathlib.Path.glob": _matched,
     "pathlib.Path.rglob": lambda watch, caller, folder, pattern: _matched(watch, caller, folder, f"**/{pattern}"),
+    "tempfile.mkdtemp": lambda watch, _, folder: watch.scratch.add(portable(os.fsdecode(folder))),
     "os.putenv": _variable_set,
     "os.unsetenv": _variable_set,
 }

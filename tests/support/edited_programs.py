@@ -370,6 +370,12 @@ KEPT = {
         def stage(t):
             os.environ["LANG_TO"], os.environ["SEARCH_TOKEN"], API_KEY, CLIENT.headers, ENGINE.model
             return f"{random.random()}\"""",
+    "temporary folder": """
+        import subprocess, tempfile
+        def stage(t):
+            with tempfile.TemporaryDirectory() as folder:
+                subprocess.run("echo page > 1.txt", shell=True, cwd=folder)
+                return f"{[page.read_text() for page in Path(folder).glob('*.txt')]} {random.random()}\"""",
     "variable that is only passed on": """
         os.environ["LANG_TO"] = "<<old|new>>"
         def stage(t): return f"{dict(os.environ) and random.random()}\"""",
