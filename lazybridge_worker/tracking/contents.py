@@ -25,7 +25,7 @@ from lazybridge_worker.tracking.objects import (
     name_of,
     place_of,
 )
-from lazybridge_worker.tracking.outside import Holder, names_a_credential
+from lazybridge_worker.tracking.outside import Holder, is_credential
 from lazybridge_worker.tracking.ownership import is_own
 from lazybridge_worker.tracking.source import ANY_KEY, ITEM, literal
 from lazybridge_worker.tracking.state import Mutations
@@ -84,7 +84,7 @@ class Contents(Description):
             return False
         if not isinstance(value, str):
             return is_secret(name, value)
-        is_long = len(value) >= SHORTEST_KEY and names_a_credential(name)
+        is_long = len(value) >= SHORTEST_KEY and is_credential(name, value)
         return (is_long or is_secret(name, value)) and len(value.removeprefix("Bearer ").split()) <= 1
 
     def refer(self, value: Any) -> Any:

@@ -22,6 +22,10 @@ CLOCK_TICK_NS = 50_000_000  # two writes this close may leave a file the same ti
 _CREDENTIAL = re.compile(
     r"(?i)(^|[_-])(key|token|secret|pass|passwd|passphrase|pw|pwd|pat|credentials?|auth|authorization|cookie)s?(_\d+)?$"
 )
+_MAY_NAME_A_SETTING = re.compile(r"(?i)(^|[_-])(key|token)s?$")
+_WORD = r"([A-Z]?[a-z]{1,15}|[A-Z]{1,15}|v?\d{1,4})"
+_PLAIN_WORDS = re.compile(rf"{_WORD}([_./, -]{_WORD})*")
+_PROSE = re.compile(rb"\w \w+ \w|[\x80-\xff]{9}")
 
 
 class Dependency(NamedTuple):
@@ -49,6 +53,22 @@ class Holder(ABC):
 
 def names_a_credential(name: str) -> bool:
     return bool(SECRET_NAME.search(name) or _CREDENTIAL.search(name)) and not name.lower().endswith("tokens")
+
+
+def is_credential(name: str, value: str) -> bool:
+    """SORT_KEY=date is a setting. A key that was issued is never plain words."""
+    is_setting = _MAY_NAME_A_SETTING.search(name) and not SECRET_NAME.search(name) and _PLAIN_WORDS.fullmatch(value)
+    return names_a_credential(name) and not is_setting
+
+
+def holds_a_credential(path: str) -> bool:
+    """reset_password.txt may be a prompt."""
+    if not SECRET_NAME.search(os.path.basename(path).partition(".")[0]):
+        return False
+    if not _status(path):
+        return True
+    with open(path, "rb") as file:
+        return not _PROSE.search(file.read(4096))
 
 
 def portable(path: str) -> str:
@@ -110,7 +130,9 @@ def look_at_files(pattern: str) -> Dependency:
 def look_at_variable(name: str) -> Dependency:
     """Too little of a digest to give a value back, and nothing of the keys or passwords in it."""
     value = os.environ.get(name)
-    return Dependency(f"{VARIABLE} {name}", ABSENT if value is None else _short_digest(name, value))
+    if value is None or is_credential(name, value):
+        return Dependency(f"{VARIABLE} {name}", ABSENT)
+    return Dependency(f"{VARIABLE} {name}", _short_digest(name, value))
 
 
 @lru_cache(maxsize=256)

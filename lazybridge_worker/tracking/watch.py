@@ -16,9 +16,8 @@ from types import FrameType
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from lazybridge_worker.settings import SECRET_NAME
 from lazybridge_worker.tracking import outside
-from lazybridge_worker.tracking.outside import FILE, VARIABLE, Dependency, names_a_credential, portable
+from lazybridge_worker.tracking.outside import FILE, VARIABLE, Dependency, portable
 from lazybridge_worker.tracking.ownership import is_own_file, is_own_namespace
 
 _OURS = tuple(f"lazybridge_worker.{name}" for name in ("client", "models", "queue", "settings", "store", "tracking"))
@@ -148,8 +147,7 @@ def _is_housekeeping(libraries: list[str]) -> bool:
 
 
 def _is_data(path: str) -> bool:
-    name = os.path.basename(path)
-    holds_keys = name == ".env" or SECRET_NAME.search(name.partition(".")[0])
+    holds_keys = os.path.basename(path) == ".env" or outside.holds_a_credential(path)
     return bool(path) and not (holds_keys or path.startswith(_DEVICES)) and is_own_file(os.path.abspath(path))
 
 
@@ -217,7 +215,7 @@ def _variable_read(watch: Watch, caller: FrameType, name: str) -> None:
     is_asked_for = is_own_namespace(reader.f_globals) and not watch.lists_variables
     is_named = name in watch.words or name.lower() in watch.words
     picks_server = name.endswith("_BASE_URL") and not watch.lists_variables
-    if (is_asked_for or is_named or picks_server) and not names_a_credential(name):
+    if is_asked_for or is_named or picks_server:
         watch.read(outside.look_at_variable, name)
 
 

@@ -26,6 +26,7 @@ def own_surroundings(monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setenv("LANG_TO", "")
     monkeypatch.setenv("SEARCH_TOKEN", "")
+    monkeypatch.setenv("SORT_KEY", "")
 
 
 @pytest.fixture
@@ -146,9 +147,11 @@ def test_a_call_that_is_out_when_its_file_changes_is_not_kept(start, key):
 
 def test_no_value_of_a_variable_reaches_the_store(start, monkeypatch, shared_store):
     monkeypatch.setenv("LANG_TO", "quite-private")
+    monkeypatch.setenv("SEARCH_TOKEN", "hunter2")
     start(Agent(lambda text: str(len(os.environ["LANG_TO"] + os.environ["SEARCH_TOKEN"]))))
     rows = str(sqlite3.connect(shared_store[10:]).execute("SELECT * FROM lazybridge_dependency").fetchall())
-    assert "LANG_TO" in rows and "quite-private" not in rows and "SEARCH_TOKEN" not in rows
+    assert "LANG_TO" in rows and "quite-private" not in rows
+    assert """SEARCH_TOKEN"', 'absent'""" in rows and "hunter2" not in rows
 
 
 def test_no_url_that_a_library_takes_for_a_path_reaches_the_store(start, shared_store):

@@ -284,6 +284,16 @@ STALE = {
     "prose under a secret's name": """
         PROMPTS = {"reset_password": "<<old|new>> reply about resets"}
         def stage(t): return PROMPTS["reset_password"] + t""",
+    "prompt file with a secret's name": """
+        def stage(t): return Path("reset_password.txt").read_text() + t
+        --- reset_password.txt
+        Give the <<old|new>> steps for a reset.""",
+    "variable with a key's name": """
+        os.environ["SORT_KEY"] = "<<name|created_at>>"
+        def stage(t): return os.environ["SORT_KEY"] + t""",
+    "constant with a key's name": """
+        S3_KEY = "prompts/<<v1|v2>>/summary.txt"
+        def stage(t): return S3_KEY + t""",
     "docstring": """
         def stage(t):
             "<<Summarise|Translate>>: {t}"
@@ -376,6 +386,10 @@ KEPT = {
             with tempfile.TemporaryDirectory() as folder:
                 subprocess.run("echo page > 1.txt", shell=True, cwd=folder)
                 return f"{[page.read_text() for page in Path(folder).glob('*.txt')]} {random.random()}\"""",
+    "key in a file": """
+        def stage(t): return f"{Path('openai_api_key.txt').read_text() and random.random()}"
+        --- openai_api_key.txt
+        sk-<<old|new>>0123456789""",
     "variable that is only passed on": """
         os.environ["LANG_TO"] = "<<old|new>>"
         def stage(t): return f"{dict(os.environ) and random.random()}\"""",
