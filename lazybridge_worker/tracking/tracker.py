@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import digest
@@ -43,6 +43,7 @@ class _Told:
     label: str
     report: CallReport
     lengths: list[int]  # of each log of reads
+    state: set[str] = field(default_factory=set)  # files that its calls share, and both read and write
 
 
 def reaches_of(stages: Iterable[Sequence[Any]], state: Mutations) -> list[ReachedValues]:
@@ -93,7 +94,8 @@ class TrackedCall:
         self._tracker, self._told, self._row_text = tracker, told, row_text
         self._read: dict[tuple[str, str], tuple[Dependency, bool]] = {}  # with whether the row named it
         self._row_words: Words | None = None
-        self.watch = Watch(self._hear, tracker.reach.findings.words, tracker.versioned) if tracker.is_watched else None
+        words = tracker.reach.findings.words
+        self.watch = Watch(self._hear, words, tracker.versioned, told.state) if tracker.is_watched else None
 
     def __enter__(self) -> None:
         if self.watch and (paths := self._tracker.reach.findings.open_files):
@@ -119,10 +121,13 @@ class TrackedCall:
         untold = zip(tracker.sources, told.lengths, strict=True)
         latest = (reads.latest.get(name) for reads, start in untold for name in reads.log[max(start, 0) :])
         of_stage = [each for each in latest if each and each.name not in written]
-        of_stage += [Dependency(name, WRITTEN) for name in list(written) if self._outlasts_the_call(name)]
+        lasting = set(filter(self._outlasts_the_call, list(written)))
+        of_stage += [Dependency(name, WRITTEN) for name in lasting]
+        state = lasting.intersection(each.name for each, is_of_row in list(self._read.values()) if not is_of_row)
 
         def note_told() -> None:
             told.lengths = list(map(max, told.lengths, lengths))
+            told.state.update(state)
 
         of_row = [each for each in of_row if each.name not in written]
         news = News(told.label, tracker.signature, tracker.is_foreseen, of_stage, of_row, note_told)

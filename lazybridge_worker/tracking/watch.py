@@ -31,13 +31,28 @@ _WRITES = os.O_WRONLY | os.O_RDWR
 class Watch:
     """One call's reads and writes."""
 
-    __slots__ = ("is_over", "lists_variables", "on_read", "scratch", "touched", "versioned", "words", "written")
+    __slots__ = (
+        "is_over",
+        "lists_variables",
+        "on_read",
+        "scratch",
+        "state",
+        "touched",
+        "versioned",
+        "words",
+        "written",
+    )
 
     def __init__(
-        self, on_read: Callable[[Dependency, list[int]], None], words: Collection[str], versioned: Collection[int]
+        self,
+        on_read: Callable[[Dependency, list[int]], None],
+        words: Collection[str],
+        versioned: Collection[int],
+        state: Collection[str],
     ) -> None:
         """`on_read` is also given the ids of the code on the stack. Reads under `versioned` code are not heard."""
         self.on_read, self.words, self.versioned = on_read, words, versioned
+        self.state = state  # what the stage is known to write. Hashing a growing database for each row is quadratic.
         self.written: set[str] = set()
         self.scratch: set[str] = set()  # the temporary folders that it made
         self.touched: dict[str, str] = {}  # the stamps of files given to native code, which may read or write them
@@ -51,7 +66,8 @@ class Watch:
     def touch(self, path: str) -> None:
         if _is_data(path) and (path := portable(path)) not in self.touched and not os.path.isdir(path):
             self.touched[path] = outside.stamp_of(path)
-            self.read(outside.look_at_file, path)
+            if f"{FILE} {path}" not in self.state:
+                self.read(outside.look_at_file, path)
 
     def touch_all(self, paths: Collection[str]) -> None:
         token = watching.set(None)

@@ -6,6 +6,7 @@ import sqlite3
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from lazybridge_worker import Agent, LLMEngine, UsageError, idempotency_key, ver
 from lazybridge_worker.store import dependencies
 from lazybridge_worker.testing import MockAgent, ScriptedModel, call_tool
 from lazybridge_worker.testing.standin import StandIn
+from lazybridge_worker.tracking import outside
 from tests.support.edited_programs import KEPT, STALE, load
 from tests.support.waiting import wait_until
 
@@ -158,6 +160,20 @@ def test_no_url_that_a_library_takes_for_a_path_reaches_the_store(start, shared_
     start(Agent(lambda text: str(len(os.path.expanduser(f"https://me:quite-private@host/{text}.csv?sig=signed")))))
     rows = str(sqlite3.connect(shared_store[10:]).execute("SELECT * FROM lazybridge_dependency").fetchall())
     assert "quite-private" not in rows and "signed" not in rows
+
+
+def test_a_database_that_each_row_adds_to_is_not_hashed_for_each_row(start, monkeypatch):
+    def stage(text):
+        with closing(sqlite3.connect("log.db")) as database:
+            database.execute(f"CREATE TABLE t{text} (x)")
+        return text
+
+    looks, look = [], outside.look_at_file
+    monkeypatch.setattr(outside, "look_at_file", lambda path: looks.append(path) or look(path))
+    rows = [str(number) for number in range(20)]
+    start(Agent(stage), rows, concurrency=1)
+    assert 0 < len(looks) < 5
+    assert start(Agent(stage), rows) == (rows, [])
 
 
 def test_a_start_with_nothing_changed_reads_no_checkpoint_and_few_dependencies(start, monkeypatch):
