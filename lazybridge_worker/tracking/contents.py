@@ -1,6 +1,7 @@
 """Describes one value by all that it holds. A fingerprint leaves out libraries' objects, and this does not."""
 
 import io
+import os
 import sqlite3
 import sys
 from collections.abc import Callable, Iterator
@@ -138,6 +139,9 @@ class Contents(Description):
         if place_of(value, ITEM) in self.state.changed:  # the code stores items in it, as in a cache
             self.met_state = True
             return None
+        if isinstance(value, getattr(sys.modules.get("jinja2"), "Environment", ())):  # it opens each template once
+            files = (template.filename for template in list((value.cache or {}).values()))
+            self.findings.open_files.update(filter(os.path.isfile, filter(None, files)))
         if self.inside_library:
             return self.each(_parts_of(value))
         inside = Contents(self.state, self.findings, self.being_sorted)

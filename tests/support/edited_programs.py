@@ -294,6 +294,13 @@ STALE = {
     "constant with a key's name": """
         S3_KEY = "prompts/<<v1|v2>>/summary.txt"
         def stage(t): return S3_KEY + t""",
+    "template that was loaded before the batch": """
+        import jinja2
+        TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader("."))
+        def stage(t): return TEMPLATES.get_template("p.j2").render(t=t)
+        stage("a first try")
+        --- p.j2
+        <<old|new>> {{ t }}""",
     "docstring": """
         def stage(t):
             "<<Summarise|Translate>>: {t}"
