@@ -12,7 +12,7 @@ from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.broker import RETRY_SECONDS, advert_key
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
 from lazybridge_worker.queue.pool import Control, Executor, wait_for
-from lazybridge_worker.runtime.delivery import Postponed
+from lazybridge_worker.runtime.call_maker import Postponed
 from lazybridge_worker.runtime.handoff import Handoff, Route
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
 from lazybridge_worker.runtime.reconciler import Backlog, Reconciler

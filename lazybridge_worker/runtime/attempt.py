@@ -26,7 +26,7 @@ from lazybridge_worker.tracking.ownership import users_line_of, users_traceback_
 
 LONGEST_ERROR = 4000  # characters. It is stored for each row that fails.
 
-Wait = Callable[[asyncio.Future[None]], Awaitable[None]]
+WaitForPermit = Callable[[asyncio.Future[None]], Awaitable[None]]
 
 
 async def simply(permit: asyncio.Future[None]) -> None:
@@ -39,7 +39,7 @@ async def attempt(
     context: StageContext,
     seconds_left: float | None,
     limiters: Sequence[RateLimiter],
-    wait: Wait = simply,
+    wait: WaitForPermit = simply,
 ) -> Outcome:
     """Raises PlanPaused, and PassingFault and Refusal for the fault policy. The model's own limiter comes first."""
     if context.inner:
@@ -68,7 +68,7 @@ async def attempt(
             limiter.end(turn, usage)
 
 
-async def _take_turn(limiter: RateLimiter, turn: PlaceInLine, wait: Wait) -> None:
+async def _take_turn(limiter: RateLimiter, turn: PlaceInLine, wait: WaitForPermit) -> None:
     permit: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     limiter.join(turn, permit)
     await wait(permit)

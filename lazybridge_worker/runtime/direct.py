@@ -13,7 +13,15 @@ from lazybridge_worker.flow.events import cut_short
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.values import Outcome, Usage
-from lazybridge_worker.runtime.attempt import Wait, after_tries, attempt, circumstances, failure_from, given_up, simply
+from lazybridge_worker.runtime.attempt import (
+    WaitForPermit,
+    after_tries,
+    attempt,
+    circumstances,
+    failure_from,
+    given_up,
+    simply,
+)
 from lazybridge_worker.runtime.driver import drive
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Retry, decide
 from lazybridge_worker.runtime.inner_calls import InnerCalls
@@ -86,7 +94,7 @@ async def call_now(flow: Flow, task: str, one_of_many: bool = False, **setting: 
     return Envelope.of(outcome, task, planner.trail.steps, flow.name, run_id)
 
 
-async def _patiently(flow: Flow, call: Call, one_of_many: bool, wait: Wait = simply) -> Outcome:
+async def _patiently(flow: Flow, call: Call, one_of_many: bool, wait: WaitForPermit = simply) -> Outcome:
     context = StageContext(call.key, _conversations, one_of_many, call.hear if call.scope.setting.streaming else None)
     context.read_file = call.scope.setting.read_file
     recorded: dict[str, Outcome] = {}

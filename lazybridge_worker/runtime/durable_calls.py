@@ -12,7 +12,7 @@ from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.values import Outcome
-from lazybridge_worker.runtime.attempt import Wait, attempt
+from lazybridge_worker.runtime.attempt import WaitForPermit, attempt
 from lazybridge_worker.runtime.inner_calls import InnerCalls
 from lazybridge_worker.runtime.loop import await_on_shared_loop, spawn
 from lazybridge_worker.runtime.reservations import Reservations
@@ -38,7 +38,7 @@ class Caller(NamedTuple):
 
 
 class Host(Protocol):
-    """The delivery of the stage."""
+    """Whatever makes the calls of the function's stage."""
 
     @property
     def reservations(self) -> Reservations: ...
@@ -118,7 +118,7 @@ class DurableCalls(InnerCalls):
             "to no row. Have the function wait for it, or give the work to a ThreadPoolExecutor."
         )
 
-    async def wait(self, wait: Wait, permit: asyncio.Future[None]) -> None:
+    async def wait(self, wait: WaitForPermit, permit: asyncio.Future[None]) -> None:
         """Waiting for one's turn uses no timeout, so the clocks of the functions round the call stand still."""
         functions = self, *self._outer
         for function in functions:

@@ -88,7 +88,7 @@ class Reconciler:
         wanted = {claim.id for claim in found.claims if claim.is_wanted}
         for ticket, delivery in deliveries.items():
             if ticket not in wanted:
-                delivery.halt()
+                delivery.calls.halt()
         for ticket, grant in list(runner.claimed_ahead.items()):
             if not runner.is_fresh(grant):
                 del runner.claimed_ahead[ticket]

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from lazybridge_worker.runtime.attempt import Wait
+from lazybridge_worker.runtime.attempt import WaitForPermit
 from lazybridge_worker.runtime.faults import Park, Retry
 
 Answer = float | Retry | Park | None
@@ -16,7 +16,7 @@ class Reservations:
         self._changes, self._in_turn = 0, asyncio.Lock()
         self._next_change: asyncio.Future[None] | None = None
 
-    async def reserve(self, key: str, ask: Callable[[float], Awaitable[Answer]], wait: Wait | None) -> Answer:
+    async def reserve(self, key: str, ask: Callable[[float], Awaitable[Answer]], wait: WaitForPermit | None) -> Answer:
         """`ask` is given what is held. With `wait`, a call that its own stage's calls keep out waits for them.
 
         Postponing it would stop its function, and so those very calls, each time that the function ran.
@@ -39,7 +39,7 @@ class Reservations:
         if self._out.pop(key, None) or self._held.pop(key, None):
             self._note_change()
 
-    async def _ask_until_alone(self, ask: Callable[[float], Awaitable[Answer]], wait: Wait) -> Answer:
+    async def _ask_until_alone(self, ask: Callable[[float], Awaitable[Answer]], wait: WaitForPermit) -> Answer:
         while True:
             changes = self._changes
             answer = await ask(sum(self._held.values()))

@@ -11,8 +11,9 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Inline, Link
 from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.attempt import failure_from
+from lazybridge_worker.runtime.call_maker import Facilities, Postponed
 from lazybridge_worker.runtime.changes import GUILTY, SUSPECT
-from lazybridge_worker.runtime.delivery import Delivery, Facilities, Postponed
+from lazybridge_worker.runtime.delivery import Delivery
 from lazybridge_worker.runtime.dispatch import Claimant, Grant, Outgoing
 from lazybridge_worker.runtime.faults import NO_TRIES, Retry
 from lazybridge_worker.runtime.handoff import Handoff
@@ -69,7 +70,7 @@ class Runner:
     def halt_all(self) -> None:
         self._stopping = True
         for delivery in self.deliveries.values():
-            delivery.halt()
+            delivery.calls.halt()
         for grant in list(self.claimed_ahead.values()):
             self.give_back(grant.ticket.id, grant.ticket.batch_id, grant.ticket.run_id)
 
@@ -97,7 +98,7 @@ class Runner:
             if not (grant := await self._claim(handoff, link)):
                 return None
             delivery = self.deliveries[handoff.ticket] = Delivery(self._facilities, handoff, flow, link, grant)
-            delivery.halted = self._stopping
+            delivery.calls.halted = self._stopping
             outcome, following = await self._see_through(delivery, link, then, grant.ticket.deaths)
         finally:
             del self.in_hand[handoff.ticket]
@@ -137,7 +138,7 @@ class Runner:
             return Outcome.failed("WorkerLost", "Its worker died each time it ran, the last time with it alone.")
         if deaths >= SUSPECT:
             async with self._isolation.alone() as alone:
-                if alone and not delivery.halted:
+                if alone and not delivery.calls.halted:
                     handoff = delivery.handoff
                     await self.writer.write(Alone(handoff.ticket, handoff.batch_id, handoff.run_id))
                 return await delivery.perform()

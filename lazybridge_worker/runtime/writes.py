@@ -60,8 +60,9 @@ class Try:
     """One try at one call."""
 
     stage: str  # as its evidence is named
-    began: float
-    reserved: float
+    earlier_tries: int = 0
+    began: float = 0
+    reserved: float = 0
     was_answered: bool = False
     shows_cost: bool = False  # what it cost is a guide to the stage's other calls
     report: CallReport | None = None  # what it depended on, in a batch

@@ -6,22 +6,22 @@ One kill then falls on every boundary, for both an odd row's route and an even r
 import asyncio
 from collections import Counter
 
-from lazybridge_worker.runtime.delivery import Delivery
+from lazybridge_worker.runtime.call_maker import CallMaker
 from tests.support import fleet_compositions
 
-call, calls = Delivery._call, Counter()
+call, calls = CallMaker.make, Counter()
 
 
-async def call_or_park(delivery, *arguments):
-    run, row = delivery.handoff.run_id, delivery.handoff.row
+async def call_or_park(maker, *arguments):
+    run, row = maker.handoff.run_id, maker.handoff.row
     if calls[run] == (row - 1) // 2:
         await asyncio.Event().wait()
     calls[run] += 1
-    return await call(delivery, *arguments)
+    return await call(maker, *arguments)
 
 
 def __getattr__(name):
     return getattr(fleet_compositions, name)
 
 
-Delivery._call = call_or_park
+CallMaker.make = call_or_park

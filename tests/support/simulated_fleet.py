@@ -11,7 +11,7 @@ from lazybridge_worker.errors import StoreUnavailable
 from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.canvas import Courier, Returned, link_of
 from lazybridge_worker.runtime import heartbeat, runner, writer
-from lazybridge_worker.runtime.delivery import Postponed
+from lazybridge_worker.runtime.call_maker import Postponed
 from lazybridge_worker.runtime.handoff import Route
 from lazybridge_worker.runtime.reconciler import Backlog, Reconciler
 from lazybridge_worker.store import workers
