@@ -6,7 +6,7 @@ import re
 import threading
 import weakref
 from base64 import b64decode
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from hashlib import sha256
 from io import BytesIO
 from pathlib import Path
@@ -42,15 +42,19 @@ class HeldFiles:
     """A file on disk is read again when it is needed. Other bytes are kept: for many rows, in a temporary file."""
 
     def __init__(
-        self, folder: Path | None = None, in_memory: bool = False, at_hand: Mapping[str, Callable[[], bytes]] = {}
+        self,
+        folder: Path | None = None,
+        in_memory: bool = False,
+        at_hand: Mapping[str, Callable[[], bytes]] = {},
+        notes: Callable[[], MutableMapping[str, Any]] = dict,
     ) -> None:
         """A relative path is looked for in `folder`, and in the working directory. `at_hand` is by mark or path."""
         self._folders = [*filter(None, [folder]), Path()]
         self._in_memory, self.at_hand = in_memory, at_hand
-        self.files: dict[str, File] = {}
-        self.names: dict[str, str] = {}  # for messages
-        self._paths: dict[Path, File] = {}
-        self._places: dict[str, Path | bytes | int] = {}
+        self.files: MutableMapping[str, File] = notes()
+        self.names: MutableMapping[str, str] = notes()  # for messages
+        self._paths: MutableMapping[str, File] = notes()
+        self._places: MutableMapping[str, str | bytes | int] = notes()  # a path, the bytes, or where they are kept
         self._spool: IO[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -95,7 +99,7 @@ class HeldFiles:
                 self._spool.seek(place)
                 return self._spool.read(self.files[digest]["size"])
         try:
-            if sha256(data := _read(place)).hexdigest() == digest:
+            if sha256(data := _read(Path(place))).hexdigest() == digest:
                 return data
         except UsageError:
             pass
@@ -131,13 +135,13 @@ class HeldFiles:
             raise UsageError(
                 "is both beside the input and in the working directory, and they differ. Give a full path."
             )
-        if (real := min(found)) not in self._paths:
+        if not (file := self._paths.get(place := str(min(found)))):
             suffix = path.suffix.lower()
             claim = PDF if suffix == ".pdf" else "image/" if suffix in IMAGE_SUFFIXES else ""
-            self._paths[real] = self._add_bytes(_read(real), claim, name, real)
-        return self._paths[real]
+            file = self._paths[place] = self._add_bytes(_read(Path(place)), claim, name, place)
+        return file
 
-    def _add_bytes(self, data: bytes, claim: str, name: str, path: Path | None = None) -> File:
+    def _add_bytes(self, data: bytes, claim: str, name: str, path: str | None = None) -> File:
         _check_size(len(data))
         if not (media_type := media_type_of(data)):
             raise UsageError(NOT_MEDIA)

@@ -25,7 +25,7 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import EVERY_INPUT
 from lazybridge_worker.runtime.rows import ENCLOSED, Reading, spec_of
 from lazybridge_worker.store.batches import BatchRow
-from lazybridge_worker.store.spool import Spool
+from lazybridge_worker.store.spool import DiskDict, Spool
 
 REMEMBERED_READINGS = 5
 
@@ -41,7 +41,7 @@ class Intake:
         self.path = path_of(source)
         self.column, self.columns, self._flow = PROMPT if column == NO_HEADER else column, dict[str, Any](), flow
         self.attach, self.encloses, self.times = _checked(attach), False, set[str]()
-        self.files = HeldFiles(Path(self.path).parent if self.path and self.path != "-" else None)
+        self.files = HeldFiles(Path(self.path).parent if self.path and self.path != "-" else None, notes=DiskDict)
         wanted = [column] if column else [*flow.node.required_inputs, *flow.node.wants]
         wanted += [*flow.file_inputs, *filter(None, [attach])]
         rows = held_rows(source) if self.path is None else read_rows(self.path, wanted)

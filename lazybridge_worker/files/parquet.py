@@ -9,7 +9,7 @@ from lazybridge_worker.files.cells import ColumnTypes, cell_text, storable, surv
 from lazybridge_worker.files.rows import Row, TimeText, check_distinct, check_size, json_value
 from lazybridge_worker.flow.column_types import BOOLEAN, DATE, INTEGER, LONG, MIXED, NUMBER, TIMES, UTC_TIME, ColumnType
 
-_READ_ROWS, _READ_BYTES = 256, 8 * 1024 * 1024
+_READ_ROWS, _READ_BYTES = 256, 1024 * 1024
 _GROUP_BYTES = 8 * 1024 * 1024
 _SCALARS = {BOOLEAN: "bool", INTEGER: "int64", LONG: "int64", NUMBER: "float64"}
 

@@ -1,9 +1,13 @@
 """Rows on their way in. They are all read and checked before the store is touched, in flat memory."""
 
+import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
+from functools import cached_property
 from hashlib import sha256
+from typing import Any
 
 from lazybridge_worker import forking
 from lazybridge_worker.errors import UsageError
@@ -61,6 +65,40 @@ class Spool:
 
     def close(self) -> None:
         self._file.close()
+
+
+class DiskDict(MutableMapping[str, Any]):
+    """JSON values in a private temporary file, for what is noted of each of a batch's attached files."""
+
+    @cached_property
+    def _file(self) -> sqlite3.Connection:
+        file = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, file.close)
+        file.executescript("PRAGMA journal_mode = OFF; CREATE TABLE entries (key PRIMARY KEY, value)")
+        return file
+
+    def _run(self, statement: str, *values: str) -> list[Any]:
+        with _on_disk():
+            return [value for (value,) in self._file.execute(statement, values)]
+
+    def __getitem__(self, key: str) -> Any:
+        for value in self._run("SELECT value FROM entries WHERE key = ?", json.dumps(key)):
+            return json.loads(value)
+        raise KeyError(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._run("REPLACE INTO entries VALUES (?, ?)", json.dumps(key), json.dumps(value))
+
+    def __delitem__(self, key: str) -> None:
+        self._run("DELETE FROM entries WHERE key = ?", json.dumps(key))
+
+    def __iter__(self) -> Iterator[str]:
+        keys = [""]
+        while keys := self._run("SELECT key FROM entries WHERE key > ? ORDER BY key LIMIT 500", keys[-1]):
+            yield from map(json.loads, keys)
+
+    def __len__(self) -> int:
+        return int(*self._run("SELECT count(*) FROM entries"))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import tracemalloc
 from pathlib import Path
 
 import pandas
@@ -15,6 +16,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from lazybridge_worker import Agent, LLMEngine, Pipeline, PlanCompileError, UsageError, step
+from lazybridge_worker.client.intake import Intake
 from lazybridge_worker.display.traces import texts_of
 from lazybridge_worker.models import Engine
 from lazybridge_worker.testing import ScriptedModel, call_tool
@@ -364,3 +366,19 @@ def test_a_mark_gives_no_file_but_the_calling_functions_own(run, model):
     assert run(looker, "store it", attach=BLUE).ok
     chain = Agent.chain(lambda text: looker(text, attach=other).text(), Agent(model()))
     assert "is only a mark" in run(chain, "q", attach=RED).error.message
+
+
+def test_reading_a_batch_keeps_nothing_in_memory_for_each_file(model):
+    flow, count = Agent(model()).flow, 600
+    rows = [{"prompt": "q", "f": RED + str(number).encode()} for number in range(count)]
+    Intake(flow, rows[:1], attach="f").spool.close()  # for the imports
+    tracemalloc.start()
+    try:
+        intake = Intake(flow, rows, attach="f")
+        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/lazybridge_worker/client/*")])
+    finally:
+        tracemalloc.stop()
+    intake.spool.close()
+    assert sum(trace.size for trace in kept.traces) < 150 * count  # a reference alone takes over 300 bytes
+    stored = [intake.files.read(digest) for group in intake.files.in_groups() for digest in group]
+    assert sorted(stored) == sorted(row["f"] for row in rows)
