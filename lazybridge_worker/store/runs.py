@@ -78,7 +78,8 @@ _COUNT = select(func.count()).where(_SELECTED, _c.state == bindparam("of_state")
 _CAUSES = select(_c.cause, func.count().label("rows"), func.min(_c.position).label("first"))
 _BY_CAUSE = Query(CauseCount, _CAUSES.where(_SELECTED, _c.state == RunState.FAILED).group_by(_c.cause))
 # Naming the state so keeps the database on the small index of detours, and off that of all done rows.
-_DETOURS = select(_c.detours, func.count()).where(_SELECTED, _c.detours.is_not(None), _c.state + "" == RunState.DONE)
+_DID_NOT_FAIL = (_c.state + "" == RunState.DONE) | (_c.state + "" == RunState.SKIPPED)
+_DETOURS = select(_c.detours, func.count()).where(_SELECTED, _c.detours.is_not(None), _DID_NOT_FAIL)
 _BY_DETOURS = _DETOURS.group_by(_c.detours)
 
 

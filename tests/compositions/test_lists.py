@@ -420,3 +420,13 @@ def test_an_item_has_the_type_that_its_function_is_annotated_with(hint, item, gi
         return repr(value)
 
     assert Agent.map(spell)([item]).payload == [repr(given)]
+
+
+def test_a_row_that_is_skipped_since_all_its_samples_failed_says_so(key):
+    def broken(text):
+        raise ValueError("no")
+
+    batch = Agent.chain(Agent.sample(broken, 2, on_error="skip"), majority).batch(["a"], name=key)
+    assert batch.wait(30).detoured == 1
+    (record,) = batch.records()
+    assert (record["status"], record["detours"]) == ("skipped", "item failed at sample.broken")
