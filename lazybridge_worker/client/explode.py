@@ -31,6 +31,7 @@ class _Level(NamedTuple):
 class _Exploder:
     def __init__(self, spec: BatchSpec) -> None:
         self._labels, self._declared = spec.get("all_labels") or spec["labels"], fields_by_label(spec)
+        self._known = {RESULT, *self._labels}
         self._fields = cache(lambda label, name: named(self._declared.get(label, ()), name))
         self.places = {ITEM: INTEGER, INPUT: STRING}
         self.types: dict[str, ColumnType] = {}
@@ -97,6 +98,8 @@ class _Exploder:
         """A list that was repeated for each of its own items would make the file grow with its square."""
         record: Record = {}
         for label, step in item.steps.items():
+            if level.label in self._known and label_under(level.label, label) not in self._known:
+                continue  # as a fallback's own steps are, which have no columns in a row's record either
             if lists_too or not (step.items is not None or isinstance(value_in(step.text), list)):
                 name = label_under(level.prefix, label)
                 record[f"{name}.output"] = step.text or (None if step.error else "")

@@ -9,7 +9,7 @@ from lazybridge_worker.flow.column_types import ColumnType, common
 from lazybridge_worker.flow.declared_types import Declared, Path
 from lazybridge_worker.flow.history import Conversation, Turn
 from lazybridge_worker.flow.loops import Redraft, Validate
-from lazybridge_worker.flow.mapping import Keep, Map, item_labels
+from lazybridge_worker.flow.mapping import Keep, Map, Sample, item_labels
 from lazybridge_worker.flow.node import Inline, Node, Stage, walk
 from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.shapes import Branch, Fan, Graph, Named
@@ -57,11 +57,19 @@ def outputs_of(root: Node) -> Outputs:
 class _Types:
     def __init__(self, root: Node) -> None:
         self._given: dict[Node, Node] = {}  # for a step that picks from a list, the step that makes the list
+        self._filtered: dict[Node, Node] = {}  # likewise, for a map that only keeps or drops items
         for chain in (node for node in walk(root) if isinstance(node, Chain)):
             makers = [child for child in chain.children if not _passes_on(_ends(child))]
             for before, step in pairwise(makers):
-                if isinstance(step, Named) and isinstance(step.body, Stage) and step.body.picks_an_item:
+                body = step.body if isinstance(step, Named) else None
+                if isinstance(body, Stage) and body.picks_an_item:
                     self._given[step] = before
+                elif (
+                    isinstance(body, Map)
+                    and not (body.over or isinstance(body, Sample))
+                    and _passes_on(_ends(body.body))
+                ):
+                    self._filtered[step] = before
 
     def fields(self, root: Node, steps: Sequence[Labelled]) -> list[OutputField]:
         """The result's, each step's, then their items'. Where routes give different types, it has them all."""
@@ -109,8 +117,14 @@ class _Types:
         return types
 
     def _of_items(self, node: Node) -> list[Declared]:
-        declared = [item for whole in self._of(node) for item in whole.items()]
-        return declared or [item for _, end in _ends(node) if isinstance(end, Map) for item in self._of(end.body)]
+        if items := [item for whole in self._of(node) for item in whole.items()]:
+            return items
+        for _, end in _ends(node, RESULT, lambda each: each in self._filtered):
+            if end in self._filtered:
+                items += self._of_items(self._filtered[end])
+            elif isinstance(end, Map):
+                items += self._of(end.body)
+        return items
 
     def _is_list(self, node: Node) -> bool:
         return any(isinstance(end, Map) for _, end in _ends(node)) or any(each.items() for each in self._of(node))

@@ -132,6 +132,8 @@ def pairs(text) -> list[Pair]:
         lambda: [Agent.chain(words, Agent.map(pair_writer(), timeout=30), name="inner"), join],
         lambda: [Agent.sample(pair_writer(), 2), majority],
         lambda: [pairs],
+        lambda: [pairs, Agent.map(keep(bool))],
+        lambda: [words, Agent.map(Agent(lambda text: int(text), fallback=pair_writer()))],
         lambda: [pair_writer()],
     ],
 )
