@@ -30,6 +30,8 @@ def split_url(url: str) -> ServerUrl | None:
     if not (parts := _URL.fullmatch(url)):
         return None
     user, _, password = map(unquote, (parts["login"] or "").partition(":"))
+    if password and not parts["path"] and "@" in (parts["query"] or ""):
+        return None  # `me:p@ss?w=rd@host` can be read in two ways
     options = parse_qsl(parts["query"] or "", keep_blank_values=True)
     password = dict(options).get("password", password)
     options = [option for option in options if option[0] != "password"]

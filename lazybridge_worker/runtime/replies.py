@@ -57,11 +57,14 @@ class ReplyFinder:
         self._last_retired: dict[str, int] = {}
         self._last_borrowed: dict[str, int] = {}
         self._given: set[int] = set()
+        self._set_aside: dict[tuple[int, str], int] = {}
 
     def find(self, tx: Transaction, question: Question, run_id: int, use: Callable[[], RowUse]) -> Found | None:
         """The row's own earlier reply, or else that of a row that is gone, or else another batch's."""
         if stored := self._own(tx, question, run_id, use) or self._of_retired_runs(tx, question):
-            return Found(stored, False)
+            if (asked := (run_id, question.request)) not in self._set_aside:
+                self._set_aside[asked] = replies.last_set_aside(tx, *asked)
+            return Found(stored, False) if stored.reply > self._set_aside[asked] else None
         if question.is_local:
             return None
         after = self._last_borrowed.get(question.request, self._batch.replies_after)

@@ -166,7 +166,7 @@ def _backend_at(address: str) -> Backend:
         path = None if NOT_A_PATH.search(address) else address
     if not path or path == ":memory:":  # the address is not shown, since it may hold a password anywhere
         raise UsageError("That is not a store's address. Use sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME.")
-    return SqliteFile(Path(path).absolute())
+    return SqliteFile(Path(path).expanduser().absolute())
 
 
 def _revision(connection: Connection) -> str:

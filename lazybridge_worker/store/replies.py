@@ -30,6 +30,7 @@ _FITTING = select(checkpoints).where(_ASKED, _c.reply_tokens <= bindparam("token
 _FIRST, _AFTER = _FITTING.order_by(_c.reply).limit(1), bindparam("after", type_=_c.reply.type)
 _EARLIER = _FITTING.where(_c.run_id == bindparam("run"), _c.id > bindparam("after_id"), _c.id < bindparam("before_id"))
 _OF_RUN = Query(StoredReply, _EARLIER.order_by(_c.id).limit(1))
+_LAST_SET_ASIDE = select(func.max(_c.reply)).where(_c.run_id == bindparam("run"), _ASKED, _c.reply_tokens.is_(None))
 _IS_RETIRED = (runs.c.batch_id == _BATCH) & (runs.c.input_version < bindparam("version"))
 _ANY_RETIRED = select(runs.c.id).where(_IS_RETIRED).limit(1)
 _OF_RETIRED = Query(
@@ -63,6 +64,11 @@ def next_of_run(
     tx: Transaction, run_id: int, request: str, tokens: int, after_id: int, before_id: int
 ) -> StoredReply | None:
     return tx.row(_OF_RUN, run=run_id, asked=request, tokens=tokens, after_id=after_id, before_id=before_id)
+
+
+def last_set_aside(tx: Transaction, run_id: int, request: str) -> int:
+    """The number from which on a reply is a new sample to that run; 0 if it has asked for none."""
+    return int(tx.value(_LAST_SET_ASIDE, run=run_id, asked=request) or 0)
 
 
 def has_retired_runs(tx: Transaction, batch_id: int, version: int) -> bool:

@@ -36,7 +36,12 @@ BROKERS = [
     "sentinel://:{password}@{place};sentinel://:{password}@{place}",
     "amqp://me:{password}@{place}//",
 ]
-MISTYPED = ["postgresql:/me:{password}@{place}/db", "me:{password}@{place}/db", "postgresql://me:{password} zq@{place}"]
+MISTYPED = [
+    "postgresql://me:p@zq?a=xj@{place}/db",
+    "postgresql:/me:{password}@{place}/db",
+    "me:{password}@{place}/db",
+    "postgresql://me:{password} zq@{place}",
+]
 
 
 def written(form, closed_url):

@@ -125,6 +125,12 @@ def test_a_retry_takes_none_of_the_replies_that_failed_it():
     assert [texts(agent, ["q"], name) for name in ("b", "another", "b", "b")] == [["#0"], ["#0"], ["#1"], ["#2"]]
 
 
+def test_a_redo_takes_no_spare_reply_of_its_own_row():
+    model = Inventor()
+    assert len(set(texts(Agent.parallel(Agent(model, name="a"), Agent(model, name="b")), ["q"]))) == 1
+    assert texts(Agent.parallel(Agent(model, name="a")), ["q"], redo="a") == ["[a]\n#2"]
+
+
 def test_searches_submitted_runs_and_direct_calls_keep_to_themselves():
     model = Inventor()
     agent = Agent(model)
