@@ -14,6 +14,7 @@ from lazybridge_worker.flow.schemas import adapter_of
 from lazybridge_worker.flow.templates import Part, Pick, Ref
 
 FILE_FIELD = re.compile(rf"\{{({KEY}):file\}}")
+NESTED_FILE = re.compile(rf"\{{{KEY}[.\[][\w.\[\]-]*+:file\}}")
 
 
 class Earlier(NamedTuple):
@@ -88,6 +89,11 @@ class Prompts:
         return Pick(ref, field, field.written) if field.path or field.spec or not required else ref
 
     def _refuse_unfilled(self, step: str, text: str) -> None:
+        if nested := NESTED_FILE.search(text):
+            raise PlanCompileError(
+                f"Step '{step}' has {nested[0]}, but only a whole column can be a file there. "
+                "Give the file a column of its own, or name its place with attach= (--attach)."
+            )
         for key, written in mentions(text):
             if name := self._keys.get(key):
                 plain = Field.parse(f"{{{name}}}")

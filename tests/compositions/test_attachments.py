@@ -382,3 +382,9 @@ def test_reading_a_batch_keeps_nothing_in_memory_for_each_file(model):
     assert sum(trace.size for trace in kept.traces) < 150 * count  # a reference alone takes over 300 bytes
     stored = [intake.files.read(digest) for group in intake.files.in_groups() for digest in group]
     assert sorted(stored) == sorted(row["f"] for row in rows)
+
+
+@pytest.mark.parametrize("field", ["{doc.scan:file}", "{docs[0]:file}"])
+def test_a_file_inside_a_column_is_refused_when_the_prompt_is_built(model, field):
+    with pytest.raises(PlanCompileError, match="only a whole column can be a file"):
+        Pipeline(step("read", agent=Agent(model()), prompt=f"Read {field}"))
