@@ -251,7 +251,7 @@ class Launch:
             dispatch = Dispatch(changes, lambda _: flow, Replays(), runner.claimant() if runner else None)
             if row.state == BatchState.ACTIVE and row.flow == flow.hash:
                 if runner:
-                    runner.flows.prefer(flow, row.id)
+                    runner.flows.prefer(flow, row.id, row.started_at)
                 dispatch.fill([row.id])
             outgoing = dispatch.close()
         shared_loop().call_soon_threadsafe(runner.send if runner else self._courier.send, outgoing)

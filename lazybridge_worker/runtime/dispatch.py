@@ -69,7 +69,7 @@ class Outgoing:
     sendings: list[Sending] = field(default_factory=list)
     claimed: dict[str, Grant] = field(default_factory=dict)  # ahead of their messages, which go to their claimant
     news: list[int] = field(default_factory=list)  # batches that someone may be waiting to hear of
-    finished: list[int] = field(default_factory=list)
+    finished: dict[int, float] = field(default_factory=dict)  # batches, and when each was started
     more: list[int] = field(default_factory=list)  # batches with room and rows left over
 
 
@@ -135,7 +135,7 @@ class Dispatch:
             if batch.has_moved or batch.row.watched:
                 outgoing.news.append(batch_id)
             if batch.row.state == BatchState.FINISHED:
-                outgoing.finished.append(batch_id)
+                outgoing.finished[batch_id] = batch.row.started_at
         outgoing.sent_at = self.tx.now
         return outgoing
 

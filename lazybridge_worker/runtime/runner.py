@@ -61,8 +61,8 @@ class Runner:
 
     def send(self, outgoing: Outgoing) -> None:
         self.claimed_ahead |= outgoing.claimed
-        for batch_id in outgoing.finished:
-            self.flows.forget_batch(batch_id)
+        for batch_id, started_at in outgoing.finished.items():
+            self.flows.forget_start(batch_id, started_at)
         self._sender.send(outgoing)
         if self._stopping:
             self.halt_all()

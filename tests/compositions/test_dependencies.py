@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from lazybridge_worker import Agent, LLMEngine, UsageError, idempotency_key, version
+from lazybridge_worker.runtime.served import ServedFlows
 from lazybridge_worker.store import dependencies
 from lazybridge_worker.testing import MockAgent, ScriptedModel, call_tool
 from lazybridge_worker.testing.standin import StandIn
@@ -174,6 +175,22 @@ def test_a_database_that_each_row_adds_to_is_not_hashed_for_each_row(start, monk
     start(Agent(stage), rows, concurrency=1)
     assert 0 < len(looks) < 5
     assert start(Agent(stage), rows) == (rows, [])
+
+
+def test_late_news_that_a_batch_finished_does_not_bring_back_its_earlier_values(start, monkeypatch):
+    late, prefer, forget = [], ServedFlows.prefer, ServedFlows.forget_start
+    program = STALE["prose under a secret's name"]
+
+    def prefer_then_hear(flows, *start):
+        prefer(flows, *start)
+        for news in late:
+            forget(*news)
+
+    monkeypatch.setattr(ServedFlows, "forget_start", lambda *news: late.append(news))
+    monkeypatch.setattr(ServedFlows, "prefer", prefer_then_hear)
+    before, _ = start(load(program).flow)
+    wait_until(lambda: late)
+    assert set(start(load(program, edited=True).flow)[0]).isdisjoint(before)
 
 
 def test_a_start_with_nothing_changed_reads_no_checkpoint_and_few_dependencies(start, monkeypatch):
