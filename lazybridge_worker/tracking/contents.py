@@ -139,9 +139,7 @@ class Contents(Description):
         if place_of(value, ITEM) in self.state.changed:  # the code stores items in it, as in a cache
             self.met_state = True
             return None
-        if isinstance(value, getattr(sys.modules.get("jinja2"), "Environment", ())):  # it opens each template once
-            files = (template.filename for template in list((value.cache or {}).values()))
-            self.findings.open_files.update(filter(os.path.isfile, filter(None, files)))
+        self.findings.open_files.update(filter(os.path.isfile, _files_behind(value)))
         if self.inside_library:
             return self.each(_parts_of(value))
         inside = Contents(self.state, self.findings, self.being_sorted)
@@ -150,7 +148,6 @@ class Contents(Description):
             return inside.digest(value)
         except (_Live, RecursionError):
             self.met_live = True
-            self.findings.open_files.update(_files_behind(value))
             return None
 
 
@@ -197,9 +194,18 @@ def _is_cache(cls: type, name: str) -> bool:
     return "cache" in name.lower() or isinstance(getattr(cls, name, None), cached_property)
 
 
-def _files_behind(value: object) -> Iterator[str]:
+def _is_a(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _files_behind(value: Any) -> Iterator[str]:
+    """Those that it may have opened before anything listened, and will not open again."""
     with suppress(sqlite3.Error, ValueError):  # closed, or another thread's
         if isinstance(value, sqlite3.Connection):
             yield from filter(None, (row[2] for row in sqlite3.Cursor(value).execute("PRAGMA database_list")))
+        elif _is_a(value, "sqlalchemy", "Engine") and value.name == "sqlite":
+            yield value.url.database or ""
+        elif _is_a(value, "jinja2", "Environment") and value.cache:
+            yield from (template.filename or "" for template in list(value.cache.values()))
         elif isinstance(value, io.IOBase) and not value.writable() and type(name := getattr(value, "name", 0)) is str:
             yield name

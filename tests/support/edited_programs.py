@@ -301,6 +301,14 @@ STALE = {
         stage("a first try")
         --- p.j2
         <<old|new>> {{ t }}""",
+    "SQLAlchemy engine that was used before the batch": """
+        import sqlalchemy
+        ENGINE = sqlalchemy.create_engine("sqlite:///tones.db")
+        def stage(t):
+            with ENGINE.connect() as db: return db.exec_driver_sql("SELECT name FROM sqlite_master").scalar() + t
+        with ENGINE.begin() as db:
+            db.exec_driver_sql("DROP TABLE IF EXISTS <<none|old>>")
+            db.exec_driver_sql("CREATE TABLE IF NOT EXISTS <<old|new>> (x)")""",
     "docstring": """
         def stage(t):
             "<<Summarise|Translate>>: {t}"
