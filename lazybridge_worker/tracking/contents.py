@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sqlite3
 import sys
 from collections.abc import Callable, Iterator
@@ -35,6 +36,7 @@ MOST_WORDS, LONGEST_WORD = 10_000, 300
 SHORTEST_KEY = 16
 _PACKAGE = __name__.partition(".")[0]
 _REPORTERS = {"logging", "loguru", "structlog", "rich", "tqdm"}  # their objects are written to, and shape no result
+_VARIABLE_IN_TEMPLATE = re.compile(r"\{([A-Z][A-Z\d_]*)\}")  # as for `format(**os.environ)`
 _LIVE = ("close", "aclose", "__enter__", "__aenter__", "__next__", "assert_called")
 
 
@@ -62,6 +64,8 @@ class Encounters:
     def note_word(self, word: str) -> None:
         if len(word) <= LONGEST_WORD and len(self.words) < MOST_WORDS:
             self.words.add(word)
+        if "{" in word and len(self.words) < MOST_WORDS:
+            self.words.update(_VARIABLE_IN_TEMPLATE.findall(word))
 
 
 class _Live(Exception):

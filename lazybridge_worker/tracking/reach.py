@@ -1,6 +1,7 @@
 """All the values that a stage's code reaches, as they are now, each under the name that the code gives it."""
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -75,6 +76,12 @@ class _Survey:
             places, value, rest = follow_chain(function, chain)
             if not self.state.changed.isdisjoint(places):  # it may not be set yet
                 yield chain[:1], (UNKNOWN, True)
+            elif value is sys and rest[:1] == ("argv",):
+                yield chain[:2], (sys.argv, False)
+            elif chain == ("globals",) and value is UNKNOWN:  # as in `globals()[f"PROMPT_{kind}"]`
+                for name, each in sorted(function.__globals__.copy().items()):
+                    if isinstance(each, str | FunctionType) and not name.startswith("_"):
+                        yield (name,), (each, False)
             elif value is not UNKNOWN:
                 yield chain[: len(chain) - len(rest)], (value, False)
 

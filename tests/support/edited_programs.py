@@ -309,6 +309,15 @@ STALE = {
         with ENGINE.begin() as db:
             db.exec_driver_sql("DROP TABLE IF EXISTS <<none|old>>")
             db.exec_driver_sql("CREATE TABLE IF NOT EXISTS <<old|new>> (x)")""",
+    "argument of the program": """
+        sys.argv = ["program.py", "<<French|German>>"]
+        def stage(t): return sys.argv[1] + t""",
+    "global that is found by its name": """
+        PROMPT_a, PROMPT_b = "<<old|new>>", "other"
+        def stage(t): return globals()[f"PROMPT_{t}"]""",
+    "variable that a template takes from the whole environment": """
+        os.environ["LANG_TO"] = "<<French|German>>"
+        def stage(t): return "In {LANG_TO}: ".format(**os.environ) + t""",
     "docstring": """
         def stage(t):
             "<<Summarise|Translate>>: {t}"
