@@ -11,6 +11,8 @@ from functools import lru_cache
 from time import time_ns
 from typing import Any, NamedTuple
 
+from dotenv import dotenv_values
+
 from lazybridge_worker.codec import digest
 from lazybridge_worker.settings import SECRET_NAME, redact
 
@@ -104,6 +106,9 @@ def _status(path: str) -> os.stat_result | None:
 
 
 def _content(path: str) -> str:
+    if os.path.basename(path) == ".env":
+        settings = dotenv_values(path, interpolate=False, encoding="latin-1").items()
+        return digest([_short_digest(name, text) for name, text in settings if text and not is_credential(name, text)])
     hashes = []
     for part in (path, f"{path}-wal"):
         try:

@@ -163,8 +163,9 @@ def _is_housekeeping(libraries: list[str]) -> bool:
 
 
 def _is_data(path: str) -> bool:
-    holds_keys = os.path.basename(path) == ".env" or outside.holds_a_credential(path)
-    return bool(path) and not (holds_keys or path.startswith(_DEVICES)) and is_own_file(os.path.abspath(path))
+    if not path or path.startswith(_DEVICES) or outside.holds_a_credential(path):
+        return False
+    return is_own_file(os.path.abspath(path))
 
 
 def _opened(watch: Watch, caller: FrameType, file: Any, _mode: Any, flags: int) -> None:

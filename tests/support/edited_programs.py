@@ -318,6 +318,11 @@ STALE = {
     "variable that a template takes from the whole environment": """
         os.environ["LANG_TO"] = "<<French|German>>"
         def stage(t): return "In {LANG_TO}: ".format(**os.environ) + t""",
+    "setting in .env": """
+        import dotenv
+        def stage(t): return dotenv.dotenv_values(".env")["TONE"] + t
+        --- .env
+        TONE=<<old|new>>""",
     "docstring": """
         def stage(t):
             "<<Summarise|Translate>>: {t}"
@@ -414,6 +419,12 @@ KEPT = {
         def stage(t): return f"{Path('openai_api_key.txt').read_text() and random.random()}"
         --- openai_api_key.txt
         sk-<<old|new>>0123456789""",
+    "key in .env": """
+        import dotenv
+        def stage(t): return f"{dotenv.dotenv_values('.env')['TONE']} {random.random()}"
+        --- .env
+        TONE=calm
+        SEARCH_TOKEN=<<old|new>>0123456789""",
     "variable that is only passed on": """
         os.environ["LANG_TO"] = "<<old|new>>"
         def stage(t): return f"{dict(os.environ) and random.random()}\"""",
