@@ -182,6 +182,8 @@ def _opened(watch: Watch, caller: FrameType, file: Any, _mode: Any, flags: int) 
 
 
 def _changed(watch: Watch, _caller: FrameType, *paths: Any) -> None:
+    if any(type(each) is int and each >= 0 for each in paths):
+        return  # the names are within an open folder, as rmtree's are, and not within the working one
     named = (os.fsdecode(path) for path in paths if isinstance(path, str | bytes | os.PathLike))
     watch.written.update(f"{FILE} {portable(path)}" for path in named if _is_data(path))
 

@@ -323,6 +323,12 @@ STALE = {
         def stage(t): return dotenv.dotenv_values(".env")["TONE"] + t
         --- .env
         TONE=<<old|new>>""",
+    "file whose temporary copy is removed": """
+        import shutil, tempfile
+        def stage(t):
+            with tempfile.TemporaryDirectory() as folder: return Path(shutil.copy("p.txt", folder)).read_text() + t
+        --- p.txt
+        <<old|new>>""",
     "docstring": """
         def stage(t):
             "<<Summarise|Translate>>: {t}"
