@@ -56,6 +56,13 @@ class Reads:
             for start in range(len(words)):
                 yield from list(self.by_row.get(words[start : start + length], {}).values())
 
+    def share(self) -> None:
+        """Count what rows named as read for every row."""
+        by_row, self.by_row = self.by_row, {}
+        for group in list(by_row.values()):
+            for dependency in list(group.values()):
+                self.add(dependency)
+
     def forget_changed(self) -> bool:
         """Whether anything had changed."""
         groups = [self.latest, *list(self.by_row.values())]

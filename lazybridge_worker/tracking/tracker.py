@@ -113,9 +113,12 @@ class TrackedCall:
 
     def report(self) -> CallReport:
         tracker, told, written = self._tracker, self._told, self.watch.written if self.watch else ()
-        lengths = [len(reads.log) for reads in tracker.sources]
         of_row = [each for each, is_of_row in list(self._read.values()) if is_of_row]
-        of_row += [each for reads in tracker.sources if reads.by_row for each in reads.named_by(self._words())]
+        for reads in (each for each in tracker.sources if each.by_row):
+            of_row += (named := list(reads.named_by(self._words())))
+            if not named:  # it may have used what was kept for any other row
+                reads.share()
+        lengths = [len(reads.log) for reads in tracker.sources]
         if lengths == told.lengths and not (of_row or written):
             return told.report
         untold = zip(tracker.sources, told.lengths, strict=True)

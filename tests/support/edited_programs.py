@@ -329,6 +329,13 @@ STALE = {
             with tempfile.TemporaryDirectory() as folder: return Path(shutil.copy("p.txt", folder)).read_text() + t
         --- p.txt
         <<old|new>>""",
+    "cached file that one row names and another does not": """
+        rows = ["refund please", "money back"]
+        @functools.cache
+        def policy(topic): return Path(f"{topic}.txt").read_text()
+        def stage(t): return policy("refund") + t
+        --- refund.txt
+        <<old|new>>""",
     "docstring": """
         def stage(t):
             "<<Summarise|Translate>>: {t}"
