@@ -125,6 +125,7 @@ class Outcome:
     inner: tuple[InnerCall, ...] = ()
     own_usage: Usage | None = None  # not stored. Set if `usage` has inner calls', which were billed as they were made.
     items: Sequence[Item] | None = None  # of a map, dropped ones too. Only a run's result keeps them.
+    is_older: bool = False  # not stored. An inner call from before the last edit, which may no longer be made.
 
     @property
     def paid(self) -> Usage:

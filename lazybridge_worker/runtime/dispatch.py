@@ -249,8 +249,10 @@ class Dispatch:
     def _read_inner_calls(self) -> None:
         grants, inner = self._with_inner_calls, defaultdict(list)
         keys = [tickets.key_of(grant.ticket.id) for grant in grants]
-        for row in checkpoints.inside(self.tx, [grant.ticket.run_id for grant in grants], keys):
-            inner[row.parent].append(checkpoints.outcome_of(row))
+        edited_at = {grant.ticket.run_id: grant.batch.reuse_below for grant in grants}
+        for row in checkpoints.inside(self.tx, list(edited_at), keys):
+            inner[row.parent].append(outcome := checkpoints.outcome_of(row))
+            outcome.is_older = row.id < edited_at[row.run_id]
         for grant, key in zip(grants, keys, strict=True):
             grant.inner = inner[key]
 

@@ -133,9 +133,10 @@ class InnerCalls:
         if not (self._repeats or self.recorded):
             return outcome
         redo = {key for keys in list(self._redo.values()) for key in keys}
+        behind = (each for key, each in list(self.recorded.items()) if key in self._used or not each.is_older)
         return replace(
             outcome,
-            usage=Usage.total([outcome.usage, *(each.usage for each in list(self.recorded.values()))]),
+            usage=Usage.total([outcome.usage, *(each.usage for each in behind)]),
             own_usage=outcome.usage,
             inner=tuple(call._replace(failed=call.key in redo) for call in list(self._used.values())),
             detours=() if outcome.error else tuple(sorted({*self._detours})),

@@ -194,6 +194,17 @@ def test_late_news_that_a_batch_finished_does_not_bring_back_its_earlier_values(
     assert set(start(load(program, edited=True).flow)[0]).isdisjoint(before)
 
 
+def test_a_row_does_not_count_the_inner_calls_that_an_edit_has_dropped(key):
+    inner = MockAgent("ok")
+    flow = Agent(lambda text: inner(text).text() + inner(Path("p.txt").read_text() + text).text())
+    for tone in ("old", "new", "newest"):
+        Path("p.txt").write_text(tone)
+        batch = flow.batch([key], name=key, progress=False)
+        assert [result.metadata.cost_usd for result in batch.results()] == [0.002]
+        assert batch.status().calls_used == 2
+    assert batch.status().calls == 4
+
+
 def test_a_start_with_nothing_changed_reads_no_checkpoint_and_few_dependencies(start, monkeypatch):
     Path("p.txt").write_text("same")
     flow, rows, read = Agent.chain(lambda text: Path("p.txt").read_text() + text, MockAgent("ok")), range(200), []
