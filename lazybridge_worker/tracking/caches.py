@@ -110,7 +110,7 @@ def keepers_in(findings: Encounters) -> list[KeepingFunction]:
     return [
         KeepingFunction(function, wrappers.get(id(function)), number > 0)
         for number, function in enumerate(findings.functions)
-        if id(function) in wrappers or _stores(function)
+        if id(function) in wrappers or function in findings.cached or _stores(function)
     ]
 
 

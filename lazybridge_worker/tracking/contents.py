@@ -1,5 +1,6 @@
 """Describes one value by all that it holds. A fingerprint leaves out libraries' objects, and this does not."""
 
+import inspect
 import io
 import os
 import re
@@ -47,6 +48,7 @@ class Encounters:
     functions: list[FunctionType] = field(default_factory=list)  # the user's, in the order of meeting them
     versioned: list[Any] = field(default_factory=list)
     wrappers: list[Any] = field(default_factory=list)  # libraries' decorators, such as caches
+    cached: list[Any] = field(default_factory=list)  # the functions of cached properties
     holders: list[Holder] = field(default_factory=list)
     stand_ins: list[Any] = field(default_factory=list)  # this package's objects that have `__tracked__`
     open_files: set[str] = field(default_factory=set)
@@ -127,7 +129,21 @@ class Contents(Description):
             self.findings.docs.append(vars(value).get("__doc__"))
         elif is_wrapper(value):
             self.findings.wrappers.append(value)
+        elif isinstance(value, cached_property):
+            self.findings.cached.append(value.func)
+        elif is_own(type(value)) and self._has_loaded(value):  # perhaps from a file that it names
+            named = (str(each) for each in vars(value).copy().values() if isinstance(each, str | PurePath))
+            self.findings.open_files.update(filter(os.path.isfile, named))
         return super().describe(value)
+
+    def _has_loaded(self, value: object) -> bool:
+        """Whether its methods have put more in it than counts and flags."""
+        return any(
+            place_of(value, name) in self.state.changed
+            or isinstance(inspect.getattr_static(type(value), name, None), cached_property)
+            for name, each in dict(getattr(value, "__dict__", {})).items()
+            if not isinstance(each, int | float | None)
+        )
 
     def content(self, value: Any) -> Any:
         cls = type(value)

@@ -336,6 +336,25 @@ STALE = {
         def stage(t): return policy("refund") + t
         --- refund.txt
         <<old|new>>""",
+    "object that loaded its file before the batch": """
+        class Notes:
+            def __init__(self, path): self.path, self.text = path, None
+            def __call__(self, t):
+                if self.text is None: self.text = Path(self.path).read_text()
+                return self.text + t
+        stage = Notes("p.txt")
+        stage("a first try")
+        --- p.txt
+        <<old|new>>""",
+    "cached property that was filled before the batch": """
+        class Notes:
+            @functools.cached_property
+            def text(self): return Path("p.txt").read_text()
+        NOTES = Notes()
+        def stage(t): return NOTES.text + t
+        stage("a first try")
+        --- p.txt
+        <<old|new>>""",
     "docstring": """
         def stage(t):
             "<<Summarise|Translate>>: {t}"
