@@ -7,6 +7,7 @@ import re
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from time import time_ns
 from typing import Any, NamedTuple
@@ -67,10 +68,10 @@ def holds_a_credential(path: str) -> bool:
     """reset_password.txt may be a prompt."""
     if not SECRET_NAME.search(os.path.basename(path).partition(".")[0]):
         return False
-    if not _status(path):
-        return True
-    with open(path, "rb") as file:
-        return not _PROSE.search(file.read(4096))
+    if _status(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return not _PROSE.search(file.read(4096))
+    return True
 
 
 def portable(path: str) -> str:
@@ -106,7 +107,7 @@ def _status(path: str) -> os.stat_result | None:
 
 
 def _content(path: str) -> str:
-    if os.path.basename(path) == ".env":
+    if os.path.basename(path) == ".env" and os.access(path, os.R_OK):
         settings = dotenv_values(path, interpolate=False, encoding="latin-1").items()
         return digest([_short_digest(name, text) for name, text in settings if text and not is_credential(name, text)])
     hashes = []
