@@ -7,15 +7,15 @@ TOOLS := .venv/.tools-installed
 PEERS := .venv/.peers-installed
 MODEL_SERVER := .venv-model/.installed
 
-.PHONY: help demo test lint format bench chaos real-model lock
+.PHONY: help demo test lint format bench chaos real-model lock bytecode
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
 
-demo: $(PACKAGE) ## Run the demonstration, which needs no API key
+demo: $(PACKAGE) bytecode ## Run the demonstration, which needs no API key
 	$(BIN)/python examples/demo.py
 
-test: $(TOOLS) ## Run the tests; ARGS="-k name" picks some
+test: $(TOOLS) bytecode ## Run the tests; ARGS="-k name" picks some
 	$(BIN)/pytest --numprocesses 4 $(ARGS)
 
 lint: $(TOOLS) ## Check style, formatting, types and the layers of imports
@@ -28,10 +28,10 @@ format: $(TOOLS) ## Sort imports and format the code
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-bench: $(PEERS) ## Measure speed beside the peers; ARGS=--help lists the benchmarks
+bench: $(PEERS) bytecode ## Measure speed beside the peers; ARGS=--help lists the benchmarks
 	$(BIN)/python -m tests.bench $(ARGS)
 
-chaos: $(TOOLS) ## Run batches while workers and servers are killed
+chaos: $(TOOLS) bytecode ## Run batches while workers and servers are killed
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 real-model: $(TOOLS) $(MODEL_SERVER) ## Run a batch on a small real model; downloads PyTorch and the model
@@ -41,6 +41,10 @@ lock: | $(BIN)/python ## Bring requirements-dev.txt into line with pyproject.tom
 	$(INSTALL) uv
 	echo "-e ." | $(BIN)/uv pip compile - --group dev --universal --python-version 3.11 --quiet --no-annotate \
 		--no-emit-package lazybridge-worker --custom-compile-command "make lock" -o requirements-dev.txt $(ARGS)
+
+# Each of these starts many processes. Where Python is told to write no bytecode, each would compile the package anew.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q lazybridge_worker
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
