@@ -9,7 +9,7 @@ from dotenv import load_dotenv
 from lazybridge_worker.errors import LazyBridgeError
 
 STDERR = 2
-YOUNG_OBJECTS = 20_000  # between collections. At Python's 700, a busy worker scans its calls again and again.
+YOUNG_OBJECTS = 200_000  # between collections. At Python's 700, a busy worker scans its calls again and again.
 
 
 def set_up_process() -> None:

@@ -142,7 +142,8 @@ class Dispatch:
     def _act(
         self, batch: LockedBatch, replay: RunReplay, waiting: Mapping[str, WaitRow], parent: str | None, may_claim: bool
     ) -> None:
-        planner, run, sent = replay.planner, replay.run, list[Call]()
+        planner, run = replay.planner, replay.run
+        sent: list[Call] = []
         if planner.result:
             return self._end(replay, planner.result)
         if waiting and planner.due.keys() <= waiting.keys():

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import weakref
 from collections.abc import Awaitable
 from dataclasses import replace
 from time import monotonic
@@ -64,7 +65,8 @@ class DurableCalls(InnerCalls):
         caller: Caller | None,
     ) -> None:
         super().__init__(context.key, label, seconds_left, has_fallback)
-        self._host, self._context = host, context
+        self._host, self._key_values = host, context.key_values
+        self._context = weakref.ref(context)  # which holds this, and a cycle for each call keeps the collector busy
         self._outer: list[DurableCalls] = [caller.function, *caller.function._outer] if caller else []
         self._reading: asyncio.Task[None] | None = None
         self._in_flight: set[asyncio.Task[Any]] = set()
@@ -148,7 +150,7 @@ class DurableCalls(InnerCalls):
             return outcome
 
         if isinstance(stage := call.link.stage, ExecutableStage) and stage.writes_to_memory:
-            context = StageContext(call.key, self._context.key_values, one_of_many)
+            context = StageContext(call.key, self._key_values, one_of_many)
             return await attempt(stage, call.prompt, context, None, [])
         outcome: Outcome | None = await asyncio.shield(self._start(make()))
         if outcome is None:
@@ -172,7 +174,6 @@ class DurableCalls(InnerCalls):
         self.halt(Unwound())
         if self._in_flight:
             await asyncio.wait(self._in_flight)
-        del self._context  # or each function stage would leave a cycle for the collector
 
     def _seconds_left(self) -> float:
         return self._deadline + self._waited - (self._waiting_since or monotonic())
@@ -182,5 +183,6 @@ class DurableCalls(InnerCalls):
             self._waiting_since = self._waiting_since or monotonic()
         else:
             self._waited, self._waiting_since = self._waited + monotonic() - self._waiting_since, 0
-        if (limit := self._context.limit) and not (self.has_ended or limit.expired()):
+        context = self._context()
+        if context and (limit := context.limit) and not (self.has_ended or limit.expired()):
             limit.reschedule(None if self._permits else asyncio.get_running_loop().time() + self._seconds_left())

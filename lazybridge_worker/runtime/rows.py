@@ -100,8 +100,13 @@ def _stored_cells(run: RunRow) -> dict[str, Any]:
     return cells
 
 
+@lru_cache(maxsize=256)
+def _reading_in(spec: str) -> Reading:
+    return Reading.unpack(spec_of(spec)["reading"])
+
+
 def task_of(batch: BatchRow, run: RunRow) -> tuple[str, dict[str, str]]:
-    return Reading.unpack(spec_of(batch.spec)["reading"]).of(cells_of(run))
+    return _reading_in(batch.spec).of(cells_of(run))
 
 
 def seed_of(run: RunRow) -> str:
@@ -115,7 +120,7 @@ def run_id_in(seed: str) -> int:
 
 
 def planner_for(flow: Flow, batch: BatchRow, run: RunRow, **setting: Any) -> Planner:
-    reading = Reading.unpack(spec_of(batch.spec)["reading"])
+    reading = _reading_in(batch.spec)
     return planner_of_row(flow, reading, _stored_cells(run), not batch.submitted, seed=seed_of(run), **setting)
 
 

@@ -26,7 +26,7 @@ class KeyValues(Protocol):
     def change(self, key: str, edit: Callable[[Any], tuple[Any, T]]) -> T: ...
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class StageContext:
     key: str
     key_values: KeyValues  # where conversations are kept: the store, or memory for a direct call

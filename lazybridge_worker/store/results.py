@@ -40,42 +40,50 @@ class StoredResult(TypedDict):
     lists: NotRequired[list[list[StoredItem]]]  # an inner list comes before the one around it
 
 
-def attach(run: RunRow, result: Result, recorded: Mapping[str, Outcome], reused: Sequence[str]) -> None:
-    """Its error is always spelled out, so that a retry needs no checkpoint."""
-    lists: list[list[StoredItem]] = []
-    known: dict[int, tuple[int, tuple[str, str]]] = {}  # by the items' id: their list's number, and its text and kind
+class _Packer:
+    """An outcome's error is always spelled out, so that a retry needs no checkpoint."""
 
-    def pack_items(items: Sequence[Item]) -> Iterator[StoredItem]:
-        before = None
-        for given, outcome, steps, calls in items:
-            packed = {label: pack(step) for label, step in steps.items()}
-            item: StoredItem = {"outcome": pack(outcome), "steps": packed, "calls": [key[-ITEM_MARK:] for key in calls]}
-            yield item if given == before else {"given": pack(given), **item}
-            before = given
+    def __init__(self, recorded: Mapping[str, Outcome]) -> None:
+        self.lists: list[list[StoredItem]] = []
+        self._recorded = recorded
+        self._known: dict[int, tuple[int, tuple[str, str]]] = {}  # by the items' id: their list's number, text and kind
 
-    def pack(outcome: Outcome) -> Any:
+    def steps(self, steps: Mapping[str, Outcome]) -> dict[str, Any]:
+        return {label: self.outcome(step) for label, step in steps.items()}
+
+    def outcome(self, outcome: Outcome) -> Any:
         if (items := outcome.items) is not None:
-            if id(items) not in known:
-                lists.append(list(pack_items(items)))
-                known[id(items)] = len(lists) - 1, gathered(items)
-            number, whole = known[id(items)]
+            if id(items) not in self._known:
+                self.lists.append(list(self._items(items)))
+                self._known[id(items)] = len(self.lists) - 1, gathered(items)
+            number, whole = self._known[id(items)]
             own = {"text": None, "kind": ""} if (outcome.text, outcome.kind) == whole else {}
             return {**outcome.pack(), **own, "list": number}
-        source = recorded.get(outcome.key)
+        source = self._recorded.get(outcome.key)
         if source is outcome and not outcome.error:
             return outcome.key
         if source and source.text == outcome.text:
             return {**outcome.pack(), "text": "", "from": outcome.key}
         return outcome.pack()
 
-    outcome, steps = result
+    def _items(self, items: Sequence[Item]) -> Iterator[StoredItem]:
+        before = None
+        for given, outcome, steps, calls in items:
+            packed, marks = self.steps(steps), [key[-ITEM_MARK:] for key in calls]
+            item: StoredItem = {"outcome": self.outcome(outcome), "steps": packed, "calls": marks}
+            yield item if given == before else {"given": self.outcome(given), **item}
+            before = given
+
+
+def attach(run: RunRow, result: Result, recorded: Mapping[str, Outcome], reused: Sequence[str]) -> None:
+    (outcome, steps), packer = result, _Packer(recorded)
     stored: StoredResult = {
-        "outcome": pack(outcome),
-        "steps": {label: pack(step) for label, step in steps.items()},
+        "outcome": packer.outcome(outcome),
+        "steps": packer.steps(steps),
         "reused": [key[-MARK:] for key in reused],
     }
-    if lists:
-        stored["lists"] = lists
+    if packer.lists:
+        stored["lists"] = packer.lists
     run.result = as_json(stored)
     run.cause = cause_of(outcome.failure) if outcome.failure else None
     run.detours = as_json(outcome.detours) if outcome.detours else None

@@ -28,6 +28,10 @@ _DEVICES = ("/dev/", "/proc/", "/sys/")
 _WRITES = os.O_WRONLY | os.O_RDWR
 
 
+def _unheard(dependency: Dependency, stack: list[int]) -> None:
+    pass
+
+
 class Watch:
     """One call's reads and writes."""
 
@@ -76,7 +80,7 @@ class Watch:
         watching.reset(token)
 
     def close(self) -> None:
-        self.is_over = True
+        self.is_over, self.on_read = True, _unheard  # a method of its owner would hold them both in a cycle
         for path, stamp in self.touched.copy().items():
             if outside.stamp_of(path) != stamp:
                 self.written.add(f"{FILE} {path}")
