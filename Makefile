@@ -16,7 +16,7 @@ demo: $(PACKAGE) bytecode ## Run the demonstration, which needs no API key
 	$(BIN)/python examples/demo.py
 
 test: $(TOOLS) bytecode ## Run the tests; ARGS="-k name" picks some
-	$(BIN)/pytest --numprocesses 4 $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(TOOLS) ## Check style, formatting, types and the layers of imports
 	$(BIN)/ruff check

@@ -103,7 +103,7 @@ class Courier:
     def _publish(self, args: Sequence[Any], kwargs: Any = None, **options: Any) -> None:
         """The task's apply_async. Celery's own takes a connection and a round trip for each message."""
         handoff, link = args[0].handoff, args[1]
-        preview = self.preview(handoff.prompt.text)
+        preview = args[0].preview or self.preview(handoff.prompt.text)  # what one link returned, the next is given
         headers, _, body, _ = self.app.amqp.as_task_v2(
             handoff.ticket,
             TASK,

@@ -188,7 +188,7 @@ def send_malformed_messages(rig):
 
 
 SCENARIOS = (
-    Scenario("a stage that lasts ten leases", last_ten_leases),
+    Scenario("a stage that lasts ten leases", last_ten_leases, is_quick=False),
     Scenario("SIGKILL of one of three workers", kill_one_of_three),
     Scenario("SIGKILL after the claim", partial(kill_at, "after the claim", 0)),
     Scenario("SIGKILL after the reply", partial(kill_at, "after the reply", 1)),
@@ -196,7 +196,7 @@ SCENARIOS = (
     Scenario("SIGKILL before the publish", partial(kill_at, "before the publish", 0)),
     Scenario("SIGSTOP past the lease, holding locks", freeze_past_the_lease),
     Scenario("Redis killed and restarted empty", partial(lose_messages, Rig.restart_redis)),
-    Scenario("Redis FLUSHALL", partial(lose_messages, Rig.flush_redis)),
+    Scenario("Redis FLUSHALL", partial(lose_messages, Rig.flush_redis), is_quick=False),
     Scenario("Redis connections dropped", partial(lose_messages, Rig.drop_redis_connections)),
     Scenario("PostgreSQL killed and restarted", partial(lose_the_store, postgres_down)),
     Scenario("SQLite locked", partial(lose_the_store, sqlite_locked), on_postgres=False),
@@ -204,7 +204,7 @@ SCENARIOS = (
     Scenario("every message delivered twice", deliver_twice),
     Scenario("a function kills its own process", kill_own_process),
     Scenario("a function hangs, exits or is cancelled", hang_or_raise),
-    Scenario("provider 500s and cut replies", fail_at_the_provider),
+    Scenario("provider 500s and cut replies", fail_at_the_provider, is_quick=False),
     Scenario("malformed messages", send_malformed_messages),
     *STORE_SCENARIOS,
     *BROKER_SCENARIOS,

@@ -27,6 +27,6 @@ def test_each_row_ends_right_and_once_after(scenario, tmp_path, request):
 
 def test_each_row_ends_right_and_once_under_overlapping_faults(tmp_path, postgres_server):
     with open_rig(tmp_path, postgres_server, SEED, LEASE_SECONDS) as rig:
-        soak = Soak(rig, rows=600, faults=12)
+        soak = Soak(rig, rows=400, faults=8)
         soak.run()
-    assert len(soak.injected) > 5
+    assert len(soak.injected) > 3

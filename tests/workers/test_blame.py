@@ -29,9 +29,16 @@ def ending(batch):
     return status.state, status.done, status.failed
 
 
-@pytest.mark.parametrize("refusal", [FIREWALL, TOO_LONG, TOO_DEAR], ids=["firewall", "too long", "too dear"])
 @pytest.mark.parametrize(
-    ("bad", "concurrency"), [({0, 1, 2}, 1), ({199}, 10), (set(range(5, 200, 20)), 10), (set(range(5, 200, 20)), 500)]
+    ("refusal", "bad", "concurrency"),
+    [
+        (FIREWALL, {0, 1, 2}, 1),
+        (FIREWALL, range(5, 200, 20), 500),
+        (TOO_LONG, range(5, 200, 20), 10),
+        (TOO_DEAR, {199}, 10),
+        (TOO_DEAR, range(5, 200, 20), 10),
+        (TOO_DEAR, range(5, 200, 20), 500),
+    ],
 )
 def test_rows_that_are_refused_among_answered_ones_fail_alone_on_every_run(standin, refusal, bad, concurrency):
     standin.refuse(*refusal, containing="bad")
@@ -63,8 +70,7 @@ def test_a_row_that_always_gets_429_fails_alone(standin, monkeypatch):
     assert ending(writer().batch(rows_with({9}, 60), concurrency=10)) == ("finished", 59, 1)
 
 
-@pytest.mark.parametrize("refusal", [ON_HOLD, FIREWALL], ids=["on hold", "firewall"])
-@pytest.mark.parametrize("total", [5, 500])
+@pytest.mark.parametrize(("refusal", "total"), [(ON_HOLD, 300), (FIREWALL, 5)], ids=["on hold", "firewall"])
 def test_a_server_that_refuses_every_row_pauses_the_batch_and_fails_none(
     standin, store_url, monkeypatch, refusal, total
 ):

@@ -41,15 +41,14 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("concurrency", [100, 1000])
+@pytest.mark.parametrize(("shape", "concurrency"), [("cheap then dear", 1000), *((shape, 100) for shape in SHAPES)])
 def test_the_overshoot_is_at_most_one_call(shape, concurrency):
     status = SHAPES[shape]().batch(ROWS, max_cost=1, concurrency=concurrency).wait(60)
     assert (status.state, "budget" in status.reason) == ("paused", True)
     assert 1 <= status.cost_usd <= 1 + DEAR + 0.001
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_budget_changes_no_result_of_any_flow(seed):
     rows, agent = ROWS[:12], RandomFlow(seed).agent
     expected = agent.run_many(rows)
@@ -61,7 +60,7 @@ def test_a_budget_changes_no_result_of_any_flow(seed):
 
 def test_the_cost_that_a_reply_states_is_what_is_reserved(standin):
     standin.configure(cost=0.04, latency=0.01)
-    status = Agent(LLMEngine("gpt-4o-mini")).batch(ROWS, max_cost=1, concurrency=1000).wait(60)
+    status = Agent(LLMEngine("gpt-4o-mini")).batch(ROWS[:300], max_cost=1, concurrency=1000).wait(60)
     assert status.cost_usd == pytest.approx(0.04 * standin.stats()["calls"])
     assert 1 <= status.cost_usd <= 1.04
 

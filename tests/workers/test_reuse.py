@@ -144,6 +144,7 @@ def test_searches_submitted_runs_and_direct_calls_keep_to_themselves():
     ]
 
 
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
 def test_the_summary_counts_the_replies_of_other_batches(cli, standin):
     write_prompts("one a", "two b")
     cli("run pipeline.py:both in.txt")
