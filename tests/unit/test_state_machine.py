@@ -37,8 +37,10 @@ def history(tmp_path_factory):
     Database(str(folder / "blank.db")).close()
 
     def history(seed):
+        # A folder each: a killed worker's connection can keep a store's log, which a copy over it would inherit.
+        store = shutil.copy(folder / "blank.db", tmp_path_factory.mktemp("history"))
         try:
-            return simulate(seed, shutil.copy(folder / "blank.db", folder / "store.db"))
+            return simulate(seed, store)
         except Exception as error:
             error.add_note(f"in history {seed}")
             raise
