@@ -11,7 +11,17 @@ from lazybridge_worker.runtime.trackers import CODE, IN_KEYS, SERVER, Outline, T
 from lazybridge_worker.store import dependencies
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.dependencies import OUTLINE, STAGES, DependencyRow
-from lazybridge_worker.tracking.outside import FILE, FILES, WRITTEN, Holder, has_changed, in_words, matches_of
+from lazybridge_worker.tracking.outside import (
+    FILE,
+    FILES,
+    PRESENCE,
+    WRITTEN,
+    Holder,
+    has_changed,
+    in_words,
+    matches_of,
+    name_when_written,
+)
 
 UNFORESEEN = "unforeseen"  # marks the stage of an agent that a function built as it ran
 AGAIN = "again"  # marks a part of the outline that had changed at the last start
@@ -120,9 +130,10 @@ class _Search:
         """What a stage writes is its state. So is what another writes, unless a row names it, as in a hand-off."""
         for row in changed:
             kind, _, which = (name := row.dependency.name).partition(" ")
-            names = [f"{FILE} {path}" for path in matches_of(which)] if kind == FILES else [name]
+            names = [f"{FILE} {path}" for path in matches_of(which)] if kind == FILES else [name_when_written(name)]
+            bases = [row.basis] if row.run_id and kind != PRESENCE else self._bases
             with self._database.reading() as tx:
-                if not dependencies.writers(tx, self._batch_id, [row.basis] if row.run_id else self._bases, names):
+                if not dependencies.writers(tx, self._batch_id, bases, names):
                     yield row
 
     def handed_on(self) -> None:

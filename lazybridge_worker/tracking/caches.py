@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from lazybridge_worker.tracking.contents import Encounters
 from lazybridge_worker.tracking.objects import UNKNOWN, follow_chain
-from lazybridge_worker.tracking.outside import Dependency, has_changed, look_at_file, portable
+from lazybridge_worker.tracking.outside import FILE, Dependency, has_changed, look_at_file, name_when_written, portable
 from lazybridge_worker.tracking.source import nested, read
 
 _WORD = re.compile(r"[^\W_]+")
@@ -28,7 +28,8 @@ def words_in(text: str) -> Words:
 def words_naming(dependency: Dependency) -> Words:
     """How a row would name it: a file by its name without the extension, and anything else by its last part."""
     last = dependency.name.partition(" ")[2].rpartition(os.sep)[2]
-    return words_in(os.path.splitext(last)[0] if dependency.name.startswith("file ") else last.rpartition(" ")[2])
+    is_file = name_when_written(dependency.name).startswith(f"{FILE} ")
+    return words_in(os.path.splitext(last)[0] if is_file else last.rpartition(" ")[2])
 
 
 class Reads:

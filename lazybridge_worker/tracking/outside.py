@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from time import time_ns
@@ -17,10 +17,12 @@ from dotenv import dotenv_values
 from lazybridge_worker.codec import digest
 from lazybridge_worker.settings import SECRET_NAME, redact
 
-FILE, FILES, VARIABLE, HELD = "file", "files", "variable", "held"
+FILE, FILES, PRESENCE, VARIABLE, HELD = "file", "files", "presence", "variable", "held"
 ABSENT = "absent"
 WRITTEN = "written"  # in place of how it looked: the batch changes it, so it is the batch's own state
 CLOCK_TICK_NS = 50_000_000  # two writes this close may leave a file the same times
+
+defaults: dict[str, str] = {}  # variables that a function set only because they were missing
 
 _CREDENTIAL = re.compile(
     r"(?i)(^|[_-])(key|token|secret|pass|passwd|passphrase|pw|pwd|pat|credentials?|auth|authorization|cookie)s?(_\d+)?$"
@@ -133,10 +135,22 @@ def look_at_files(pattern: str) -> Dependency:
     return Dependency(f"{FILES} {pattern}", digest(matches_of(pattern)))
 
 
+def look_for(path: str) -> Dependency:
+    """Only whether it is there, so an edit to a file that is never opened costs nothing."""
+    seen = "file" if os.path.isfile(path) else "folder" if os.path.isdir(path) else ABSENT
+    return Dependency(f"{PRESENCE} {path}", seen)
+
+
+def name_when_written(name: str) -> str:
+    """What a write that changes it is noted under."""
+    kind, _, which = name.partition(" ")
+    return f"{FILE} {which}" if kind == PRESENCE else name
+
+
 def look_at_variable(name: str) -> Dependency:
     """Too little of a digest to give a value back, and nothing of the keys or passwords in it."""
     value = os.environ.get(name)
-    if value is None or is_credential(name, value):
+    if value is None or value == defaults.get(name) or is_credential(name, value):
         return Dependency(f"{VARIABLE} {name}", ABSENT)
     return Dependency(f"{VARIABLE} {name}", _short_digest(name, value))
 
@@ -154,8 +168,12 @@ def has_changed(dependency: Dependency, holders: Iterable[Holder] = ()) -> bool:
         place, _, key = which.partition(" ")
         answers = {holder.look(key) for holder in holders if holder.place == place}
         return bool(answers) and answers.isdisjoint((None, dependency.seen))
-    look = {FILES: look_at_files, VARIABLE: look_at_variable}.get(kind)  # any other kind is a later release's
-    return look is not None and look(which).seen != dependency.seen
+    looks: dict[str, Callable[[str], Dependency]] = {
+        FILES: look_at_files,
+        PRESENCE: look_for,
+        VARIABLE: look_at_variable,
+    }
+    return kind in looks and looks[kind](which).seen != dependency.seen  # any other kind is a later release's
 
 
 def in_words(name: str) -> str:

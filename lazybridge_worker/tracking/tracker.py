@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import digest
 from lazybridge_worker.tracking.caches import Reads, Words, keepers_in, words_in, words_naming
-from lazybridge_worker.tracking.outside import FILE, WRITTEN, Dependency
+from lazybridge_worker.tracking.outside import FILE, WRITTEN, Dependency, name_when_written
 from lazybridge_worker.tracking.reach import ReachedValues, reach_of
 from lazybridge_worker.tracking.state import Mutations
 from lazybridge_worker.tracking.watch import Watch, install_hooks, watching
@@ -108,7 +108,7 @@ class TrackedCall:
         if self.watch:
             self.watch.close()
             for dependency, is_of_row in list(self._read.values()):
-                if not is_of_row and dependency.name not in self.watch.written:
+                if not is_of_row and name_when_written(dependency.name) not in self.watch.written:
                     self._tracker.reads.add(dependency)
 
     def report(self) -> CallReport:
@@ -123,7 +123,7 @@ class TrackedCall:
             return told.report
         untold = zip(tracker.sources, told.lengths, strict=True)
         latest = (reads.latest.get(name) for reads, start in untold for name in reads.log[max(start, 0) :])
-        of_stage = [each for each in latest if each and each.name not in written]
+        of_stage = [each for each in latest if each and name_when_written(each.name) not in written]
         lasting = set(filter(self._outlasts_the_call, list(written)))
         of_stage += [Dependency(name, WRITTEN) for name in lasting]
         state = lasting.intersection(each.name for each, is_of_row in list(self._read.values()) if not is_of_row)
@@ -132,7 +132,7 @@ class TrackedCall:
             told.lengths = list(map(max, told.lengths, lengths))
             told.state.update(state)
 
-        of_row = [each for each in of_row if each.name not in written]
+        of_row = [each for each in of_row if name_when_written(each.name) not in written]
         news = News(told.label, tracker.signature, tracker.is_foreseen, of_stage, of_row, note_told)
         return told.report._replace(news=news)
 
@@ -144,7 +144,7 @@ class TrackedCall:
         key = dependency.name, dependency.seen
         is_of_row = self._read[key][1] if key in self._read else self._is_named_by_row(dependency)
         self._read[key] = dependency, is_of_row
-        if self.watch and dependency.name not in self.watch.written:
+        if self.watch and name_when_written(dependency.name) not in self.watch.written:
             for keeper in filter(None, map(self._tracker.keepers.get, stack)):
                 keeper.reads.add_for_row(dependency) if is_of_row else keeper.reads.add(dependency)
 

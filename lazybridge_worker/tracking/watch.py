@@ -24,6 +24,9 @@ _OURS = tuple(f"lazybridge_worker.{name}" for name in ("client", "models", "queu
 _IMPORTING = ("importlib._bootstrap", "_frozen_importlib", "zipimport")
 _HOUSEKEEPING = (*_OURS, *_IMPORTING, "importlib.metadata", "linecache", "logging", "tempfile")
 _PASSING_ON = ("os", "posixpath", "string", "collections", "collections.abc", "_collections_abc")
+_ASKING_IF_THERE = {"exists", "isfile", "isdir", "is_file", "is_dir"}
+_ASKING_FOR_STATUS = {"stat", "getsize", "getmtime"}
+_LONGEST_PATH = 4096
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 _WRITES = os.O_WRONLY | os.O_RDWR
 
@@ -118,11 +121,24 @@ def install_hooks() -> None:
             _hear(_expanded, expanded)
         return expanded
 
+    ask = os.stat
+
+    @wraps(ask)
+    def stat(path: Any, **options: Any) -> os.stat_result:
+        if watching.get() and options.get("dir_fd") is None:
+            _hear(_asked_about, path)
+        return ask(path, **options)
+
     class WatchedEnviron(type(os.environ)):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
             if watching.get():
                 _hear(_variable_read, name)
             return super().__getitem__(name)
+
+        def setdefault(self, name: str, value: str) -> Any:
+            if watching.get() and name not in self:
+                outside.defaults[name] = value
+            return super().setdefault(name, value)
 
         def __iter__(self) -> Any:
             if watch := watching.get():
@@ -131,6 +147,9 @@ def install_hooks() -> None:
 
     sys.addaudithook(audit)
     os.path.expanduser = expanduser  # pyarrow and polars open files in native code, but expand each path first
+    os.stat = stat  # it has no audit event
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        able.update([stat] if ask in able else [])
     with suppress(TypeError):  # the program has put a dict in its place
         os.environ.__class__ = WatchedEnviron
 
@@ -192,6 +211,27 @@ def _changed(watch: Watch, _caller: FrameType, *paths: Any) -> None:
     watch.written.update(f"{FILE} {portable(path)}" for path in named if _is_data(path))
 
 
+def _asked_about(watch: Watch, caller: FrameType, path: Any) -> None:
+    """Only what the user's code asks counts. Libraries look for many files that shape no result."""
+    asker = next((each for each in _frames(caller) if not _is_about_paths(each)), caller)
+    path = os.fsdecode(path)
+    if is_own_namespace(asker.f_globals) and len(path) < _LONGEST_PATH and path.isprintable() and _is_data(path):
+        called = (_libraries_above(caller) or ["stat"])[-1].rpartition(":")[2]
+        if called in _ASKING_IF_THERE:
+            watch.read(outside.look_for, portable(path))
+        elif called in _ASKING_FOR_STATUS:
+            watch.touch(path)
+
+
+def _is_about_paths(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("genericpath", "pathlib")
+
+
+def _made_folder(watch: Watch, caller: FrameType, path: Any, _mode: int, within: int) -> None:
+    if not os.path.isdir(path):
+        _changed(watch, caller, path, within)
+
+
 def _connected(watch: Watch, caller: FrameType, database: Any) -> None:
     path = os.fsdecode(database)
     path = unquote(urlsplit(path).path) if path.startswith("file:") else path
@@ -242,14 +282,18 @@ def _variable_read(watch: Watch, caller: FrameType, name: str) -> None:
         watch.read(outside.look_at_variable, name)
 
 
-def _variable_set(watch: Watch, _caller: FrameType, name: Any, *_value: Any) -> None:
-    watch.written.add(f"{VARIABLE} {os.fsdecode(name)}")
+def _variable_set(watch: Watch, _caller: FrameType, name: Any, *value: Any) -> None:
+    name = os.fsdecode(name)
+    if not (value and os.fsdecode(value[0]) == outside.defaults.get(name)):
+        watch.written.add(f"{VARIABLE} {name}")
 
 
 _HEARD: dict[str, Callable[..., None]] = {
     "open": _opened,
     "os.remove": _changed,
     "os.rename": _changed,
+    "os.mkdir": _made_folder,
+    "os.rmdir": _changed,
     "sqlite3.connect": _connected,
     "subprocess.Popen": _spawned,
     "os.listdir": _listed,

@@ -53,6 +53,22 @@ def load(program, edited=False):
 
 # The edit changes what each of these gives.
 STALE = {
+    "file that appears": """
+        <<Path("stop").unlink(missing_ok=True)|Path("stop").touch()>>
+        def stage(t): return f"{t} {os.path.exists('stop')}\"""",
+    "file that a row names, and that goes": """
+        <<Path("b.txt").touch()|Path("b.txt").unlink(missing_ok=True)>>
+        def stage(t): return f"{t} {Path(f'{t}.txt').is_file()}\"""",
+    "file that is read only if it is there": """
+        <<pass|Path("extra.txt").write_text("more")>>
+        def stage(t): return t + (Path("extra.txt").read_text() if Path("extra.txt").exists() else "")""",
+    "size of a file": """
+        def stage(t): return f"{t} {os.path.getsize('p.txt')}"
+        --- p.txt
+        <<old|longer>>""",
+    "variable that a function gives a default": """
+        <<os.environ.pop("LANG_TO", None)|os.environ["LANG_TO"] = "fr">>
+        def stage(t): return t + os.environ.setdefault("LANG_TO", "any language")""",
     "template": """
         from jinja2 import Template
         T = Template("<<Summarise|Translate>>: {{ t }}")
@@ -425,6 +441,17 @@ KEPT = {
             with sqlite3.connect("log.db") as db: db.execute(f"CREATE TABLE {t} (x)")
             with tempfile.NamedTemporaryFile("w") as scratch: Path(scratch.name).read_text()
             return f"{len(Path('log.txt').read_text())} {os.listdir('.') and random.random()}\"""",
+    "files and folders that it makes if they are missing": """
+        def check(t): return f"{t} {os.path.exists(f'out/{t}.txt')} {random.random()}"
+        def write(t):
+            if not os.path.isdir("out"): os.mkdir("out")
+            if not (path := Path(f"out/{t[0]}.txt")).exists(): path.write_text(t)
+            return f"{t} {random.random()}"
+        flow = Agent.chain(check, write)""",
+    "file that is only looked for": """
+        def stage(t): return f"{os.path.exists('p.txt')} {random.random()}"
+        --- p.txt
+        <<old|newer>>""",
     "file that is written again with the same text": """
         Path("p.txt").write_text("same")
         def stage(t): return f"{Path('p.txt').read_text()} {random.random()}\"""",
