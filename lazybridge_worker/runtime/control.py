@@ -70,7 +70,8 @@ def plan_again(changes: Changes, batch: LockedBatch) -> None:
 
 def _count_afresh(tx: Transaction, batch: LockedBatch) -> None:
     tallies.restart(tx, batch.row.id)
-    batch.row.reuse_below, batch.stages = checkpoints.next_id(tx), {}
+    batch.row.reuse_below = checkpoints.next_id(tx)
+    batch.forget_evidence()
 
 
 def cancel(changes: Changes, batch: LockedBatch) -> None:

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from operator import attrgetter
+from typing import Any
 
 from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.runtime import budget
@@ -21,6 +22,7 @@ class LockedBatch:
     def __init__(self, row: BatchRow) -> None:
         self.row = row
         self.none_pending = False  # known, so not worth a query
+        self._evidence: dict[str, Evidence] = {}  # of the stages asked about, which may be few of many
         self._state, self._were_out = row.state, row.tickets_out
         self._progress, self._settings = _progress(row), _settings(row)
 
@@ -42,11 +44,20 @@ class LockedBatch:
         return max(0, most - row.tickets_out)
 
     @cached_property
+    def _stored_evidence(self) -> dict[str, dict[str, Any]]:
+        return dict(loads(self.row.evidence))
+
+    @property
     def stages(self) -> dict[str, Evidence]:
-        return {stage: from_fields(Evidence, fields) for stage, fields in loads(self.row.evidence).items()}
+        return {stage: self.evidence(stage) for stage in self._stored_evidence | self._evidence}
 
     def evidence(self, stage: str) -> Evidence:
-        return self.stages.get(stage) or self.stages.setdefault(stage, Evidence())
+        if stage not in self._evidence:
+            self._evidence[stage] = from_fields(Evidence, self._stored_evidence.get(stage, {}))
+        return self._evidence[stage]
+
+    def forget_evidence(self) -> None:
+        self._stored_evidence, self._evidence, self.row.evidence = {}, {}, as_json({})
 
     def pay(self, cost: float | None) -> None:
         self.row.spent += cost or 0
@@ -56,7 +67,7 @@ class LockedBatch:
     def start(self) -> None:
         """What was seen of its servers is forgotten, so that they are asked again."""
         self.row.state, self.row.reason = BatchMove.START.after(self.row.state), as_json("")
-        self.stages = {stage: Evidence(each.calls, each.dearest) for stage, each in self.stages.items()}
+        self._evidence = {stage: Evidence(each.calls, each.dearest) for stage, each in self.stages.items()}
 
     def pause(self, reason: str) -> None:
         if self.row.state in BatchMove.PAUSE.origins:
@@ -71,8 +82,9 @@ class LockedBatch:
 
     def changed_columns(self) -> tuple[str, ...]:
         """Those to save. They come in whole sets, so that many batches can be saved by one statement."""
-        if "stages" in vars(self):
-            self.row.evidence = as_json({stage: vars(evidence) for stage, evidence in self.stages.items()})
+        if self._evidence:
+            changed = {stage: vars(evidence) for stage, evidence in self._evidence.items()}
+            self.row.evidence = as_json(self._stored_evidence | changed)
         if _settings(self.row) != self._settings:
             return PROGRESS + SETTINGS
         return PROGRESS if _progress(self.row) != self._progress else ()
