@@ -19,17 +19,22 @@ import os
 import time
 from pathlib import Path
 
-from lazybridge_worker import Agent, LLMEngine
+from lazybridge_worker import Agent, LLMEngine, version
 
 
 def model(name, model="gpt-4o-mini"):
     return Agent(LLMEngine(model, system=name, price=(10, 20)), name=name)
 
 
+@version("1")  # or opening the gate would be a change that runs rows again
+def is_open():
+    return Path("open").exists()
+
+
 def gate(text):
     with open("calls", "a") as calls:
         print(text, file=calls)
-    while text.startswith("wait") and not Path("open").exists():
+    while text.startswith("wait") and not is_open():
         time.sleep(0.01)
     if text.startswith("bad"):
         raise ValueError(text)

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from lazybridge_worker import Agent, LLMEngine, idempotency_key
+from lazybridge_worker import Agent, LLMEngine, idempotency_key, version
 
 MODULE = __name__
 
@@ -64,10 +64,15 @@ async def block_the_loop(text):
     return text
 
 
+@version("1")  # or opening the gate would be a change that runs rows again
+def is_open():
+    return os.path.exists("open")
+
+
 def wait_at_gate(text: str):
     """Given "wait", it waits until there is a file named "open"."""
     note("wait_at_gate", text, idempotency_key())
-    while text == "wait" and not os.path.exists("open"):
+    while text == "wait" and not is_open():
         time.sleep(0.02)
     return text
 
