@@ -6,19 +6,14 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
-from urllib.parse import quote, urlencode
 
 from redis import OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from lazybridge_worker.codec import dumps, loads
-from lazybridge_worker.errors import UsageError
+from lazybridge_worker.queue.connection import Address
 from lazybridge_worker.queue.outbox import Outbox
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
-from lazybridge_worker.settings import keep_secret, redact
-from lazybridge_worker.urls import ServerUrl, split_url
+from lazybridge_worker.settings import redact
 
 BROKER_FAULTS = (RedisError, OSError)
 RETRY_SECONDS = 0.25
@@ -34,32 +29,12 @@ def advert_key(flow_hash: str) -> str:
     return f"lazybridge.stores.{flow_hash}"
 
 
-def _escaped(url: ServerUrl) -> str:
-    """The one form that redis-py and kombu both read rightly."""
-    login = f"{quote(url.user, safe='')}:{quote(url.password, safe='')}@" if url.user or url.password else ""
-    return f"{url.scheme}://{login}{url.hosts}{url.path}?{urlencode(url.options)}".removesuffix("?")
-
-
 class Broker:
     """It lives on the shared loop, except `listening`. Its keys start with the store's id, so stores never mix."""
 
     def __init__(self, url: str, store_id: str) -> None:
-        self.store_id, self.prefix, parts = store_id, f"lazybridge.{store_id}", split_url(url)
-        self.url, self._shown = _escaped(parts) if parts else "", repr(parts)
-        keep_secret(parts.password if parts else "")
-        try:
-            # A repeated pop would lose messages, and a repeated push would double them.
-            options: dict[str, Any] = {
-                "socket_timeout": None,
-                "socket_connect_timeout": 3,
-                "retry": Retry(NoBackoff(), 0),
-                "protocol": 2,
-            }
-            self.redis: Any = Redis.from_url(self.url, **options)
-        except ValueError:  # the URL is not shown, since it may hold a password anywhere
-            raise UsageError(
-                "LAZYBRIDGE_BROKER_URL is not one server's URL. Use redis://:PASSWORD@HOST:PORT/DB, or rediss://."
-            ) from None
+        self.store_id, self.prefix, self._address = store_id, f"lazybridge.{store_id}", Address(url)
+        self.url, self.redis = self._address.url, self._address.client()
         self._outbox = Outbox()
         self._broadcasts: list[Callable[[], tuple[str, bytes]]] = []
         self._notices: list[tuple[int, Any]] = []
@@ -74,10 +49,7 @@ class Broker:
             await asyncio.wait_for(self.emptied_at(clock), PATIENCE_SECONDS)
         except (*BROKER_FAULTS, TypeError) as error:
             await self.close()
-            is_option = isinstance(error, TypeError)  # its name may be the rest of a password
-            cause = "its URL has an unknown option" if is_option else str(error).rstrip(".") or "it does not answer"
-            message = f"Cannot use the broker at {self._shown}: {cause}. Start it, or correct LAZYBRIDGE_BROKER_URL."
-            raise UsageError(redact(message)) from None
+            raise self._address.refusal(error) from None
 
     async def emptied_at(self, clock: Callable[[], Awaitable[float]]) -> float:
         """When, by the store's clock, the broker was last found to have forgotten everything."""
