@@ -45,6 +45,10 @@ class ApiCaller(NamedTuple):
             whole = await self._stream(body, request, on_text)
         return self._reading(self._reply, whole)
 
+    def read(self, whole: Json) -> Reply:
+        """A reply that came another way."""
+        return self._reading(self._reply, self._unless_error(whole))
+
     async def _stream(self, body: Json, request: Request, on_text: Callable[[str], None]) -> Json:
         events, text_in = list[Json](), self.dialect.listener(request)
         try:

@@ -36,15 +36,15 @@ class Client:
             "http_client": http_client(sdk),
         }
         if is_cloud:
-            self._sdk = clouds.sdk_client(dialect, address, options)
+            self.sdk = clouds.sdk_client(dialect, address, options)
         else:
             kind = sdk.AsyncAnthropic if dialect.sdk == "anthropic" else sdk.AsyncOpenAI
-            self._sdk = kind(api_key=address.key, base_url=public_url(address.url), **options)
+            self.sdk = kind(api_key=address.key, base_url=public_url(address.url), **options)
         self._httpx = httpx2
         self._path, self._address = dialect.path, address
         self._rewrites_body = is_cloud and dialect.sdk == "anthropic"  # it moves the model's name into the path
-        self._refusal = sdk.APIStatusError
-        self._breakdowns = (sdk.APIError, httpx2.HTTPError, aiohttp.ClientError, OSError)
+        self.refusal = sdk.APIStatusError
+        self.breakdowns = (sdk.APIError, httpx2.HTTPError, aiohttp.ClientError, OSError)
 
     async def fetch(self, body: Json) -> bytes:
         content: bytes = (await self._post(body, stream=False)).content
@@ -57,25 +57,25 @@ class Client:
             async for event in self._httpx.EventSource(response, max_event_size=None):
                 if event.data:
                     yield event.data
-        except self._breakdowns as error:
+        except self.breakdowns as error:
             raise faults.from_connection(error, self._address) from None
         finally:
             await response.aclose()
 
     async def close(self) -> None:
-        await self._sdk.close()
+        await self.sdk.close()
 
     async def _post(self, body: Json, stream: bool) -> Any:
-        content = _encode(body)
+        content = encode(body)
         sent = {"body": orjson.loads(content)} if self._rewrites_body else {"content": content}
         try:
-            return await self._sdk.post(self._path, cast_to=self._httpx.Response, stream=stream, **sent)
-        except self._refusal as error:
+            return await self.sdk.post(self._path, cast_to=self._httpx.Response, stream=stream, **sent)
+        except self.refusal as error:
             reply = error.response
             raise faults.from_status(
                 reply.status_code, reply.content, reply.headers, body["model"], self._address
             ) from None  # the SDK's error may quote the key
-        except self._breakdowns as error:
+        except self.breakdowns as error:
             raise faults.from_connection(error, self._address) from None
         except Exception as error:
             if self._address.key:
@@ -98,7 +98,7 @@ def _headers(vendor: str, address: Address, omit: object) -> Json:
     return {name: value for name, value in headers.items() if name.lower() not in given} | dict(address.headers)
 
 
-def _encode(body: Json) -> bytes:
+def encode(body: Json) -> bytes:
     try:
         return bytes(memoryview(orjson.dumps(body)))  # orjson's own buffer is many times larger, and would be kept
     except TypeError:  # a lone surrogate, which providers refuse even as an escape

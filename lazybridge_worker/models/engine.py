@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 from urllib.parse import SplitResult
 
 from pydantic import Field
@@ -29,7 +29,7 @@ from lazybridge_worker.models.providers import (
     parse_url,
     public_url,
 )
-from lazybridge_worker.models.schemas import strict_form
+from lazybridge_worker.models.schemas import Strict, strict_form
 from lazybridge_worker.options import Amount, Count, CountOrZero, Must, Name, Positive, Secret, check_names, checked
 
 Temperature = Annotated[float, Field(ge=0, le=2), Must("a number from 0 to 2")]
@@ -46,6 +46,12 @@ Price = Annotated[
 PRICE_LISTS = {"bedrock": "aws", "vertex": "google"}
 
 _refused_schemas: set[tuple[str, str]] = set()  # by endpoint
+
+
+class Bodies(NamedTuple):
+    first: Json  # which holds the answer to `strict`, if there is one
+    plain: Json  # for a server that refuses that
+    strict: Strict | None
 
 
 class LLMEngine(Engine):
@@ -218,8 +224,8 @@ class LLMEngine(Engine):
     def check_request(self, request: Request) -> None:
         """Raise UsageError for files past the provider's limits, or a batch file's line that is not for this model."""
         if request.body:
-            check_line(request, self.model, self._dialect_for(request).name)
-        limits = media.limits_of(self._dialect_for(request).name, self.provider, self.model)
+            check_line(request, self.model, self._dialect_for(request.api).name)
+        limits = media.limits_of(self._dialect_for(request.api).name, self.provider, self.model)
         if objection := media.objection(request.files, limits):
             raise FileRefused(objection[0]["digest"], f"{self.model} {objection[1]}")
 
@@ -229,16 +235,10 @@ class LLMEngine(Engine):
 
     async def complete(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
         """Send one request to the provider, streamed if `on_text` is given."""
-        if request.web_search and not self.searches_web:
-            message = f"{self.model} has no hosted web search. Give it a search tool."
-            raise AccountFault("UnsupportedSetting", message, certain=True)
-        try:
-            caller = self._caller or self._read_settings()
-        except UsageError as error:
-            raise AccountFault("UsageError", str(error), certain=True) from None
+        bodies, caller = self._bodies(request, streamed=on_text is not None), self._caller_for(request.api)
         try:
             async with asyncio.timeout(self.request_timeout):
-                return await self._ask(caller, request, on_text)
+                return await self._ask(caller, bodies, request, on_text)
         except TimeoutError:
             message = f"{self.model} did not finish in {self.request_timeout} s. If it is slow, raise request_timeout=."
             raise PassingFault("TimeoutError", message, may_be_billed=True) from None
@@ -246,17 +246,15 @@ class LLMEngine(Engine):
             self._caller = None  # the person who fixes it may do so in this process
             raise
 
-    async def _ask(self, caller: ApiCaller, request: Request, on_text: Callable[[str], None] | None) -> Reply:
-        if (dialect := self._dialect_for(request)) is not caller.dialect:
-            caller = caller._replace(dialect=dialect)
-        body = dialect.body(self, request, streamed=on_text is not None)
-        plain = self._completed(body, request)
-        strict = strict_form(request.schema, dialect.takes_bounds) if self._offers_schema(request) else None
-        if not strict or not (demand := dialect.demand(self, request, strict.schema)):
+    async def _ask(
+        self, caller: ApiCaller, bodies: Bodies, request: Request, on_text: Callable[[str], None] | None
+    ) -> Reply:
+        first, plain, strict = bodies
+        if not strict:
             return await caller.send(plain, request, on_text)
         try:
             heard = (lambda piece: None) if on_text and strict.wrapped else on_text
-            reply = await caller.send(self._completed(merged(body, demand), request), request, heard)
+            reply = await caller.send(first, request, heard)
             return replace(reply, text=strict.answer_in(reply.text))
         except StageError as fault:
             if not faults.may_be_about_the_schema(fault):
@@ -265,9 +263,30 @@ class LLMEngine(Engine):
         _refused_schemas.add((self.endpoint, request.schema))  # only now is it known that the schema was the trouble
         return reply
 
-    def _dialect_for(self, request: Request) -> Dialect:
+    def _bodies(self, request: Request, streamed: bool) -> Bodies:
+        """For live calls and for the lines of a provider's batch, so that the two cannot differ."""
+        if request.web_search and not self.searches_web:
+            message = f"{self.model} has no hosted web search. Give it a search tool."
+            raise AccountFault("UnsupportedSetting", message, certain=True)
+        dialect = self._dialect_for(request.api)
+        body = dialect.body(self, request, streamed)
+        plain = self._completed(body, request)
+        strict = strict_form(request.schema, dialect.takes_bounds) if self._offers_schema(request) else None
+        if not strict or not (demand := dialect.demand(self, request, strict.schema)):
+            return Bodies(plain, plain, None)
+        return Bodies(self._completed(merged(body, demand), request), plain, strict)
+
+    def _caller_for(self, api: str) -> ApiCaller:
+        try:
+            caller = self._caller or self._read_settings()
+        except UsageError as error:
+            raise AccountFault("UsageError", str(error), certain=True) from None
+        dialect = self._dialect_for(api)
+        return caller if dialect is caller.dialect else caller._replace(dialect=dialect)
+
+    def _dialect_for(self, api: str) -> Dialect:
         """Whoever serves the Responses API serves chat completions too."""
-        return CHAT if request.api == CHAT.name and self._dialect is RESPONSES else self._dialect
+        return CHAT if api == CHAT.name and self._dialect is RESPONSES else self._dialect
 
     def _completed(self, body: Json, request: Request) -> Json:
         body = merged(body, self._extra_body) if self._extra_body else body

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lazybridge_worker.models.dialect import Bill, Json, Tokens, without_none
 
 BELOW_ANY_TIER = 30_000  # long prompts have higher rates, but not one this short
+BATCH_SHARE = 0.5  # of the live price of a token, at both vendors
 
 
 class Rates(NamedTuple):
@@ -19,6 +20,9 @@ class Rates(NamedTuple):
     def cost(self, tokens: Tokens) -> float:
         return round(self.call + (tokens.input_tokens * self.input + tokens.output_tokens * self.output) / 1e6, 12)
 
+    def in_batch(self) -> "Rates":
+        return self._replace(input=self.input * BATCH_SHARE, output=self.output * BATCH_SHARE)
+
 
 class Listed(NamedTuple):
     """A model on the list, under a provider's name or its API's address."""
@@ -28,6 +32,10 @@ class Listed(NamedTuple):
     url: str | None = None
     tier: str | None = None
     speed: str | None = None
+    batch: bool = False
+
+    def in_batch(self) -> "Listed":
+        return self._replace(batch=True)
 
     def cost(self, tokens: Tokens) -> float | None:
         rates = _rates(self, minute=time.time() // 60)
@@ -37,10 +45,22 @@ class Listed(NamedTuple):
         return rates.cost(tokens) if plain and tokens.input_tokens <= BELOW_ANY_TIER else self.look_up(tokens)
 
     def look_up(self, tokens: Tokens) -> float | None:
+        if not self.batch:
+            return self._total(tokens, without_none({"service_tier": self.tier, "speed": self.speed}))
+        listed, full = self._total(tokens, {"processing": "batch"}), self._total(tokens, {})
+        if listed is None or listed != full:
+            return listed
+        # For a model with no batch rates, the list silently gives the live ones. Searches are never cheaper in a
+        # batch, and nor are the cached tokens of OpenAI's older models.
+        halved = tokens._replace(web_searches=0)
+        if self.provider == "openai":
+            halved = halved._replace(input_tokens=tokens.input_tokens - tokens.cache_read_tokens, cache_read_tokens=0)
+        return listed - (self._total(halved, {}) or 0) * (1 - BATCH_SHARE)
+
+    def _total(self, tokens: Tokens, context: Json) -> float | None:
         from genai_prices import Usage, calc_price
 
         usage = Usage(**{name: count for name, count in tokens._asdict().items() if count})
-        context = without_none({"service_tier": self.tier, "speed": self.speed})
         seller: Json = {"provider_api_url": self.url} if self.url else {"provider_id": self.provider}
         try:
             return float(calc_price(usage, self.model, price_context=context, **seller).total_price)

@@ -1,0 +1,90 @@
+"""OpenAI's and Anthropic's batch APIs: the same calls as live ones, within a day, at half the price."""
+
+from lazybridge_worker.models.base import Engine
+from lazybridge_worker.models.batch_api.anthropic import AnthropicBatches
+from lazybridge_worker.models.batch_api.base import BatchApi
+from lazybridge_worker.models.batch_api.openai import OpenAIBatches
+from lazybridge_worker.models.batch_api.values import (
+    Limits,
+    Line,
+    MayExist,
+    NotFound,
+    Parcel,
+    Progress,
+    QueueFull,
+    Result,
+    SchemaRefused,
+    Search,
+    TooLarge,
+    Unanswered,
+    Unbatchable,
+    lag_seconds,
+    new_token,
+)
+from lazybridge_worker.models.clouds import OWN_HOSTS
+from lazybridge_worker.models.dialect import Tokens
+from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.models.providers import COMPATIBLE, VENDORS, same_origin
+
+__all__ = [
+    "BatchApi",
+    "Limits",
+    "Line",
+    "MayExist",
+    "NotFound",
+    "Parcel",
+    "Progress",
+    "QueueFull",
+    "Result",
+    "SchemaRefused",
+    "Search",
+    "TooLarge",
+    "Unanswered",
+    "Unbatchable",
+    "batch_api",
+    "batch_cost",
+    "lag_seconds",
+    "new_token",
+    "why_not",
+]
+
+APIS: dict[str, type[BatchApi]] = {"openai": OpenAIBatches, "anthropic": AnthropicBatches}
+
+
+def why_not(engine: Engine) -> str:
+    """Why this engine's calls must go live, as a clause, or "" if they need not. It needs no key and sends nothing."""
+    if not isinstance(engine, LLMEngine) or type(engine).complete is not LLMEngine.complete:
+        return f"{type(engine).__name__} makes its calls itself"
+    if engine.provider == COMPATIBLE.name:
+        return f"{engine.location} is not known to have a batch API"
+    if (seller := _seller(engine)) not in APIS:
+        return f"only OpenAI's and Anthropic's own batch APIs are used, and it is served by {seller}"
+    if engine.extra_body.get("fallbacks"):  # leaving that out would change the answers
+        return "a batch takes no 'fallbacks', which its extra_body has"
+    return ""
+
+
+def batch_api(engine: Engine, api: str = "") -> BatchApi:
+    """For requests whose `api` is this. Raises Unbatchable if there is none, and AccountFault if the key is missing."""
+    if reason := why_not(engine):
+        raise Unbatchable(f"{engine.model} is called live: {reason}.")
+    assert isinstance(engine, LLMEngine)
+    return APIS[engine.provider](engine, api)
+
+
+def batch_cost(engine: Engine, input_tokens: int, output_tokens: int) -> float | None:
+    """What `engine.cost` gives, but at the batch rate if the engine has a batch API."""
+    if why_not(engine):
+        return engine.cost(input_tokens, output_tokens)
+    assert isinstance(engine, LLMEngine)
+    return engine._price.in_batch().cost(Tokens(input_tokens, output_tokens))
+
+
+def _seller(engine: LLMEngine) -> str:
+    """A vendor's address may have been set to another seller's."""
+    if engine.provider not in APIS:
+        return engine.provider
+    url = engine._url
+    others = [vendor.name for vendor in VENDORS if same_origin(url, vendor.url) and vendor.name not in APIS]
+    others += [cloud for cloud, hosts in OWN_HOSTS.items() if hosts.fullmatch(url.hostname or "")]
+    return others[0] if others else engine.provider
