@@ -1,7 +1,8 @@
 """A whole pipeline as data: its nodes, its hash, and its stages by number."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from lazybridge_worker.codec import digest
@@ -10,8 +11,9 @@ from lazybridge_worker.flow.arguments import Arguments, split_inputs
 from lazybridge_worker.flow.attachments import TASK
 from lazybridge_worker.flow.checks import Checks, reads_task
 from lazybridge_worker.flow.columns import PROMPT, listed, matching
+from lazybridge_worker.flow.forecast import Forecast
 from lazybridge_worker.flow.mapping import Map, item_labels
-from lazybridge_worker.flow.node import Node, Stage, walk
+from lazybridge_worker.flow.node import MAX_LINKS, Link, Node, Stage, walk
 from lazybridge_worker.flow.outputs import Outputs, outputs_of
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE, PlanSetting, Scope
@@ -49,6 +51,14 @@ class Flow:
     @cached_property
     def outputs(self) -> Outputs:
         return outputs_of(self.node)
+
+    @cached_property
+    def _forecast(self) -> Forecast:
+        return Forecast(self.node)
+
+    def lengthened(self, links: Sequence[Link]) -> list[Link]:
+        """The whole chain that starts with those links."""
+        return [*links, *islice(self._forecast.after(links[-1]), MAX_LINKS - len(links))]
 
     def check_arguments(self, names: Collection[str], has_task: bool) -> None:
         """`names` are a call's keywords or a batch's columns. Unless it `has_task`, one of them is to be that."""

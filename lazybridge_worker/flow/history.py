@@ -50,9 +50,10 @@ class Conversation(Node):
         """With `unkeyed`, a run may name its own key. That node, of the body's own stages, runs if there is none."""
         super().__init__(body, recall, write, shape=[key, bool(unkeyed)])
         self.body, self.recall, self.write, self.key, self.unkeyed = body, recall, write, key, unkeyed
+        self.role = "session" if unkeyed else "memory"
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
-        key, role, inputs = self.key, "session" if self.unkeyed else "memory", dict(scope.setting.inputs)
+        key, role, inputs = self.key, self.role, dict(scope.setting.inputs)
         if self.unkeyed:
             key = inputs.pop(SESSION, key)  # or a pipe inside this one would record each turn again
             if key is None:

@@ -17,6 +17,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 
 KEY_DIGITS = len(digest())
 MAX_DEPTH = 400  # nodes; a plain chain or parallel inside another adds two
+MAX_LINKS = 16  # each message carries the rest of its chain, so a long one goes in stretches
 MOST_ITEMS = 250_000  # in one run, over all its lists: its planner holds every one in memory
 EVERY_INPUT = "*"  # in Node.inputs: a router may look at any of them
 OPTIONAL = "?"  # in Node.inputs: starts a name that is used only if the rows have it
@@ -29,12 +30,15 @@ def seed_in(key: str) -> str:
 
 
 class Link(NamedTuple):
-    """A stage at its place in a run."""
+    """A stage at its place in a run. In a forecast it has no path."""
 
     stage: Stage
     path: str
     label: str
     queue: str = DEFAULT_QUEUE
+
+    def pathless(self) -> Link:
+        return Link(self.stage, "", self.label, self.queue)
 
     def key(self, seed: str, prompt: Prompt) -> str:
         extras = prompt.extras()

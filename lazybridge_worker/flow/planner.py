@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -59,12 +59,22 @@ class Planner:
                 self._ready.append((self._waiting.pop(outcome.key), outcome))
         calls = []
         while self._ready:
-            if call := self._advance(*self._ready.popleft()):
+            if call := self._advance(*self._ready.popleft(), self.recorded):
                 calls.append(call)
             if self._items > MOST_ITEMS:
                 self._give_up()
                 return []
         return calls
+
+    def follow(self, outcome: Outcome) -> Call | None:
+        """Take in a due call's checkpoint, and return its lane's next call, even if that is recorded.
+
+        So it depends on nothing that others may have recorded or set aside since the last feed. The next feed goes on
+        from a fork, or from the lane's end.
+        """
+        self.recorded[outcome.key] = outcome
+        del self.due[outcome.key]
+        return self._advance(self._waiting.pop(outcome.key), outcome, {})
 
     def stopped(self, kind: str, message: str, stage: str) -> Outcome:
         """Stands for the result of a run that cannot go on for now, with what it has cost so far."""
@@ -79,11 +89,11 @@ class Planner:
         with suppress(GivenUp):
             self._root.throw(GivenUp(self.result))
 
-    def _advance(self, lane: _Lane, answer: Any) -> Call | None:
+    def _advance(self, lane: _Lane, answer: Any, recorded: Mapping[str, Outcome]) -> Call | None:
         try:
             while isinstance(request := lane.planning.send(answer), Call):
                 self.asked.add(request.key)
-                answer = self.recorded.get(request.key)
+                answer = recorded.get(request.key)
                 if answer is None:
                     self.due[request.key], self._waiting[request.key] = request, lane
                     return request

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from lazybridge_worker.flow.arguments import in_order
 from lazybridge_worker.flow.data import NamedValues, SeenFailure
-from lazybridge_worker.flow.node import Fork, GivenUp, Link, Node, Planning, Stage
+from lazybridge_worker.flow.node import MAX_LINKS, Fork, GivenUp, Link, Node, Planning, Stage
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 
-MAX_LINKS = 16  # each message carries the rest of its chain, so a long one goes in stretches
 END = "\tend"  # a route's answer that ends its graph
 
 

@@ -29,6 +29,7 @@ class Pick(NamedTuple):
 
 Part = str | Ref | Pick | Node  # a node is run on the prompt, and its text is the part
 Template = Sequence[Part]
+ROLES = ("task", "context", "sources")  # of a Bind's templates
 
 
 def joined(*texts: str) -> str:
@@ -107,7 +108,7 @@ class Bind(Node):
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         rendered: list[list[Outcome]] = []
-        for role, parts in zip(("task", "context", "sources"), self.templates, strict=True):
+        for role, parts in zip(ROLES, self.templates, strict=True):
             rendered.append([])
             for index, part in enumerate(parts, 1):
                 if isinstance(part, Node):

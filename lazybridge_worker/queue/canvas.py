@@ -94,6 +94,7 @@ class Courier:
 
     def _link_up(self, flow: Flow, links: Sequence[Link]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """A chain's links say nothing of any run, so each shape is built once. Celery pops them from the end."""
+        links = flow.lengthened(links)
         linked = chain(*(self.task.s(_packed(flow, link)).set(shadow=_shown(flow, link)) for link in links))
         first, *rest = (
             {name: signature[name] for name in ("task", "args", "kwargs", "options")} for signature in linked.tasks

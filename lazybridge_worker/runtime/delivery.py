@@ -48,19 +48,23 @@ class Delivery:
         made, self._made, outcome.key = self._made, None, call.key
         if made and made.found_as:  # the planner has taken over
             return None
-        if then and not outcome.error:
+        if then and then.path and not outcome.error:
             handed = call.prompt.after(outcome, call.link.stage.reads_context)
             key = then.key(seed_in(call.key), handed)
-            following = Following(tickets.ticket_id(key, tickets.generation_of(handoff.ticket)), then, handed)
+            left = None if handoff.seconds_left is None else handoff.seconds_left - outcome.seconds
+            ticket = tickets.ticket_id(key, tickets.generation_of(handoff.ticket))
+            following = Following(ticket, then, handed, left, handoff.has_fallback)
         paid = FREE if isinstance(call.link.stage, Inline) else outcome.paid
-        batch = await self._recorder.record(self._recorder.commit_of(call, outcome, paid, made, following))
-        if not (batch and following):
+        commit = self._recorder.commit_of(call, outcome, paid, made, following)
+        commit.expected = None if following or outcome.error else then
+        if not (batch := await self._recorder.record(commit)) or not (following := commit.following):
             return None
         return handoff._replace(
             ticket=following.ticket,
             owner=batch.owner,
             sent_at=self._writer.committed_at,
-            seconds_left=None if handoff.seconds_left is None else handoff.seconds_left - outcome.seconds,
+            seconds_left=following.seconds_left,
+            has_fallback=following.has_fallback,
             prompt=following.prompt,
         )
 

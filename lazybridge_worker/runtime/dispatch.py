@@ -5,7 +5,7 @@ its checkpoints, issue a ticket for each call that is due, and send as many as t
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -77,22 +77,17 @@ class Dispatch:
     def __init__(self, changes: Changes, flow_of: FlowOf, replays: Replays, claimant: Claimant | None = None) -> None:
         self.changes, self.tx, self.batches = changes, changes.tx, changes.batches
         self.tallies = tallies.Increments()
-        self._flow_of, self._replays, self._claimant = flow_of, replays, claimant
+        self._flow_of, self.replays, self._claimant = flow_of, replays, claimant
         self._outgoing = Outgoing()
         self._ended: list[RunRow] = []
         self._with_inner_calls: list[Grant] = []
 
     def plan(self, parents: Mapping[int, str | None]) -> dict[int, RunReplay]:
         """Bring those runs up to date, and act on what they ask for. A parent is the ticket that led to that."""
-        wanted = []
-        for run in self._replays.runs(self.tx, parents):
-            batch = self.batches[run.batch_id].row
-            is_current = run.state == RunState.RUNNING and run.input_version == batch.input_version
-            if is_current and (flow := self._flow_of(batch)):
-                wanted.append((flow, batch, run))
-        replays = self._replays.current(self.tx, wanted)
+        replays = self.replay(parents)
         self.changes.read(_ticket_id(call, replay) for replay in replays for call in replay.newly_due)
-        waiting = waits.of_runs(self.tx, list({batch.id for _, batch, _ in wanted if batch.waits}), list(parents))
+        with_waits = {each.run.batch_id for each in replays if self.batches[each.run.batch_id].row.waits}
+        waiting = waits.of_runs(self.tx, list(with_waits), list(parents))
         for replay in replays:
             batch_of_run, parent = self.batches[replay.run.batch_id], parents[replay.run.id]
             batch_of_run.none_pending |= batch_of_run.row.total == 1
@@ -100,6 +95,16 @@ class Dispatch:
             batch_of_run.row.finished += replay.run.is_finished
         self._save_ended()
         return {replay.run.id: replay for replay in replays}
+
+    def replay(self, run_ids: Collection[int]) -> list[RunReplay]:
+        """Those that are running here, brought up to date."""
+        wanted = []
+        for run in self.replays.runs(self.tx, run_ids):
+            batch = self.batches[run.batch_id].row
+            is_current = run.state == RunState.RUNNING and run.input_version == batch.input_version
+            if is_current and (flow := self._flow_of(batch)):
+                wanted.append((flow, batch, run))
+        return self.replays.current(self.tx, wanted)
 
     def fill(self, batch_ids: Iterable[int]) -> None:
         """Fill those batches' room with held calls, and then with new rows."""
@@ -174,7 +179,7 @@ class Dispatch:
         run.state = move.after(run.state)
         self._ended.append(run)
         if not run.is_finished:
-            self._replays.discard(replay)
+            self.replays.discard(replay)
         elif not run.tallied:
             run.tallied = True
             for label in planner.trail.rejections:
@@ -235,14 +240,14 @@ class Dispatch:
         started = []
         for run in pending:
             run.generation += 1
-        for replay in self._replays.current(self.tx, [(flow, batch.row, run) for run in pending], starting=True):
+        for replay in self.replays.current(self.tx, [(flow, batch.row, run) for run in pending], starting=True):
             if batch.room:
                 replay.run.state = RunMove.START.after(replay.run.state)
                 # A batch's new rows go through the common queue, or one worker would keep them all.
                 self._act(batch, replay, {}, None, may_claim=batch.row.submitted)
                 started.append(replay.run)
             else:
-                self._replays.discard(replay)
+                self.replays.discard(replay)
         runs.save_started(self.tx, [run for run in started if not run.has_result])
         self._save_ended()
         return len(started)

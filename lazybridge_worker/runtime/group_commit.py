@@ -9,6 +9,7 @@ from lazybridge_worker.runtime import budget, faults, standstill
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.dispatch import Claimant, Dispatch, Grant
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
+from lazybridge_worker.runtime.following import follow, settle
 from lazybridge_worker.runtime.setting_aside import CallReports, is_outrun
 from lazybridge_worker.runtime.taking import take_replies
 from lazybridge_worker.runtime.writes import (
@@ -45,6 +46,8 @@ class GroupCommit:
         self._dispatch, self._changes, self._tx = dispatch, dispatch.changes, dispatch.tx
         self._claimant, self._writes = claimant, writes
         commits = [write for write in writes if type(write) is Commit]
+        expecting = [each for each in commits if each.expected and each.batch_id in self._changes.batches]
+        self._followed = follow(dispatch, expecting)
         ids = [*(write.ticket for write in writes), *(each.following.ticket for each in commits if each.following)]
         self._changes.read(ids)
         keys = {*map(tickets.key_of, ids), *(commit.checkpoint["key"] for commit in commits)}
@@ -64,6 +67,7 @@ class GroupCommit:
                 answers[index] = self._answer(write)
                 if type(answers[index]) is Grant and type(write) is Claim and write.needs_prompt:
                     self._without_prompts.append((index, answers[index]))
+        settle(self._dispatch, self._followed, self._recorded)
         finds = {index: write for index, write in enumerate(self._writes) if type(write) is Find and self._holds(write)}
         checkpoints.add(self._tx, self._checkpoints)
         waits.add(self._tx, self._waits)

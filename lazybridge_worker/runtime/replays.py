@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
 
+from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.planner import Planner
@@ -14,7 +15,7 @@ from lazybridge_worker.flow.values import Outcome, Usage
 from lazybridge_worker.runtime.rows import planner_for, seed_of
 from lazybridge_worker.store import checkpoints, runs
 from lazybridge_worker.store.batches import BatchRow
-from lazybridge_worker.store.checkpoints import CheckpointRow
+from lazybridge_worker.store.checkpoints import CheckpointRow, NewCheckpoint
 from lazybridge_worker.store.results import Result
 from lazybridge_worker.store.runs import RunRow
 from lazybridge_worker.store.sql import Transaction
@@ -35,6 +36,7 @@ class RunReplay:
     run: RunRow
     planner: Planner
     newly_due: list[Call] = field(default_factory=list)
+    unsent: list[Call] = field(default_factory=list)  # due since it was last acted on, and perhaps without tickets
     seen: int = 0  # the highest checkpoint id that it was fed
     text_bytes: int = 0
     older: dict[str, str] = field(default_factory=dict)  # key → label, for checkpoints from before the last edit
@@ -42,19 +44,21 @@ class RunReplay:
     replies_passed: dict[tuple[int, str, int], int] = field(default_factory=dict)  # see RowUse
 
     def feed(self, rows: Sequence[CheckpointRow], reuse_below: int) -> None:
-        outcomes, seen = [], self.seen
+        outcomes, seen, planner = [], self.seen, self.planner
         retried_at = max((row.id for row in rows if checkpoints.VOID in row.key), default=0)
         for row in rows:
             if row.id <= seen:
                 continue
             self.seen = max(self.seen, row.id)
             if row.displaced:
-                self.planner.recorded.pop(row.displaced, None)
+                planner.recorded.pop(row.displaced, None)
             if checkpoints.OUTDATED in row.key or (row.parent and row.displaced):
                 continue
             if checkpoints.VOID in row.key:
                 if row.key.startswith(seed_of(self.run)):  # or it was for an earlier sample
                     self.wasted.append(checkpoints.usage_of(row))
+                continue
+            if row.key in planner.recorded:  # it has been followed
                 continue
             outcomes.append(checkpoints.outcome_of(row))
             self.text_bytes += len(row.outcome)
@@ -62,12 +66,37 @@ class RunReplay:
                 outcomes[-1].seconds = 0
             if row.id < reuse_below:
                 self.older[row.key] = row.label
+        unsent, self.unsent = [call for call in self.unsent if call.key in planner.due], []
+        outcomes += [planner.recorded[call.key] for call in unsent if call.key in planner.recorded]
         try:
-            self.newly_due = self.planner.feed(outcomes)
-        except Exception as error:  # one run must not stop the commits of all the others
-            log.exception("Planning run %s failed", self.run.id)
-            self.planner = Planner.failed(type(error).__name__, f"Planning failed: {error}")
+            calls = planner.feed(outcomes)
+            self.newly_due = [call for call in unsent if call.key in planner.due] + calls
+        except Exception as error:
+            self._fail(error)
             self.newly_due = self.planner.feed()
+
+    def follow(self, checkpoint: NewCheckpoint) -> Call | None:
+        """The call after one that is about to be recorded, with no reading of the store."""
+        if checkpoint["key"] not in self.planner.due:
+            return None
+        self.text_bytes += len(checkpoint["outcome"])
+        try:
+            call = self.planner.follow(Outcome.unpack(loads(checkpoint["outcome"]), checkpoint["key"]))
+        except Exception as error:
+            self._fail(error)
+            return None
+        if call:
+            self.unsent.append(call)
+        return call
+
+    def _fail(self, error: Exception) -> None:
+        """One run must not stop the commits of all the others."""
+        log.exception("Planning run %s failed", self.run.id)
+        self.planner = Planner.failed(type(error).__name__, f"Planning failed: {error}")
+
+    @property
+    def is_long(self) -> bool:
+        return self.calls >= WORTH_KEEPING
 
     @property
     def calls(self) -> int:
@@ -119,9 +148,17 @@ class Replays:
         for replay, (_, batch, run) in zip(replays, wanted, strict=True):
             replay.run = run
             replay.feed(rows[run.id], batch.reuse_below)
-            if replay.planner.result is None and replay.calls >= WORTH_KEEPING:
-                self._kept[run.id] = replay
+            if replay.planner.result is None and replay.is_long:
+                self.keep(replay)
         return replays
+
+    def awaiting(self, run_id: int, key: str) -> RunReplay | None:
+        """The run's, if it is kept and has come as far as that call."""
+        replay = self._kept.get(run_id)
+        return replay if replay and key in replay.planner.due else None
+
+    def keep(self, replay: RunReplay) -> None:
+        self._kept[replay.run.id] = replay
 
     def discard(self, replay: RunReplay) -> None:
         """For one whose due calls were not acted on."""

@@ -77,6 +77,8 @@ class Following(NamedTuple):
     ticket: str
     link: Link
     prompt: Prompt
+    seconds_left: float | None
+    has_fallback: bool
 
 
 @dataclass(slots=True)
@@ -89,6 +91,7 @@ class Commit(TicketWrite[BatchRow]):
     outcome: Outcome
     made: Try | None  # None for a stage that is made of inner calls
     following: Following | None
+    expected: Link | None = None  # the next link, if it is for the planner to give its `following`
 
 
 @dataclass(slots=True)

@@ -11,6 +11,8 @@ from tests.bench.workload import Workload
 def measure(name, workload):
     if name in ("ours", "ours_on_postgres"):
         return import_module("tests.bench.ours").measure(workload, on_postgres=name != "ours")
+    if name == "ours_templated":
+        return import_module("tests.bench.ours").measure(workload, templated=True)
     if name == "plain_celery":
         return import_module("tests.bench.plain_celery").measure(workload)
     peers = import_module("tests.bench.peers")

@@ -28,16 +28,20 @@ def fleet(target, processes):
 
 
 def run_batch(pipeline, numbers):
+    from tests.bench.pipelines import EXPECTED
+
     results = pipeline.batch(map(prompt, numbers), concurrency=IN_FLIGHT, progress=False).results()
-    assert all(result.text() == expected(number) for number, result in zip(numbers, results, strict=True))
+    of_text = EXPECTED.get(pipeline.name)
+    answer = (lambda number: of_text(prompt(number))) if of_text else expected
+    assert all(result.text() == answer(number) for number, result in zip(numbers, results, strict=True))
 
 
-def measure(workload, on_postgres=False):
+def measure(workload, on_postgres=False, templated=False):
     from tests.bench import pipelines
 
     store = workload.postgres if on_postgres else path_in(workload, "ours.db")
     os.environ.update(LAZYBRIDGE_STORE_URL=store, LAZYBRIDGE_BROKER_URL=workload.redis, LAZYBRIDGE_LOCAL_WORKER="off")
-    pipeline = pipelines.model if workload.calls_model else pipelines.trivial
+    pipeline = pipelines.model if workload.calls_model else pipelines.templated if templated else pipelines.trivial
     with fleet(pipeline.name, workload.processes):
         run_batch(pipeline, range(-300, 0))  # enough to reach every worker
         if workload.kind == "single":

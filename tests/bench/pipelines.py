@@ -65,11 +65,19 @@ parallel = Agent.parallel(a, b, c)
 verify = Agent.chain(draft, b, c, verify=is_second_draft)
 plan = Plan(Step(a, routes={"b": bool}, after_branches="c"), Step(str.upper), Step(b), Step(c))
 pipeline = Pipeline(step("a", fn=a, prompt="{prompt}"), step("b", fn=b, prompt="{a}"), step("c", fn=c, prompt="{b}"))
+templated = Pipeline(
+    *(
+        step(each.__name__, agent=Agent(each, timeout=60), prompt=f"Step {{{source}}}.")
+        for each, source in ((a, "prompt"), (b, "a"), (c, "b"))
+    ),
+    name="templated",
+)
 team = AgentTeam(coordinator=coordinate, agents=[TeamAgent(each.__name__, "wraps", each) for each in (a, b, c)])
 tools = Agent(ToolCaller(), tools=[a, b, c])
 
 EXPECTED = {
     "parallel": lambda text: "\n\n".join(f"[{name}]\n{name}({text})" for name in STAGES),
+    "templated": lambda text: f"c(Step b(Step a(Step {text}.).).)",
     "verify": lambda text: f"c(b(a({text} again)))",
 }
 CHECKPOINTS = {"verify": 8, "plan": 4, "team": 7, "tools": 8}  # a row; the others make 3

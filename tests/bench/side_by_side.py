@@ -18,6 +18,7 @@ DURABLE = ["ours", "ours_on_postgres", "lazybridge", "dbos", "langgraph", "plain
 TITLES = {
     "ours": "lazybridge_worker on SQLite",
     "ours_on_postgres": "lazybridge_worker on PostgreSQL",
+    "ours_templated": "lazybridge_worker, templates, timeouts",
     "our_call": "lazybridge_worker, direct call",
     "lazybridge": "lazybridge, a SQLite file each",
     "lazybridge_call": "lazybridge, no checkpoints",
@@ -63,6 +64,12 @@ def print_rates(title, figures):
 def trivial(options):
     """Three trivial stages on two worker processes."""
     return print_rates("Trivial stages", medians(DURABLE, Workload("trivial", options.prompts), options))
+
+
+def templated(options):
+    """A Pipeline with a template and a timeout on each stage, against plain chains."""
+    names = ["ours_templated", "ours", "lazybridge"]
+    print_rates("A templated Pipeline", medians(names, Workload("trivial", options.prompts), options))
 
 
 def one_process(options):
