@@ -11,6 +11,7 @@ from redis import OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 
 from lazybridge_worker.codec import dumps, loads
 from lazybridge_worker.queue.connection import Address
+from lazybridge_worker.queue.line import Command, Line
 from lazybridge_worker.queue.outbox import Outbox
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
 from lazybridge_worker.settings import redact
@@ -35,8 +36,7 @@ class Broker:
     def __init__(self, url: str, store_id: str) -> None:
         self.store_id, self.prefix, self._address = store_id, f"lazybridge.{store_id}", Address(url)
         self.url, self.redis = self._address.url, self._address.client()
-        self._outbox = Outbox()
-        self._broadcasts: list[Callable[[], tuple[str, bytes]]] = []
+        self._outbox, self._sending = Outbox(), self.line()
         self._notices: list[tuple[int, Any]] = []
         self._listeners: dict[int, list[Listener]] = {}
         self._sender = secrets.token_hex(4)
@@ -90,28 +90,32 @@ class Broker:
         self._outbox.add(queue, message)
         self._flush_soon()
 
-    def broadcast(self, compose: Callable[[], tuple[str, bytes]]) -> None:
-        """`compose` gives the channel and the message at the last moment, so that it can gather all there is."""
-        self._broadcasts.append(compose)
-        self._flush_soon()
+    async def publish(self, channel: str, message: bytes) -> int:
+        """Returns how many heard it."""
+        async with self.riding_out_faults():
+            return int(await self.redis.publish(channel, message))
+        return 0
 
-    async def pop(self, queues: Sequence[str], most: Callable[[], int]) -> list[bytes]:
+    def line(self) -> Line:
+        return Line(self.redis)
+
+    async def pop(self, line: Line, queues: Sequence[str], most: Callable[[], int]) -> list[bytes]:
         """Wait up to a second for the first of these queues that has messages, and take its oldest `most()`."""
-        popped = await self.redis.brpop(queues, timeout=1)
+        (popped,) = await line.demand(("BRPOP", *queues, 1))
         if not popped:
             return []
         queue, first = popped
         if (count := most()) <= 1:
             return [first]
-        more, _ = await self.redis.pipeline().lrange(queue, 1 - count, -1).ltrim(queue, 0, -count).execute()
+        taking = ("LRANGE", queue, 1 - count, -1), ("LTRIM", queue, 0, -count)
+        *_, (more, _) = await line.demand(("MULTI",), *taking, ("EXEC",))
         return [first, *reversed(more)]
 
     def notify(self, batch_id: int, news: Any = None) -> None:
         """Wake whoever waits for this batch, in any process."""
         self._tell(batch_id, news)
-        if not self._notices:
-            self.broadcast(self._gather_notices)
         self._notices.append((batch_id, news))
+        self._flush_soon()
 
     @contextmanager
     def listening(self, batch_id: int, listener: Listener) -> Iterator[None]:
@@ -138,10 +142,6 @@ class Broker:
         for listener in tuple(self._listeners.get(batch_id, ())):
             listener(news)
 
-    def _gather_notices(self) -> tuple[str, bytes]:
-        notices, self._notices = self._notices, []
-        return f"{self.prefix}.news", dumps([self._sender, notices])
-
     def _subscribe(self) -> None:
         self._subscriber = self._subscriber or spawn(self._hear_notices())
 
@@ -163,16 +163,14 @@ class Broker:
 
     async def _flush(self) -> None:
         try:
-            while self._outbox or self._broadcasts:
-                pushes, broadcasts, self._broadcasts = list(self._outbox.take()), self._broadcasts, []
-                pipeline = self.redis.pipeline(transaction=False)
-                for queue, push in pushes:
-                    pipeline.lpush(queue, *(message for _, message in push))
-                for compose in broadcasts:
-                    pipeline.publish(*compose())
+            while self._outbox or self._notices:
+                pushes, notices, self._notices = list(self._outbox.take()), self._notices, []
+                commands: list[Command] = [("LPUSH", queue, *(each for _, each in push)) for queue, push in pushes]
+                if notices:
+                    commands.append(("PUBLISH", f"{self.prefix}.news", dumps([self._sender, notices])))
                 is_short = bool(self._outbox)
                 async with self.riding_out_faults():
-                    replies = await pipeline.execute(raise_on_error=False)
+                    replies = await self._sending.ask(*commands)
                     for (queue, push), reply in reversed(list(zip(pushes, replies, strict=False))):
                         if isinstance(reply, OutOfMemoryError):
                             self._outbox.put_back(queue, push)

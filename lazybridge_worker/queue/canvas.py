@@ -48,7 +48,7 @@ class Courier:
 
         class StageTask(Task):  # type: ignore[misc]
             name, typing, throws = TASK, False, (StageFailed,)
-            apply_async = staticmethod(self._publish)
+            apply_async, backend = staticmethod(self._publish), self.app.backend
 
         self.task = self.app.register_task(StageTask())
 
@@ -105,19 +105,20 @@ class Courier:
         """The task's apply_async. Celery's own takes a connection and a round trip for each message."""
         handoff, link = args[0].handoff, args[1]
         preview = args[0].preview or self.preview(handoff.prompt.text)  # what one link returned, the next is given
-        headers, _, body, _ = self.app.amqp.as_task_v2(
-            handoff.ticket,
-            TASK,
-            (messages.pack(handoff), link),
-            argsrepr=f"batch {handoff.batch!r} row {handoff.row} {preview}".rstrip(),
-            kwargsrepr="",
-            origin="lazybridge",
-            ignore_result=True,
-            **{
-                name: options.get(name)
-                for name in ("chain", "shadow", "parent_id", "root_id", "group_id", "group_index")
-            },
-        )
+        headers = {  # those of Celery's protocol 2 that are not empty
+            "lang": "py",
+            "task": TASK,
+            "id": handoff.ticket,
+            "shadow": options["shadow"],
+            "root_id": options.get("root_id") or handoff.ticket,
+            "parent_id": options.get("parent_id"),
+            "argsrepr": f"batch {handoff.batch!r} row {handoff.row} {preview}".rstrip(),
+            "kwargsrepr": "",
+            "ignore_result": True,
+        }
+        if "group_id" in options:
+            headers["group"], headers["group_index"] = options["group_id"], options.get("group_index")
+        body: Any = (messages.pack(handoff), link), {}, {"chain": options.get("chain")}
         if handoff.claimant:
             queue = messages.inbox_name(self.broker.prefix, handoff.claimant)
         else:

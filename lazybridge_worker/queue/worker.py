@@ -11,7 +11,9 @@ from celery.exceptions import Ignore, Retry
 from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.broker import RETRY_SECONDS, advert_key
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
-from lazybridge_worker.queue.pool import Control, Executor, wait_for
+from lazybridge_worker.queue.control import Control
+from lazybridge_worker.queue.line import Line
+from lazybridge_worker.queue.pool import Executor, wait_for
 from lazybridge_worker.runtime.call_maker import Postponed
 from lazybridge_worker.runtime.handoff import Handoff, Route
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
@@ -100,7 +102,7 @@ class Worker:
         if self._running:
             await asyncio.wait(self._running)
         await self.runner.writer.close()
-        self._executor.events.flush()
+        await self._executor.events.flush()
         async with self._broker.riding_out_faults():
             await self._broker.redis.delete(self._bell, self._inbox)
 
@@ -126,7 +128,7 @@ class Worker:
         return self.slots - len(self._running) - len(self.runner.claimed_ahead) + self.runner.limiters.waiting
 
     async def _fetch(self) -> None:
-        turn = 0
+        line, turn = self._broker.line(), 0
         while not self.asked_to_stop.is_set():
             if self._free_slots() <= 0 or self.runner.heartbeat.is_late:
                 self._slot_freed.clear()
@@ -134,7 +136,7 @@ class Worker:
                     await asyncio.wait_for(self._slot_freed.wait(), RETRY_SECONDS)
                 continue
             turn += 1
-            await self._take([self._bell, *self._in_turn(turn)], self._most_to_fetch)
+            await self._take(line, [self._bell, *self._in_turn(turn)], self._most_to_fetch)
 
     def _most_to_fetch(self) -> int:
         """When idle, looking for more would only delay the one."""
@@ -142,13 +144,14 @@ class Worker:
 
     async def _fetch_claimed(self) -> None:
         """These have their slots already."""
+        line = self._broker.line()
         while not self.asked_to_stop.is_set():
-            await self._take([self._inbox], lambda: len(self.runner.claimed_ahead))
+            await self._take(line, [self._inbox], lambda: len(self.runner.claimed_ahead))
 
-    async def _take(self, queues: Sequence[str], most: Callable[[], int]) -> None:
+    async def _take(self, line: Line, queues: Sequence[str], most: Callable[[], int]) -> None:
         fetched = None
         async with self._broker.riding_out_faults():
-            fetched = await self._broker.pop(queues, most)
+            fetched = await self._broker.pop(line, queues, most)
         if fetched is None:
             await asyncio.sleep(RETRY_SECONDS)
         for raw in filter(None, fetched or ()):

@@ -18,6 +18,13 @@ from lazybridge_worker.store.tickets import Ticket
 
 SUSPECT = 2  # after this many deaths of its worker a stage is run alone
 GUILTY = 3  # and it fails if its worker dies then too
+COUNTED_IN = {
+    TicketState.HELD: ("tickets_held",),
+    TicketState.PARKED: ("tickets_parked",),
+    TicketState.QUEUED: ("tickets_out",),
+    TicketState.CLAIMED: ("tickets_out",),
+    TicketState.STALE: ("tickets_out", "tickets_stale"),
+}
 
 
 def tries_of(ticket: Ticket) -> Tries:
@@ -51,7 +58,7 @@ class Changes:
         ticket = Ticket(ticket_id, batch_id, run_id, link.label, link.queue, self.tx.now)
         self._seen.add(ticket_id)
         self.tickets[ticket_id] = self._unsaved[ticket_id] = ticket
-        self._count(ticket, 1)
+        self._count(batch_id, ticket.state, 1)
         return ticket
 
     def send(self, ticket: Ticket) -> None:
@@ -103,8 +110,9 @@ class Changes:
             self.close(ticket)
 
     def close(self, ticket: Ticket) -> None:
-        self.reserve(ticket, -ticket.reserved)
-        self._count(ticket, -1)
+        if ticket.reserved:
+            self.reserve(ticket, -ticket.reserved)
+        self._count(ticket.batch_id, ticket.state, -1)
         del self.tickets[ticket.id]
         self._unsaved.pop(ticket.id, None)
         self._closed.append(ticket.id)
@@ -131,16 +139,13 @@ class Changes:
         ticket.worker, ticket.alone, ticket.tries = None, False, as_json(vars(tries)) if tries.count else None
 
     def _move(self, ticket: Ticket, move: Move[TicketState]) -> None:
-        self._count(ticket, -1)
-        ticket.state, self._unsaved[ticket.id] = move.after(ticket.state), ticket
-        self._count(ticket, 1)
+        before, ticket.state = ticket.state, move.after(ticket.state)
+        self._unsaved[ticket.id] = ticket
+        if COUNTED_IN[before] != COUNTED_IN[ticket.state]:
+            self._count(ticket.batch_id, before, -1)
+            self._count(ticket.batch_id, ticket.state, 1)
 
-    def _count(self, ticket: Ticket, change: int) -> None:
-        batch = self.batches[ticket.batch_id].row
-        if ticket.state == TicketState.HELD:
-            batch.tickets_held += change
-        elif ticket.state == TicketState.PARKED:
-            batch.tickets_parked += change
-        else:
-            batch.tickets_out += change
-            batch.tickets_stale += change * (ticket.state == TicketState.STALE)
+    def _count(self, batch_id: int, state: TicketState, change: int) -> None:
+        batch = self.batches[batch_id].row
+        for column in COUNTED_IN[state]:
+            setattr(batch, column, getattr(batch, column) + change)

@@ -15,9 +15,11 @@ class Isolation:
         self._empty.set()
 
     async def enter(self) -> None:
-        async with self._door:
-            self._company += 1
-            self._empty.clear()
+        if self._door.locked():
+            async with self._door:
+                pass
+        self._company += 1
+        self._empty.clear()
 
     def leave(self) -> None:
         self._company -= 1

@@ -1,9 +1,11 @@
 """Core statements, compiled once and run on the driver's own cursor, each on a whole set of rows."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
 from itertools import starmap
+from operator import itemgetter
 from time import time
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +21,7 @@ from lazybridge_worker.codec import dumps
 R = TypeVar("R")
 Upsert = Callable[[Any], Mapping[str, Any]]  # given the row that collided, the columns to set
 CLOCK = select(cast(extract("epoch", func.clock_timestamp()), Double))
+_NAME = re.compile(r":(\w+)")
 
 
 class Query(Generic[R]):
@@ -88,8 +91,9 @@ class Transaction:
     def run(self, statement: ClauseElement, /, **values: Any) -> int:
         """Returns how many rows changed. The statement must be a constant, since it is compiled once and kept."""
         text, fixed = _compiled(statement, self._dialect)
-        if self._on_sqlite:
-            values = {name: as_json(value) if type(value) is list else value for name, value in values.items()}
+        for name, value in values.items() if self._on_sqlite else ():
+            if type(value) is list:
+                values[name] = as_json(value)
         self._cursor.execute(text, fixed | values)
         return int(self._cursor.rowcount)
 
@@ -126,7 +130,8 @@ class Transaction:
 
     def _run_on_all(self, statement: ClauseElement, rows: Sequence[Mapping[str, Any]], **more: Any) -> None:
         if self._on_sqlite:
-            self._cursor.executemany(_compiled(statement, self._dialect)[0], rows)
+            text, values_of = _by_position(statement, self._dialect)
+            self._cursor.executemany(text, map(values_of, rows))
         else:
             self.run(statement, rows=as_json(rows), **more)
 
@@ -135,6 +140,14 @@ class Transaction:
 def _compiled(statement: ClauseElement, dialect: Dialect) -> tuple[str, dict[str, Any]]:
     compiled: Any = statement.compile(dialect=dialect)
     return str(compiled), {name: value for name, value in compiled.params.items() if value is not None}
+
+
+@cache
+def _by_position(statement: ClauseElement, dialect: Dialect) -> tuple[str, Callable[[Any], Sequence[Any]]]:
+    """SQLite's driver takes much longer to find a row's values by their names."""
+    text, _ = _compiled(statement, dialect)
+    names = _NAME.findall(text)
+    return _NAME.sub("?", text), itemgetter(*names) if len(names) > 1 else lambda row: [row[names[0]]]
 
 
 def _given(table: Table, names: Sequence[str]) -> Any:
