@@ -47,3 +47,10 @@ class TeamRounds(TypedDict):
     """In a team's outcome."""
 
     rounds: list[TeamRound]
+
+
+# A comparison and whoever reads its rows
+class VariantCalls(TypedDict):
+    """In a row's outcome: for each variant, the ends of its calls' keys, with the label that each has in it."""
+
+    calls: dict[str, dict[str, str]]

@@ -7,7 +7,7 @@ copied; within a batch it is moved, from a call that is no longer made.
 import sys
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.values import Outcome, Prompt, Usage
@@ -45,6 +45,11 @@ class Found(NamedTuple):
     def outcome(self, key: str) -> Outcome:
         outcome = replace(Outcome.unpack(loads(self.stored.outcome), key), seconds=0)
         return replace(outcome, usage=PAID_ELSEWHERE) if self.is_borrowed else outcome
+
+    def original(self) -> Any:
+        packed = loads(self.stored.outcome)
+        outcome = Outcome.unpack(packed)
+        return packed.get(checkpoints.ORIGINAL) or {"cost_usd": outcome.usage.cost_usd, "seconds": outcome.seconds}
 
 
 class ReplyFinder:
@@ -107,7 +112,7 @@ def taken(blank: NewCheckpoint, batch_id: int, question: Question, found: Found)
     """The call's checkpoint, with the reply that was found for it."""
     stored = found.stored
     checkpoint = findable(blank, batch_id, question.request, stored.reply, stored.reply_tokens)
-    checkpoint["outcome"] = as_json(found.outcome(blank["key"]).pack())
+    checkpoint["outcome"] = as_json(found.outcome(blank["key"]).pack() | {checkpoints.ORIGINAL: found.original()})
     if not found.is_borrowed:
         checkpoint["paid"] = stored.paid
         if stored.run_id == blank["run_id"] and checkpoints.OUTDATED not in stored.key:

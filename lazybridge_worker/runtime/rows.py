@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from lazybridge_worker.codec import digest, from_fields, loads
 from lazybridge_worker.flow.arguments import as_inputs
@@ -63,6 +63,15 @@ def value_at(cells: Mapping[str, Any], column: str, default: Any = None) -> Any:
         return default
 
 
+class Compared(TypedDict):
+    """What is stored of a batch that is a comparison."""
+
+    variants: list[str]
+    is_scored: bool
+    input_rows: int  # those that its own were drawn from
+    is_random: bool
+
+
 class BatchSpec(Outputs, total=False):
     """What is stored of how a batch was started."""
 
@@ -80,6 +89,7 @@ class BatchSpec(Outputs, total=False):
     command: Mapping[str, Any] | None  # what the command line noted, if it was that
     signature: str  # this and the next are kept for a pipeline with no name of its own, to know it by
     stages: list[str]
+    compared: Compared
 
 
 @lru_cache(maxsize=256)

@@ -16,6 +16,7 @@ from lazybridge_worker.store.tables import checkpoints
 
 VOID = "~"  # after the key of a checkpoint that is kept only for its cost
 OUTDATED = "~~"  # after that of one that something it depended on has made stale
+ORIGINAL = "original"  # in the outcome of a reply that was taken: its cost and seconds when it was first made
 EXCERPT = 1000  # characters kept of an input that is not simply an earlier output
 
 

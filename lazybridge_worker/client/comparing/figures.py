@@ -1,0 +1,178 @@
+"""A comparison's figures, worked out in one pass over its rows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from lazybridge_worker.client.comparing import intervals
+from lazybridge_worker.client.comparing.intervals import ALPHA, Interval, Moments
+from lazybridge_worker.client.comparing.rows import PairedRow, VariantRow, total_cost
+from lazybridge_worker.client.status import MOST_CAUSES, ErrorGroup
+from lazybridge_worker.flow.values import Failure
+from lazybridge_worker.store.results import cause_of
+
+MOST_KINDS = 200  # of fields, causes or stages. A dict's keys, say, may differ in every row.
+
+Verdict = Literal["better", "worse", "could be noise", "unfinished"]
+
+
+@dataclass
+class StageFigures:
+    name: str
+    cost_per_row: float | None
+    seconds_per_row: float
+
+
+@dataclass
+class VariantFigures:
+    """Of the rows that every variant has finished. What is measured against the first variant is None for that one."""
+
+    name: str
+    batch: str
+    failed: int = 0
+    skipped: int = 0
+    score: Interval | None = None  # the mean; a row with no answer has the comparison's `failure_score`
+    difference: Interval | None = None  # its score less the first variant's, row by row
+    verdict: Verdict | None = None
+    better: int | None = None  # rows, by their scores
+    worse: int | None = None
+    changed: int | None = None  # rows whose output or status differs
+    agreement: Interval | None = None  # the share of rows in which both gave the same answer
+    field_agreement: dict[str, Interval] = field(default_factory=dict)  # for typed outputs
+    cost_per_row: float | None = None  # alone, with shared and stored replies at their first price; None if unknown
+    seconds_per_row: float | None = None  # in its calls, likewise. Calls that run side by side are added up.
+    projected_cost: float | None = None  # for the whole input
+    stages: list[StageFigures] = field(default_factory=list)
+    errors: list[ErrorGroup] = field(default_factory=list)  # the commonest causes
+    score_errors: list[ErrorGroup] = field(default_factory=list)  # the scorer's, on this variant's answers
+
+
+class Errors:
+    def __init__(self) -> None:
+        self._groups: dict[str, ErrorGroup] = {}
+
+    def add(self, error: Failure | None, number: int) -> None:
+        if error and ((cause := cause_of(error)) in self._groups or len(self._groups) < MOST_KINDS):
+            new = ErrorGroup(error.stage, error.type, 0, number, error.message, error.where)
+            self._groups.setdefault(cause, new).rows += 1
+
+    def commonest(self) -> list[ErrorGroup]:
+        return sorted(self._groups.values(), key=lambda group: -group.rows)[:MOST_CAUSES]
+
+
+class Sums:
+    """Numbers that may each hold the score of a failure, which is known only once all scores have been seen."""
+
+    def __init__(self) -> None:
+        self._by_failures = defaultdict[int, Moments](Moments)
+
+    def add(self, score: float | None, less: float | None = 0.0) -> None:
+        self._by_failures[(score is None) - (less is None)] += Moments.of((score or 0.0) - (less or 0.0))
+
+    def given(self, failure_score: float) -> Moments:
+        return sum((each.shifted(times * failure_score) for times, each in self._by_failures.items()), Moments())
+
+
+class VariantTally:
+    def __init__(self) -> None:
+        self.counts, self.scores, self.differences = Counter[str | None](), Sums(), Sums()
+        self.costs: dict[str, float | None] = defaultdict(float)
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.errors, self.score_errors = Errors(), Errors()
+        self.field_misses = Counter[str]()  # among the rows that both answered
+
+    def add(self, paired: PairedRow, index: int, is_scored: bool) -> None:
+        first, row = paired.variants[0], paired.variants[index]
+        self.counts.update([row.status, paired.rank(index), "changed" if paired.changed(index) else None])
+        self.errors.add(row.outcome.failure, row.number)
+        self.score_errors.add(row.score_error, row.number)
+        for stage, cost, seconds in row.expenses:
+            stage = stage if stage in self.costs or len(self.costs) < MOST_KINDS else "others"
+            self.costs[stage] = total_cost([self.costs[stage], cost])
+            self.seconds[stage] += seconds
+        if is_scored:
+            self.scores.add(row.score)
+            self.differences.add(row.score, first.score)
+        if index and first.has_answer and row.has_answer:
+            self._compare_answers(first, row)
+
+    def _compare_answers(self, first: VariantRow, row: VariantRow) -> None:
+        self.counts["both answered"] += 1
+        self.counts["agreed"] += row.gives_the_answer_of(first)
+        theirs, ours = dict(_fields(first.answer)), dict(_fields(row.answer))
+        self.counts["no fields"] += not (theirs or ours or row.gives_the_answer_of(first))
+        for name in theirs | ours:
+            if name in self.field_misses or len(self.field_misses) < MOST_KINDS:
+                self.field_misses[name] += theirs.get(name, ...) != ours.get(name, ...)
+
+
+class Tally:
+    """Takes the rows one at a time, and keeps none."""
+
+    def __init__(self, variants: int, has_scorer: bool) -> None:
+        self.rows = self.finished = self.scored = 0
+        self.is_pass_or_fail = True  # every score is 0 or 1
+        self._variants, self._has_scorer = [VariantTally() for _ in range(variants)], has_scorer
+        self._seen = Moments()  # the scores of all variants
+
+    @property
+    def failure_score(self) -> float:
+        return min(0.0, self._seen.least)
+
+    def add(self, paired: PairedRow) -> None:
+        self.rows += 1
+        if not paired.is_finished:
+            return
+        is_scored = self._has_scorer and not paired.is_unscored
+        self.finished += 1
+        self.scored += is_scored
+        for index, (tally, row) in enumerate(zip(self._variants, paired.variants, strict=True)):
+            tally.add(paired, index, is_scored)
+            if is_scored and row.score is not None:
+                self._seen += Moments.of(float(row.score))
+                self.is_pass_or_fail &= row.score in (0, 1)
+
+    def figures(self, index: int, name: str, batch: str, input_rows: int) -> VariantFigures:
+        tally, rows = self._variants[index], self.finished
+        found = VariantFigures(name, batch, tally.counts["failed"], tally.counts["skipped"])
+        found.errors, found.score_errors = tally.errors.commonest(), tally.score_errors.commonest()
+        if not rows:
+            return found
+        for stage, cost in tally.costs.items():
+            found.stages.append(StageFigures(stage or name, cost and cost / rows, tally.seconds[stage] / rows))
+        found.cost_per_row = total_cost(stage.cost_per_row for stage in found.stages)
+        found.seconds_per_row = sum(tally.seconds.values()) / rows
+        found.projected_cost = found.cost_per_row and found.cost_per_row * input_rows
+        if self.scored:
+            scores = tally.scores.given(self.failure_score)
+            passed = round(scores.mean * scores.count)
+            found.score = intervals.proportion(passed, scores.count) if self.is_pass_or_fail else intervals.mean(scores)
+        if index:
+            found.changed, found.agreement = tally.counts["changed"], intervals.proportion(tally.counts["agreed"], rows)
+            answered = tally.counts["both answered"] - tally.counts["no fields"]
+            for each, misses in tally.field_misses.items():
+                found.field_agreement[each] = intervals.proportion(answered - misses, rows)
+        return self._against_the_first(tally, found) if index and self.scored else found
+
+    def _against_the_first(self, tally: VariantTally, found: VariantFigures) -> VariantFigures:
+        alpha = ALPHA / (len(self._variants) - 1)  # Bonferroni's correction, so that more variants win no more by luck
+        better, worse = tally.counts["better"], tally.counts["worse"]
+        if self.is_pass_or_fail:
+            difference = intervals.paired_proportions(better, worse, self.scored, alpha)
+            is_clear = difference.excludes_zero and intervals.mcnemar(better, worse) <= alpha
+        else:
+            span = self._seen.most - self._seen.least
+            difference = intervals.paired_mean(tally.differences.given(self.failure_score), span, alpha)
+            is_clear = difference.excludes_zero
+        verdict: Verdict = "could be noise" if not is_clear else "better" if difference.value > 0 else "worse"
+        verdict = verdict if self.finished == self.rows else "unfinished"
+        return replace(found, difference=difference, verdict=verdict, better=better, worse=worse)
+
+
+def _fields(answer: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(answer, dict) and (answer or not path):
+        for name, value in answer.items():
+            yield from _fields(value, f"{path}.{name}" if path else name)
+    elif path:
+        yield path, answer
