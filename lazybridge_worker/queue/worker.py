@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,19 +31,17 @@ ADVERT_SECONDS = 10
 log = logging.getLogger(__name__)
 
 
-class Worker:
-    """It lives on the shared loop."""
+class Fetcher:
+    """A worker's dealings with the broker. It lives on the shared loop."""
 
     def __init__(
         self, database: Database, courier: Courier, slots: int, queues: Collection[str], owner: str | None
     ) -> None:
         """With no `queues`, it takes all those that its flows name. With no `owner`, it does anyone's work."""
         self.slots, self._courier, self._broker, self._queues = slots, courier, courier.broker, queues
-        self.owner, self.runner = owner, Runner(database, courier, self._free_slots)
+        self.owner, self.runner = owner, self._new_runner(database)
         self.name = f"lazybridge.{self.runner.heartbeat.worker}"
         self.asked_to_stop = asyncio.Event()
-        self._executor = Executor(courier, self.name, self._stage)
-        self._control = Control(courier, self.name, slots, self.ask_to_stop)
         self._routes: dict[Route, str] = {}
         self._bell = f"{self._broker.prefix}.bell.{self.name}"  # a push here ends the wait for messages
         self._inbox = messages.inbox_name(self._broker.prefix, self.runner.heartbeat.worker)
@@ -61,7 +59,7 @@ class Worker:
         if not self._fetching:
             self._fetching = [spawn(self._fetch()), spawn(self._fetch_claimed())]
             self._sweeping = spawn(Reconciler(self.runner, self).run())
-            self._control.start()
+            self._begin()
 
     def follow(self, demand: Sequence[Demand]) -> None:
         """A worker with no owner also helps with the batches of those that have one."""
@@ -80,7 +78,7 @@ class Worker:
         dropped = [self._routes.pop(route) for route in self._routes.keys() - routes]
         added = {route: messages.queue_name(self._broker.prefix, route) for route in routes - self._routes.keys()}
         self._routes |= added
-        self._control.report_queues(added.values(), dropped)
+        self._report_queues(added.values(), dropped)
         if added and self._fetching:
             self._broker.push(self._bell, b"")
 
@@ -92,7 +90,6 @@ class Worker:
         """Take no more work, and save the calls in flight."""
         self.asked_to_stop.set()
         self.runner.halt_all()
-        self._control.ask_to_stop()
         if self._fetching and self._sweeping:
             self._slot_freed.set()
             self._broker.push(self._bell, b"")
@@ -102,14 +99,12 @@ class Worker:
         if self._running:
             await asyncio.wait(self._running)
         await self.runner.writer.close()
-        await self._executor.events.flush()
         async with self._broker.riding_out_faults():
             await self._broker.redis.delete(self._bell, self._inbox)
 
     def close(self) -> None:
         """After `drain`, from another thread."""
         self.runner.heartbeat.stop()
-        self._control.join()
 
     async def inspect(self) -> Backlog:
         async with self._broker.riding_out_faults():
@@ -171,35 +166,100 @@ class Worker:
 
     async def _receive(self, raw: bytes) -> None:
         try:
-            await self._executor.execute(messages.TaskMessage(raw))
+            await self._execute(messages.TaskMessage(raw))
         except MALFORMED as error:
             log.warning("Dropped a malformed message of %d bytes (%s)", len(raw), type(error).__name__)
 
+    async def _execute(self, message: messages.TaskMessage) -> None:
+        """The message has a slot until this returns."""
+        raise NotImplementedError
+
+    def _new_runner(self, database: Database) -> Runner:
+        return Runner(database, self._courier, self._free_slots)
+
+    def _begin(self) -> None:
+        """It has begun to fetch."""
+
+    def _report_queues(self, added: Iterable[str], dropped: Iterable[str]) -> None:
+        """For `celery inspect`."""
+
+
+class LoopWorker(Fetcher):
+    """It runs the stages itself, on the shared loop."""
+
+    def __init__(
+        self, database: Database, courier: Courier, slots: int, queues: Collection[str], owner: str | None
+    ) -> None:
+        super().__init__(database, courier, slots, queues, owner)
+        self._executor = Executor(courier, self.name, self._stage)
+
+    async def drain(self) -> None:
+        await super().drain()
+        await self._executor.events.flush()
+
+    async def _execute(self, message: messages.TaskMessage) -> None:
+        await self._executor.execute(message)
+
     def _stage(self, handoff: Handoff, packed_link: Mapping[str, Any]) -> Returned:
-        """The body of the stage task. Celery sends the next link of the chain if it returns."""
-        request, flow = self._courier.task.request, self.runner.flows.get(handoff.flow, handoff.batch_id)
-        try:
-            assert flow
-            link = link_of(flow, packed_link)
-            then = link_of(flow, *request.chain[-1]["args"]) if request.chain else None
-        except (*MALFORMED, AssertionError):
-            log.warning("Dropped a malformed message for batch %r: it names no stage of this worker", handoff.batch)
-            raise Ignore from None
-        try:
-            delivered = wait_for(self.runner.deliver(handoff, flow, link, then))
-        except Postponed as postponed:
-            raise Retry("held in the store", when=round(postponed.seconds, 1)) from None
-        if delivered is None:
-            raise Ignore
-        outcome, following = delivered
-        if error := outcome.failure:
-            shown = f"{error.type} {self._courier.preview(error.message)}".rstrip()
-            log.info("batch %r row %d stage %r failed: %s", handoff.batch, handoff.row, link.label, shown)
-            raise StageFailed(shown)
-        log.debug("batch %r row %d stage %r done", handoff.batch, handoff.row, link.label)
-        if following is None:
-            request.chain = None  # the planner has taken over
-        return Returned(following, self._courier.preview(outcome.text))
+        return run_stage(self.runner, self._courier, self._courier.task.request, handoff, packed_link, wait_for)
+
+
+class Worker(LoopWorker):
+    """It is also a Celery node, which answers `celery inspect` and Flower."""
+
+    def __init__(
+        self, database: Database, courier: Courier, slots: int, queues: Collection[str], owner: str | None
+    ) -> None:
+        super().__init__(database, courier, slots, queues, owner)
+        self._control = Control(courier, self.name, slots, self.ask_to_stop)
+
+    async def drain(self) -> None:
+        self._control.ask_to_stop()
+        await super().drain()
+
+    def close(self) -> None:
+        super().close()
+        self._control.join()
+
+    def _begin(self) -> None:
+        self._control.start()
+
+    def _report_queues(self, added: Iterable[str], dropped: Iterable[str]) -> None:
+        self._control.report_queues(added, dropped)
+
+
+def run_stage(
+    runner: Runner,
+    courier: Courier,
+    request: Any,
+    handoff: Handoff,
+    packed_link: Mapping[str, Any],
+    wait: Callable[[Coroutine[Any, Any, Any]], Any],
+) -> Returned:
+    """The body of the stage task. Celery sends the next link of the chain if it returns."""
+    flow = runner.flows.get(handoff.flow, handoff.batch_id)
+    try:
+        assert flow
+        link = link_of(flow, packed_link)
+        then = link_of(flow, *request.chain[-1]["args"]) if request.chain else None
+    except (*MALFORMED, AssertionError):
+        log.warning("Dropped a malformed message for batch %r: it names no stage of this worker", handoff.batch)
+        raise Ignore from None
+    try:
+        delivered = wait(runner.deliver(handoff, flow, link, then))
+    except Postponed as postponed:
+        raise Retry("held in the store", when=round(postponed.seconds, 1)) from None
+    if delivered is None:
+        raise Ignore
+    outcome, following = delivered
+    if error := outcome.failure:
+        shown = f"{error.type} {courier.preview(error.message)}".rstrip()
+        log.info("batch %r row %d stage %r failed: %s", handoff.batch, handoff.row, link.label, shown)
+        raise StageFailed(shown)
+    log.debug("batch %r row %d stage %r done", handoff.batch, handoff.row, link.label)
+    if following is None:
+        request.chain = None  # the planner has taken over
+    return Returned(following, courier.preview(outcome.text))
 
 
 def _rotated(names: list[str], turn: int) -> list[str]:
