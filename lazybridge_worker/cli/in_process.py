@@ -45,8 +45,8 @@ def serve(
     signal.signal(signal.SIGTERM, stop)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, stop)
-    gc.freeze()
     worker = deployment.start_worker(*flows, slots=slots, queues=queues, owner=owner)
+    gc.freeze()
     on_ready()
     while not (signalled or worker.asked_to_stop.is_set() or threads.abandoned > MOST_ABANDONED_THREADS):
         with suppress(TimeoutError):

@@ -99,13 +99,13 @@ class Broker:
     def line(self) -> Line:
         return Line(self.redis)
 
-    async def pop(self, line: Line, queues: Sequence[str], most: Callable[[], int]) -> list[bytes]:
-        """Wait up to a second for the first of these queues that has messages, and take its oldest `most()`."""
+    async def pop(self, line: Line, queues: Sequence[str], most: Callable[[str], int]) -> list[bytes]:
+        """Wait up to a second for the first of these queues that has messages, and take its oldest `most(queue)`."""
         (popped,) = await line.demand(("BRPOP", *queues, 1))
         if not popped:
             return []
         queue, first = popped
-        if (count := most()) <= 1:
+        if (count := most(queue.decode())) <= 1:
             return [first]
         taking = ("LRANGE", queue, 1 - count, -1), ("LTRIM", queue, 0, -count)
         *_, (more, _) = await line.demand(("MULTI",), *taking, ("EXEC",))

@@ -6,11 +6,12 @@ from lazybridge_worker.codec import dumps, from_fields, loads
 from lazybridge_worker.flow.values import Prompt
 from lazybridge_worker.runtime.handoff import Handoff, Route
 
+URGENT = ".now"
 LARGEST_PROMPT = 64_000  # characters; a larger one is left in the store, for the worker to plan again
 
 
 def queue_name(prefix: str, route: Route) -> str:
-    return f"{prefix}.{route.flow}.{route.queue}{route.owner and f'@{route.owner}'}{'.now' if route.urgent else ''}"
+    return f"{prefix}.{route.flow}.{route.queue}{route.owner and f'@{route.owner}'}{URGENT if route.urgent else ''}"
 
 
 def inbox_name(prefix: str, worker: str) -> str:

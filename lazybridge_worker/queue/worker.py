@@ -133,17 +133,18 @@ class Fetcher:
             turn += 1
             await self._take(line, [self._bell, *self._in_turn(turn)], self._most_to_fetch)
 
-    def _most_to_fetch(self) -> int:
-        """When idle, looking for more would only delay the one."""
-        return min(self._free_slots(), MOST_A_FETCH) if self._running else 1
+    def _most_to_fetch(self, queue: str) -> int:
+        """A task that is submitted to an idle worker is likely alone, and looking for more would only delay it."""
+        is_alone = queue.endswith(messages.URGENT) and not self._running
+        return 1 if is_alone else min(self._free_slots(), MOST_A_FETCH)
 
     async def _fetch_claimed(self) -> None:
         """These have their slots already."""
         line = self._broker.line()
         while not self.asked_to_stop.is_set():
-            await self._take(line, [self._inbox], lambda: len(self.runner.claimed_ahead))
+            await self._take(line, [self._inbox], lambda _: len(self.runner.claimed_ahead))
 
-    async def _take(self, line: Line, queues: Sequence[str], most: Callable[[], int]) -> None:
+    async def _take(self, line: Line, queues: Sequence[str], most: Callable[[str], int]) -> None:
         fetched = None
         async with self._broker.riding_out_faults():
             fetched = await self._broker.pop(line, queues, most)

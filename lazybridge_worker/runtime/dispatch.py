@@ -15,6 +15,7 @@ from lazybridge_worker.flow.node import Call, Inline, Link
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime import budget, standstill
 from lazybridge_worker.runtime.changes import Changes
+from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.replays import Replays, RunReplay
 from lazybridge_worker.store import checkpoints, results, runs, tallies, tickets, waits
@@ -23,22 +24,12 @@ from lazybridge_worker.store.runs import RunRow
 from lazybridge_worker.store.states import BatchState, RunMove, RunState
 from lazybridge_worker.store.tickets import Ticket
 from lazybridge_worker.store.waits import WaitRow
-from lazybridge_worker.store.workers import Offer
 
 MOST_STARTS = 1000  # in one transaction, so that a rerun of settled rows does not keep the lock
 SPARE_ROWS = 20  # in the window beyond twice the concurrency, so that a few bad rows never fill a small one
 PROBES = 10  # of those, for rows from all over a batch whose next rows are all refused
 
 FlowOf = Callable[[BatchRow], Flow | None]  # a batch's flow, if this process has it
-
-
-@dataclass
-class Claimant:
-    """The worker in whose process the transaction is made."""
-
-    worker: str
-    offer: Offer
-    free_slots: int
 
 
 @dataclass(slots=True)
@@ -243,8 +234,10 @@ class Dispatch:
         for replay in self.replays.current(self.tx, [(flow, batch.row, run) for run in pending], starting=True):
             if batch.room:
                 replay.run.state = RunMove.START.after(replay.run.state)
-                # A batch's new rows go through the common queue, or one worker would keep them all.
-                self._act(batch, replay, {}, None, may_claim=batch.row.submitted)
+                may_claim = bool(self._claimant and self._claimant.wants_new_row(batch.row))
+                self._act(batch, replay, {}, None, may_claim)
+                if 0 and replay.planner.due:  # it is likely to end in this worker
+                    self.replays.keep(replay)
                 started.append(replay.run)
             else:
                 self.replays.discard(replay)

@@ -8,6 +8,7 @@ from time import thread_time
 from typing import NamedTuple, Protocol
 
 from lazybridge_worker.runtime import recovery
+from lazybridge_worker.runtime.claimant import Peers
 from lazybridge_worker.runtime.fleet_checks import FleetChecks
 from lazybridge_worker.runtime.handoff import Route
 from lazybridge_worker.runtime.runner import IN_TRANSIT_SECONDS, Runner
@@ -68,6 +69,7 @@ class Reconciler:
             began, claimants = thread_time(), tickets.claimants(tx)
             living, gone = workers.roll_call(runner.database, tx, runner.heartbeat.trusts_leases)
             dead = list({*claimants, *gone} - {runner.heartbeat.worker, *(worker.id for worker in living)})
+            runner.peers = Peers(worker.offer for worker in living if worker.id != runner.heartbeat.worker)
             long_ago = max(emptied_at, tx.now - IN_TRANSIT_SECONDS)
             unseen = [ticket for ticket in tickets.queued(tx, long_ago) if ticket.id not in in_hand]
             missing = [ticket for ticket in unseen if recovery.is_missing(ticket, oldest, emptied_at)]

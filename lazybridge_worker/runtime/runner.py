@@ -13,8 +13,9 @@ from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.attempt import failure_from
 from lazybridge_worker.runtime.call_maker import Facilities, Postponed
 from lazybridge_worker.runtime.changes import GUILTY, SUSPECT
+from lazybridge_worker.runtime.claimant import Claimant, Peers
 from lazybridge_worker.runtime.delivery import Delivery
-from lazybridge_worker.runtime.dispatch import Claimant, Grant, Outgoing
+from lazybridge_worker.runtime.dispatch import Grant, Outgoing
 from lazybridge_worker.runtime.faults import NO_TRIES, Retry
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.heartbeat import Heartbeat
@@ -44,6 +45,7 @@ class Runner:
         self.in_hand: dict[str, Flow] = {}  # tickets whose messages have come
         self.deliveries: dict[str, Delivery] = {}  # those of them that are claimed
         self.claimed_ahead: dict[str, Grant] = {}  # tickets whose messages are on their way here
+        self.peers = Peers()
         self._sender, self._free_slots, self._isolation, self._stopping = sender, free_slots, Isolation(), False
         prefix, attempts = self.heartbeat.worker.partition("@")[0], count()
         self._facilities = Facilities(
@@ -57,7 +59,8 @@ class Runner:
 
     def claimant(self) -> Claimant:
         free_slots = -(2**31) if self._stopping else self._free_slots()
-        return Claimant(self.heartbeat.worker, self.heartbeat.offer, free_slots)
+        claims = len(self.in_hand) + len(self.claimed_ahead)
+        return Claimant(self.heartbeat.worker, self.heartbeat.offer, free_slots, claims, self.peers)
 
     def send(self, outgoing: Outgoing) -> None:
         self.claimed_ahead |= outgoing.claimed

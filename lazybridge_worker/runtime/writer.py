@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from lazybridge_worker.errors import StoreUnavailable
 from lazybridge_worker.runtime.changes import Changes
-from lazybridge_worker.runtime.dispatch import Claimant, Dispatch, FlowOf, Outgoing
+from lazybridge_worker.runtime.claimant import Claimant
+from lazybridge_worker.runtime.dispatch import Dispatch, FlowOf, Outgoing
 from lazybridge_worker.runtime.group_commit import GroupCommit
 from lazybridge_worker.runtime.heartbeat import Heartbeat
 from lazybridge_worker.runtime.loop import spawn

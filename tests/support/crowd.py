@@ -7,7 +7,8 @@ from lazybridge_worker.client.intake import Intake
 from lazybridge_worker.client.launch import Launch, Limits
 from lazybridge_worker.flow.values import FREE, Outcome, Prompt
 from lazybridge_worker.runtime.changes import Changes
-from lazybridge_worker.runtime.dispatch import Claimant, Dispatch
+from lazybridge_worker.runtime.claimant import Claimant
+from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.faults import NO_TRIES
 from lazybridge_worker.runtime.group_commit import GroupCommit
 from lazybridge_worker.runtime.replays import Replays
