@@ -75,17 +75,17 @@ class ApiCaller(NamedTuple):
         if reply.get("error") or reply.get("type") == "error":
             fault = faults.from_reply(reply, self.model, self.address)
             with suppress(*MISSHAPEN):
-                fault.usage = self._usage(reply) if reply.get("usage") else None
+                fault.usage = self.usage(reply) if reply.get("usage") else None
             raise fault
         return reply
 
-    def _usage(self, reply: Json) -> Usage:
+    def usage(self, reply: Json) -> Usage:
         bill = self.dialect.bill(reply)
         tokens = bill.tokens or Tokens(0, 0)
         return Usage(tokens.input_tokens, tokens.output_tokens, cost_of(bill, self.price), 1)
 
     def _reply(self, whole: Json) -> Reply:
-        turn, usage = self.dialect.read(whole), self._usage(whole)
+        turn, usage = self.dialect.read(whole), self.usage(whole)
         if str(turn.reason).lower() in FOR_A_TOOL and not turn.tool_calls:  # its text only leads up to a lost call
             turn = turn._replace(ending="broken off", reason=f"{turn.reason}, with no call")
         if turn.ending == "whole":

@@ -53,7 +53,7 @@ class Listed(NamedTuple):
         # For a model with no batch rates, the list silently gives the live ones. Searches are never cheaper in a
         # batch, and nor are the cached tokens of OpenAI's older models.
         halved = tokens._replace(web_searches=0)
-        if self.provider == "openai":
+        if "claude" not in self.model:
             halved = halved._replace(input_tokens=tokens.input_tokens - tokens.cache_read_tokens, cache_read_tokens=0)
         return listed - (self._total(halved, {}) or 0) * (1 - BATCH_SHARE)
 

@@ -1,7 +1,8 @@
 """A stand-in model provider on 127.0.0.1 that counts what it would have billed. No model is behind it.
 
 It speaks Anthropic Messages, OpenAI Responses and chat completions, and answers SYSTEM(PROMPT) for 100 tokens in and
-50 out. A model with "unknown" in its name does not exist. Marks in a prompt change the answer:
+50 out, live or through OpenAI's and Anthropic's batch APIs.
+A model with "unknown" in its name does not exist. Marks in a prompt change the answer:
 
   [[400]]      refuse the request for its content
   [[slow:N]]   take N seconds
@@ -15,6 +16,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -25,8 +27,9 @@ from typing import Any, Self
 import uvloop
 
 from lazybridge_worker import codec
-from lazybridge_worker.errors import LazyBridgeError
+from lazybridge_worker.errors import LazyBridgeError, UsageError
 from lazybridge_worker.models.connections import allow_many_connections
+from lazybridge_worker.testing.standin_batches import MOVES, BatchBehaviour
 from lazybridge_worker.testing.standin_dialects import Json
 from lazybridge_worker.testing.standin_server import Behaviour, Server
 
@@ -63,7 +66,9 @@ class StandIn:
 
     def stats(self) -> Json:
         """The bill: calls, repeated, refused (a Counter by status), in_flight, peak_in_flight, and as Unix times,
-        first_call_at and last_call_at. A call is repeated if an earlier one had its prompts, files and turn."""
+        first_call_at and last_call_at. A call is repeated if an earlier one had its prompts, files and turn, and
+        repeats names the first few. Lines of batches are calls too, and batched counts them. The money is in dollars,
+        live_dollars and batch_dollars. files counts those that OpenAI's batch API still keeps."""
         stats: Json = self._ask("stats")
         return stats | {"refused": Counter({int(status): count for status, count in stats["refused"].items()})}
 
@@ -72,7 +77,7 @@ class StandIn:
         return list(self._ask("requests"))
 
     def reset(self) -> None:
-        """Clear the bill and undo `configure`, `refuse` and `hang`."""
+        """Clear the bill and the batches, and undo `configure`, `configure_batches`, `refuse`, `hang` and `hold`."""
         self._ask("reset")
 
     def configure(self, **changes: Any) -> None:
@@ -96,6 +101,37 @@ class StandIn:
     def recover(self) -> None:
         """Undo `refuse` and `hang`, and answer the requests that were left hanging. The bill is kept."""
         self._ask("recover")
+
+    def configure_batches(self, **changes: Any) -> None:
+        """Change the speed, limits and faults of the batch APIs: any of the fields of `BatchBehaviour`."""
+        BatchBehaviour(**changes)
+        self._ask("configure-batches", codec.dumps(changes))
+
+    def batches(self) -> list[Json]:
+        """Every batch that was made, oldest first: its id, api, lines, how many were run, whether it was deleted, and
+        its state (running, cancelling, completed, cancelled, expired or failed)."""
+        return list(self._ask("all-batches"))
+
+    def hold(self, move: str, *, skip: int = 0) -> None:
+        """Leave unanswered the requests to a batch API that reach this move, but for the first `skip`.
+
+        At "creating" the provider has not acted yet; at "created" it has, and has not said so. The same goes for
+        uploading, listing, polling, cancelling, downloading and deleting."""
+        if move not in (moves := [name for pair in MOVES.values() for name in pair]):
+            raise UsageError(f"move is {move!r}. Use one of: {', '.join(moves)}.")
+        self._ask("hold", codec.dumps([move, skip]))
+
+    def wait_until_held(self, seconds: float = 30) -> None:
+        """Return once a request has reached the move that `hold` named."""
+        deadline = time.monotonic() + seconds
+        while not self.stats()["held"]:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"No request was held within {seconds} s.")
+            time.sleep(0.02)
+
+    def release(self, *, drop: bool = False) -> None:
+        """Undo `hold`. What was held goes on, even if its sender is dead; with `drop`, it is hung up on instead."""
+        self._ask("release", codec.dumps(drop))
 
     def _ask(self, action: str, body: bytes = b"") -> Any:
         with closing(HTTPConnection(self.url.removeprefix("http://"), timeout=30)) as connection:

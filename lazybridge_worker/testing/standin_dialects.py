@@ -192,10 +192,10 @@ class Api(NamedTuple):
     events: Callable[[Json], Iterator[Json]]
     last_line: bytes = b""
 
-    def write(self, model: str, answer: Answer, streamed: bool, cost: float | None = None) -> bytes:
-        reply = self.whole(model, answer)
-        if cost is not None:
-            reply["usage"]["cost"] = cost
+    def write(self, model: str, answer: Answer, streamed: bool) -> bytes:
+        return self.spell(self.whole(model, answer), streamed)
+
+    def spell(self, reply: Json, streamed: bool) -> bytes:
         return b"".join(map(server_sent, self.events(reply))) + self.last_line if streamed else codec.dumps(reply)
 
 

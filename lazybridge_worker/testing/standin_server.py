@@ -11,13 +11,20 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from lazybridge_worker import codec
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.testing.standin_anthropic import Anthropic
+from lazybridge_worker.testing.standin_batches import Batches, Hold, invalid
+from lazybridge_worker.testing.standin_bill import Bill
 from lazybridge_worker.testing.standin_dialects import APIS, Answer, Enquiry, Json, read_question
+from lazybridge_worker.testing.standin_http import JSON, Asked, Response, error, ok
+from lazybridge_worker.testing.standin_openai import OpenAI
 
 Account = Literal["good", "empty", "revoked", "down"]
 Schemas = Literal["ignored", "obeyed", "refused"]
 
 DEEPEST = 4  # where an example of a recursive schema ends
-CONTENT_LENGTH = re.compile(rb"(?im)^content-length:\s*(\d+)")
+ONLY_LIVE = ("stream", "speed", "fallbacks")  # a batch refuses a line that has one
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+EVENTS = b"content-type: text/event-stream\r\n"
 SLOW_MARK = re.compile(r"\[\[slow:(\d*\.?\d+)]]")
 TOOLS_MARK = re.compile(r"\[\[tools:(\d+)]]")
 
@@ -46,15 +53,6 @@ class Rule(NamedTuple):
     status: int
     body: str
     headers: dict[str, str]
-
-
-class Response(NamedTuple):
-    data: bytes
-    hang_up: bool = False
-
-
-def _http(status: int, body: bytes, headers: bytes = b"content-type: application/json\r\n") -> bytes:
-    return b"HTTP/1.1 %d Stand-in\r\n%bcontent-length: %d\r\n\r\n%b" % (status, headers, len(body), body)
 
 
 def _answer(question: Enquiry, behaviour: Behaviour) -> Answer:
@@ -97,14 +95,17 @@ class Server:
     def __init__(self, behaviour: Behaviour) -> None:
         self.initial = behaviour
         self.in_flight = 0
+        self.batches = Batches(self.answer_line, self.account_refusal)
         self.reset()
 
     def reset(self) -> None:
         self.behaviour = self.initial
-        self.calls = self.peak_in_flight = 0
+        self.bill, self.peak_in_flight = Bill(), 0
+        self.batches.stop()
+        self.batches = Batches(self.answer_line, self.account_refusal)
+        self.openai, self.anthropic = OpenAI(self.batches), Anthropic(self.batches)
         self.first_call_at: float | None = None
         self.last_call_at: float | None = None
-        self.questions: set[int] = set()
         self.refused: Counter[str] = Counter()
         self.bodies: deque[bytes] = deque(maxlen=1000)
         self.chance = random.Random(1)
@@ -113,62 +114,103 @@ class Server:
         self.hanging: list[str] = []
 
     def stats(self) -> Json:
-        counts = ("calls", "refused", "in_flight", "peak_in_flight", "first_call_at", "last_call_at")
-        return {name: getattr(self, name) for name in counts} | {"repeated": self.calls - len(self.questions)}
+        counts = ("refused", "in_flight", "peak_in_flight", "first_call_at", "last_call_at")
+        left = {"files": len(self.openai.files), "held": self.batches.hold.held}
+        return {name: getattr(self, name) for name in counts} | left | self.bill.stats()
 
     async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                head = await reader.readuntil(b"\r\n\r\n")
-                length = CONTENT_LENGTH.search(head)
-                body = await reader.readexactly(int(length[1]) if length else 0)
-                action = head.split(maxsplit=2)[1].decode().partition("?")[0].rpartition("/")[2]
                 try:
-                    response = await self.call(action, body) if action in APIS else self.control(action, body)
-                except (ValueError, LookupError, TypeError, AttributeError) as error:
-                    response = self.refuse(400, "invalid_request_error", f"The request is malformed: {error!r}")
+                    response = await self.respond(await Asked.read(reader))
+                except MALFORMED as problem:
+                    response = self.refuse(400, "invalid_request_error", f"The request is malformed: {problem!r}")
                 if writer.is_closing():
                     return
                 writer.write(response.data)
-                if response.hang_up:
+                if response.cut_at is not None:
                     return
 
+    async def respond(self, asked: Asked) -> Response:
+        action = asked.path.rpartition("/")[2]
+        if action in APIS:
+            return await self.call(action, asked.body)
+        route = self.anthropic.route(asked) or self.openai.route(asked)
+        if not (route and self.batches.behaviour.offered):
+            return self.control(action, asked.body)
+        if self.behaviour.account != "empty" and (refusal := self.account_refusal("")):
+            return refusal  # what is paid for can be collected from an empty account
+        return await self.batches.serve(route)
+
     def control(self, action: str, body: bytes) -> Response:
-        if action == "requests":
-            return Response(_http(200, codec.dumps([codec.loads(body) for body in self.bodies])))
-        if action == "reset":
-            self.reset()
-        elif action == "configure":
-            self.behaviour = replace(self.behaviour, **codec.loads(body))
-        elif action == "refuse":
-            self.rules.append(Rule(*codec.loads(body)))
-        elif action == "hang":
-            self.hanging.append(codec.loads(body))
-        elif action == "recover":
-            self.rules, self.hanging = [], []
-        elif action != "stats":
-            return self.refuse(404, "not_found_error", "The stand-in has no such path.")
-        return Response(_http(200, codec.dumps(self.stats())))
+        match action:
+            case "requests":
+                return ok([codec.loads(body) for body in self.bodies])
+            case "all-batches":
+                return ok([batch.summary() for batch in self.batches.all.values()])
+            case "reset":
+                self.reset()
+            case "configure":
+                self.behaviour = replace(self.behaviour, **codec.loads(body))
+            case "configure-batches":
+                self.batches.configure(**codec.loads(body))
+            case "refuse":
+                self.rules.append(Rule(*codec.loads(body)))
+            case "hang":
+                self.hanging.append(codec.loads(body))
+            case "recover":
+                self.rules, self.hanging = [], []
+            case "hold":
+                self.batches.release(drop=False)
+                self.batches.hold = Hold(*codec.loads(body))
+            case "release":
+                self.batches.release(codec.loads(body))
+            case _ if action != "stats":
+                return self.refuse(404, "not_found_error", "The stand-in has no such path.")
+        return ok(self.stats())
 
     async def call(self, api: str, raw: bytes) -> Response:
         body = codec.loads(raw)
         self.bodies.append(raw)
         question = read_question(body)
-        if refusal := self.refusal(api, body["model"], question):
+        if refusal := self.refusal(api, body["model"], question) or self.passing_refusal():
             return refusal
-        await self.bill_and_wait(question)
+        reply = self.billed_reply(api, body, question, batched=False)
+        await self.wait(question)
         streamed = bool(body.get("stream"))
-        reply = APIS[api].write(body["model"], _answer(question, self.behaviour), streamed, self.behaviour.cost)
-        data = _http(200, reply, b"content-type: text/event-stream\r\n") if streamed else _http(200, reply)
+        response = Response(200, APIS[api].spell(reply, streamed), EVENTS if streamed else JSON)
         if self.chance.random() < self.behaviour.cut_rate:
-            return Response(self.chance.choice([b"", data[: -len(reply) // 2]]), hang_up=True)
-        return Response(data)
+            return response._replace(cut_at=self.chance.choice([0, -len(response.body) // 2]))
+        return response
 
-    async def bill_and_wait(self, question: Enquiry) -> None:
-        self.calls += 1
-        self.questions.add(hash((question.system, question.prompt, question.files, question.turn)))
+    def answer_line(self, api: str, raw: bytes, has_credit: bool) -> Response:
+        """One line of a batch. It takes no time, and no rate limit applies."""
+        body = codec.loads(raw)
+        self.bodies.append(raw)
+        if refused := next(filter(body.get, ONLY_LIVE), None):
+            return invalid(f"{refused}: not supported in a batch.")
+        try:
+            question = read_question(body)
+            refusal = self.refusal(api, body["model"], question) if has_credit else self.no_credit(api)
+        except MALFORMED as problem:
+            return invalid(f"The request is malformed: {problem!r}")
+        if refusal:
+            return refusal if refusal.body.startswith(b"{") else error(refusal.status, "error", refusal.body.decode())
+        reply = self.billed_reply(api, body, question, batched=True)
+        if api == "messages":
+            reply["usage"]["service_tier"] = "batch"
+        return Response(200, bytes(memoryview(codec.dumps(reply))))  # orjson's own buffer is many times larger
+
+    def billed_reply(self, api: str, body: Json, question: Enquiry, batched: bool) -> Json:
+        reply = APIS[api].whole(body["model"], _answer(question, self.behaviour))
+        if self.behaviour.cost is not None and not batched:
+            reply["usage"]["cost"] = self.behaviour.cost
+        self.bill.charge(body["model"], question, reply["usage"], batched)
         self.last_call_at = time.time()
         self.first_call_at = self.first_call_at or self.last_call_at
+        return reply
+
+    async def wait(self, question: Enquiry) -> None:
         self.in_flight += 1
         self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
         mark = SLOW_MARK.search(question.prompt)
@@ -183,22 +225,33 @@ class Server:
         if rule := next((rule for rule in self.rules if rule.containing in prompt), None):
             self.refused[str(rule.status)] += 1
             headers = "".join(f"{name}: {value}\r\n" for name, value in rule.headers.items())
-            return Response(_http(rule.status, rule.body.encode(), headers.encode()))
-        match self.behaviour.account:
-            case "down":
-                return self.refuse(503, "api_error", "The stand-in is down.")
-            case "revoked":
-                return self.refuse(401, "authentication_error", "This API key was revoked.")
-            case "empty" if api == "messages":
-                return self.refuse(400, "invalid_request_error", "Your credit balance is too low to use this API.")
-            case "empty":
-                return self.refuse(429, "insufficient_quota", "This account has used up its quota.")
+            return Response(rule.status, rule.body.encode(), headers.encode())
+        if refusal := self.account_refusal(api):
+            return refusal
         if "unknown" in model:
             return self.refuse(404, "not_found_error", f"The model {model} does not exist.")
         if "[[400]]" in prompt:
             return self.refuse(400, "invalid_request_error", "The prompt is too long.")
         if question.schema and self.behaviour.schemas == "refused":
             return self.refuse(400, "invalid_request_error", "This kind of reply is not offered here.")
+        return None
+
+    def account_refusal(self, api: str) -> Response | None:
+        match self.behaviour.account:
+            case "down":
+                return self.refuse(503, "api_error", "The stand-in is down.")
+            case "revoked":
+                return self.refuse(401, "authentication_error", "This API key was revoked.")
+            case "empty":
+                return self.no_credit(api)
+        return None
+
+    def no_credit(self, api: str) -> Response:
+        if api == "messages":
+            return self.refuse(400, "invalid_request_error", "Your credit balance is too low to use this API.")
+        return self.refuse(429, "insufficient_quota", "This account has used up its quota.")
+
+    def passing_refusal(self) -> Response | None:
         if self.over_rate():
             return self.refuse(429, "rate_limit_error", "Too many requests.", b"retry-after: 1\r\n")
         if self.chance.random() < self.behaviour.error_rate:
@@ -220,5 +273,4 @@ class Server:
 
     def refuse(self, status: int, kind: str, message: str, headers: bytes = b"") -> Response:
         self.refused[str(status)] += 1
-        body = codec.dumps({"type": "error", "error": {"type": kind, "code": kind, "message": message}})
-        return Response(_http(status, body, b"content-type: application/json\r\n" + headers))
+        return error(status, kind, message, headers)

@@ -1,10 +1,12 @@
 """OpenAI's and Anthropic's batch APIs: the same calls as live ones, within a day, at half the price."""
 
+from lazybridge_worker.errors import AccountFault
 from lazybridge_worker.models.base import Engine
 from lazybridge_worker.models.batch_api.anthropic import AnthropicBatches
 from lazybridge_worker.models.batch_api.base import BatchApi
 from lazybridge_worker.models.batch_api.openai import OpenAIBatches
 from lazybridge_worker.models.batch_api.values import (
+    Charge,
     Limits,
     Line,
     MayExist,
@@ -22,12 +24,13 @@ from lazybridge_worker.models.batch_api.values import (
     new_token,
 )
 from lazybridge_worker.models.clouds import OWN_HOSTS
-from lazybridge_worker.models.dialect import Tokens
+from lazybridge_worker.models.dialect import Json, Tokens
 from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.models.providers import COMPATIBLE, VENDORS, same_origin
+from lazybridge_worker.models.providers import BY_NAME, COMPATIBLE, VENDORS, same_origin
 
 __all__ = [
     "BatchApi",
+    "Charge",
     "Limits",
     "Line",
     "MayExist",
@@ -43,6 +46,7 @@ __all__ = [
     "Unbatchable",
     "batch_api",
     "batch_cost",
+    "described",
     "lag_seconds",
     "new_token",
     "why_not",
@@ -70,6 +74,17 @@ def batch_api(engine: Engine, api: str = "") -> BatchApi:
         raise Unbatchable(f"{engine.model} is called live: {reason}.")
     assert isinstance(engine, LLMEngine)
     return APIS[engine.provider](engine, api)
+
+
+def described(description: Json) -> BatchApi:
+    """The API that gave this `description`, with the environment's key: for when its engine is not at hand."""
+    options = {name: description[name] for name in ("provider", "base_url", "server", "price")}
+    api = batch_api(LLMEngine(description["model"], **options), description["api"])
+    if api.name != description["name"]:
+        setting = BY_NAME[description["provider"]].url_setting
+        message = f"A batch was sent to {description['name']!r}, but {setting} now names another address. Set it back."
+        raise AccountFault("UsageError", message, certain=True)
+    return api
 
 
 def batch_cost(engine: Engine, input_tokens: int, output_tokens: int) -> float | None:

@@ -31,7 +31,7 @@ class AnthropicBatches(BatchApi):
     def _path(self, id: str) -> str:
         return f"{BATCHES}/{quote(id, safe='')}"
 
-    async def _write(self, file: IO[bytes], token: str, lines: AsyncIterable[tuple[bytes, bytes]]) -> None:
+    async def _write(self, file: IO[bytes], lines: AsyncIterable[tuple[bytes, bytes]]) -> None:
         file.write(b'{"requests":[')
         comma = b""
         async for id, body in lines:
@@ -40,7 +40,7 @@ class AnthropicBatches(BatchApi):
         file.write(b"]}")
 
     async def _create(self, parcel: Parcel) -> Json:
-        return await self._wire.send_file(BATCHES, parcel.file, "application/json")
+        return await self._wire.send_file(BATCHES, parcel.file)
 
     async def _find(self, token: str, line_count: int, age_seconds: float, others: Collection[str]) -> Search:
         """Any batch of the right age and size may be it, or a stranger's. Only its results tell, once it has ended."""

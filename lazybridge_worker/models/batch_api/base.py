@@ -11,10 +11,12 @@ from typing import IO, ClassVar, NamedTuple
 from lazybridge_worker import codec
 from lazybridge_worker.errors import AccountFault, PassingFault, StageError
 from lazybridge_worker.flow.reasoning import without_reasoning
+from lazybridge_worker.flow.values import FREE, Usage
 from lazybridge_worker.models import faults
 from lazybridge_worker.models.base import Reply, Request
 from lazybridge_worker.models.batch_api.values import (
     LONGEST_KEY,
+    Charge,
     Limits,
     Line,
     MayExist,
@@ -30,10 +32,12 @@ from lazybridge_worker.models.batch_api.values import (
     lag_seconds,
 )
 from lazybridge_worker.models.batch_api.wire import Refused, Wire
+from lazybridge_worker.models.batch_api.withholding import restored, withheld
 from lazybridge_worker.models.calls import MISSHAPEN
 from lazybridge_worker.models.clients import encode
 from lazybridge_worker.models.dialect import Json
 from lazybridge_worker.models.engine import LLMEngine
+from lazybridge_worker.models.providers import public_url
 from lazybridge_worker.models.schemas import Strict
 from lazybridge_worker.settings import redact
 
@@ -70,8 +74,23 @@ class BatchApi(ABC):
         self._engine, self._caller = engine, caller._replace(price=caller.price.in_batch())
         self._wire = Wire(caller)
         self.name = f"{engine.server} {engine.model} {caller.dialect.name}"
-        own = engine._given["api_key"], caller.address.headers
+        self._extra, self._live = engine._extra_body, caller
+        own = engine._given["api_key"], caller.address.headers, self._extra
         self.account = codec.digest(*own) if any(own) else ""  # lines share a batch if this and `name` are the same
+
+    @property
+    def description(self) -> Json:
+        """JSON with no secret, from which `described` makes an API that can poll, cancel, collect and clean up."""
+        engine = self._engine
+        return {
+            "name": self.name,
+            "api": self._caller.dialect.name,
+            "model": engine.model,
+            "provider": engine.provider,
+            "base_url": engine._base_url and public_url(engine._base_url),
+            "server": engine._given["server"],
+            "price": engine.price,
+        }
 
     def line(self, request: Request, plain: bool = False) -> Line:
         """The call as it would be sent live. With `plain`, only the prompt asks for the schema."""
@@ -79,7 +98,8 @@ class BatchApi(ABC):
         body, form = bodies.plain, PLAIN
         if bodies.strict and not plain:
             body, form = bodies.first, WRAPPED if bodies.strict.wrapped else STRICT
-        line = Line(encode({name: value for name, value in body.items() if name not in ONLY_LIVE}), form)
+        body = {name: value for name, value in body.items() if name not in ONLY_LIVE}
+        line = Line(encode(withheld(body, self._extra)), form, len(encode(self._extra)) if self._extra else 0)
         if body.get("fallbacks") or body.get("max_tokens") == 0 or line.size > self.limits.bytes:
             raise Unbatchable(f"The batch API of {self._engine.model} does not take such a request.")
         return line
@@ -88,10 +108,10 @@ class BatchApi(ABC):
     async def packed(self, token: str, lines: AsyncIterable[tuple[str, Line]]) -> AsyncIterator[Parcel]:
         """Do all that comes before `create`, none of which is billed. Each line has a key, which its result bears."""
         with tempfile.TemporaryFile() as file:
-            await self._write(file, token, _with_ids(token, lines))
+            await self._write(file, self._with_ids(token, lines))
             try:
                 with self._reading():
-                    upload = await self._upload(file)
+                    upload = await self._upload(file, token)
             except Refused as refused:
                 raise _rejection(refused) from None
             yield Parcel(token, file, upload)
@@ -163,6 +183,16 @@ class BatchApi(ABC):
         text = Strict({}, wrapped=form == WRAPPED).answer_in(reply.text)
         return replace(reply, text=text if self._engine.keep_reasoning else without_reasoning(text))
 
+    def charge(self, data: bytes) -> Charge:
+        """What a result was billed, be it an answer or a fault."""
+        result = codec.loads(data)
+        if result["status"] != 200 or (result["body"].get("error") and not result["body"].get("usage")):
+            return Charge(FREE, 0.0)
+        try:
+            return Charge(self._caller.usage(result["body"]), self._live.usage(result["body"]).cost_usd)
+        except MISSHAPEN:
+            return Charge(Usage(cost_usd=None, calls=1), None)
+
     async def clean_up(self, token: str, id: str | None) -> None:
         """Delete the prompts and results at the provider, once those are recorded or no batch was made."""
         with self._asking():
@@ -172,6 +202,15 @@ class BatchApi(ABC):
                 except Refused as refused:
                     if refused.status != 404:
                         raise
+
+    async def _with_ids(self, token: str, lines: AsyncIterable[tuple[str, Line]]) -> AsyncIterator[tuple[bytes, bytes]]:
+        keys: set[str] = set()
+        async for key, line in lines:
+            assert KEY.fullmatch(key), key
+            assert key not in keys, key
+            keys.add(key)
+            body = encode(restored(codec.loads(line.body), self._extra)) if self._extra else line.body
+            yield f"{token}-{line.form}{key}".encode(), body
 
     async def _whole(self, download: Download) -> AsyncGenerator[Json]:
         """A download may be cut with no sign of it. So one that is short is believed only if the next is the same."""
@@ -230,10 +269,10 @@ class BatchApi(ABC):
     def _path(self, id: str) -> str: ...
 
     @abstractmethod
-    async def _write(self, file: IO[bytes], token: str, lines: AsyncIterable[tuple[bytes, bytes]]) -> None:
+    async def _write(self, file: IO[bytes], lines: AsyncIterable[tuple[bytes, bytes]]) -> None:
         """Spell out the request that carries these ids and bodies."""
 
-    async def _upload(self, file: IO[bytes]) -> str:
+    async def _upload(self, file: IO[bytes], token: str) -> str:
         return ""
 
     @abstractmethod
@@ -258,15 +297,6 @@ class BatchApi(ABC):
     @abstractmethod
     async def _leftovers(self, token: str, id: str | None) -> list[str]:
         """The paths to delete."""
-
-
-async def _with_ids(token: str, lines: AsyncIterable[tuple[str, Line]]) -> AsyncIterator[tuple[bytes, bytes]]:
-    keys: set[str] = set()
-    async for key, line in lines:
-        assert KEY.fullmatch(key), key
-        assert key not in keys, key
-        keys.add(key)
-        yield f"{token}-{line.form}{key}".encode(), line.body
 
 
 def _stored(form: str, answer: Answer) -> bytes:

@@ -15,11 +15,6 @@ from lazybridge_worker.models.complaints import Complaint
 from lazybridge_worker.models.dialect import Json
 
 LABEL = "lazybridge_submission"
-BOUNDARY = "lazybridge-lines"  # it counts only after a carriage return, which JSON cannot hold
-FORM = (
-    '--{0}\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'
-    '--{0}\r\nContent-Disposition: form-data; name="file"; filename="{1}"\r\nContent-Type: application/jsonl\r\n\r\n'
-)
 ENDED = ("completed", "failed", "expired", "cancelled")
 NEVER_RUN = ("batch_expired", "batch_cancelled")
 STATED_LIMIT = re.compile(r"(?i)limit:? (\d[\d,]*)")
@@ -35,15 +30,17 @@ class OpenAIBatches(BatchApi):
     def _path(self, id: str) -> str:
         return f"/batches/{quote(id, safe='')}"
 
-    async def _write(self, file: IO[bytes], token: str, lines: AsyncIterable[tuple[bytes, bytes]]) -> None:
+    async def _write(self, file: IO[bytes], lines: AsyncIterable[tuple[bytes, bytes]]) -> None:
         url = self._endpoint.encode()
-        file.write(FORM.format(BOUNDARY, _file_name(token)).encode())
         async for id, body in lines:
             file.write(b'{"custom_id":"%b","method":"POST","url":"%b","body":%b}\n' % (id, url, body))
-        file.write(f"\r\n--{BOUNDARY}--\r\n".encode())
 
-    async def _upload(self, file: IO[bytes]) -> str:
-        return str((await self._wire.send_file("/files", file, f"multipart/form-data; boundary={BOUNDARY}"))["id"])
+    async def _upload(self, file: IO[bytes], token: str) -> str:
+        file.seek(0)
+        form = {"body": {"purpose": "batch"}, "files": [("file", (_file_name(token), file))]}
+        return str(
+            (await self._wire.ask("post", "/files", headers={"Content-Type": "multipart/form-data"}, **form))["id"]
+        )
 
     async def _create(self, parcel: Parcel) -> Json:
         body = {

@@ -4,6 +4,7 @@ import secrets
 from typing import IO, NamedTuple
 
 from lazybridge_worker.errors import PassingFault, StageError
+from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.settings import number
 
 LONGEST_KEY = 36
@@ -30,12 +31,13 @@ class Limits(NamedTuple):
 class Line(NamedTuple):
     """One model call."""
 
-    body: bytes  # with its attachments, and the engine's extra_body, which may hold a credential
+    body: bytes  # with its attachments, and no secret
     form: str  # how it asks for its answer. That travels in its id, so that a result can be read by itself.
+    withheld: int = 0  # about how many bytes of the engine's extra_body are put back when it is sent
 
     @property
     def size(self) -> int:
-        return len(self.body) + AROUND_A_BODY
+        return len(self.body) + self.withheld + AROUND_A_BODY
 
 
 class Parcel(NamedTuple):
@@ -49,6 +51,13 @@ class Parcel(NamedTuple):
 class Result(NamedTuple):
     key: str
     data: bytes  # JSON for `BatchApi.reply`. It holds no secret.
+
+
+class Charge(NamedTuple):
+    """For one result."""
+
+    usage: Usage  # at the batch rate
+    live_cost: float | None  # of the same tokens
 
 
 class Progress(NamedTuple):

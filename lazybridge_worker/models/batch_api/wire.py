@@ -43,13 +43,13 @@ class Wire:
     async def ask(self, method: str, path: str, **sent: Any) -> Json:
         return self._json(await self._request(method, path, **sent))
 
-    async def send_file(self, path: str, file: IO[bytes], content_type: str) -> Json:
+    async def send_file(self, path: str, file: IO[bytes]) -> Json:
         async def chunks() -> AsyncIterator[bytes]:
             file.seek(0)
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 
-        headers = {"Content-Type": content_type, "Content-Length": str(file.seek(0, 2))}
+        headers = {"Content-Length": str(file.seek(0, 2))}
         return await self.ask("post", path, content=chunks(), headers=headers)
 
     async def pages(self, path: str, cursor: str, **query: Any) -> AsyncGenerator[Page]:
