@@ -12,7 +12,7 @@ from lazybridge_worker.store.batches import COLUMNS, BatchRow
 from lazybridge_worker.store.sql import as_json
 from lazybridge_worker.store.states import BatchMove, BatchState
 
-_COUNTS = ("tickets_out", "tickets_held", "tickets_parked", "tickets_stale", "waits", "finished")
+_COUNTS = ("tickets_out", "tickets_held", "tickets_parked", "tickets_stale", "waits", "handed_over", "finished")
 PROGRESS = ("state", "reason", "spent", "reserved", "evidence", *_COUNTS)  # the columns that workers change
 SETTINGS = tuple(name for name in COLUMNS if name not in (*PROGRESS, "id", "updated_at"))
 _progress, _settings = attrgetter(*PROGRESS), attrgetter(*SETTINGS)

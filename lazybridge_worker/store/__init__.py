@@ -6,6 +6,10 @@
 | run        | a row, its state and its result                  | clients load it, workers finish it  |
 | ticket     | a stage that is due, and who has claimed it      | whoever plans, claims or sweeps     |
 | wait       | a call that waits, outside the window            | workers; starting again lifts it    |
+| handover   | a stage that waits for a provider's batch API    | workers; an edit lifts it           |
+| line       | a model call for a batch API, and its result     | workers                             |
+| submission | lines that were sent together                    | workers; `cancel` too               |
+| route      | a model's batch API, and its limits              | workers                             |
 | checkpoint | what a call made, and what it cost               | workers; never changed but voided   |
 | dependency | what checkpoints depended on, to find stale ones | workers; a start prunes it          |
 | tally      | totals by stage, so that `status` scans nothing  | workers, with each checkpoint       |

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from sqlalchemy import ColumnElement, Integer, bindparam, func, literal_column, select
 
-from lazybridge_worker.store import files
+from lazybridge_worker.store import files, tables
 from lazybridge_worker.store.sql import Among, Query, Transaction
 from lazybridge_worker.store.states import BatchState, RunState
 from lazybridge_worker.store.tables import batches, checkpoints, dependencies, runs, tallies, tickets, waits
@@ -51,6 +51,9 @@ class BatchRow:
     watched: bool = False
     set_aside_at: float = 0
     unchecked: bool = False
+    deadline: str | None = None
+    handed_over: int = 0
+    promised: float = 0
 
     @property
     def selected(self) -> int:
@@ -65,6 +68,7 @@ class Demand:
     flow: str
     owner: str
     submitted: bool
+    has_deadline: bool = False
 
 
 def _any(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
@@ -88,7 +92,7 @@ _EVERY = Query(BatchRow, _LISTED)
 _NAMED_LIKE = Query(BatchRow, _LISTED.where(func.substr(_c.name, 1, bindparam("length")) == bindparam("start")))
 _SUBMITTED = select(_c.state, func.count()).where(_c.submitted).group_by(_c.state)
 _OLD = Query(BatchRow, _ALL.where(_c.updated_at < bindparam("before")))
-_DEMAND = Query(Demand, _ALL.where(_ACTIVE).distinct())
+_DEMAND = Query(Demand, select(batches, _c.deadline.is_not(None).label("has_deadline")).where(_ACTIVE).distinct())
 _SUBMITTED_BY = select(_c.id).where(_ACTIVE, _c.submitted, _c.owner == bindparam("of_owner"))
 _WITH_WORK = select(_c.id, _c.owner).where(
     _ACTIVE,
@@ -96,9 +100,11 @@ _WITH_WORK = select(_c.id, _c.owner).where(
     | _any(tickets.c.batch_id == _c.id, IS_HELD, tickets.c.due_at <= bindparam("now"))
     | _any(runs.c.batch_id == _c.id, runs.c.input_version == _c.input_version, runs.c.state == RunState.PENDING),
 )
+_OF_DEADLINES = tables.handovers, tables.lines, tables.routes, tables.submissions
 _DELETE = (
     checkpoints.delete().where(checkpoints.c.run_id.in_(select(runs.c.id).where(runs.c.batch_id == _ID))),
     *(table.delete().where(table.c.batch_id == _ID) for table in (runs, tickets, waits, tallies, dependencies)),
+    *(table.delete().where(table.c.batch_id == _ID) for table in _OF_DEADLINES),
     batches.delete().where(_c.id == _ID),
 )
 

@@ -1,4 +1,4 @@
-"""The states of batches, runs and tickets, and every legal move between them."""
+"""The states of batches, runs, tickets and submissions, and every legal move between them."""
 
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
@@ -72,3 +72,30 @@ class TicketMove:
     PARK = Move((TicketState.CLAIMED,), TicketState.PARKED)
     WAKE = Move((TicketState.HELD, TicketState.PARKED), TicketState.HELD)
     SUPERSEDE = Move((TicketState.CLAIMED, TicketState.STALE), TicketState.STALE)
+
+
+class SubmissionState(StrEnum):
+    SEALED = "sealed"  # its lines are chosen, and their cost is reserved
+    SUBMITTING = "submitting"  # the provider may have it
+    SUBMITTED = "submitted"
+    COLLECTED = "collected"
+    RETURNED = "returned"  # the provider never had it
+
+
+class SubmissionMove:
+    """Each is synced before the request that follows it."""
+
+    BEGIN = Move((SubmissionState.SEALED,), SubmissionState.SUBMITTING)
+    CONFIRM = Move((SubmissionState.SUBMITTING,), SubmissionState.SUBMITTED)
+    COLLECT = Move((SubmissionState.SUBMITTED,), SubmissionState.COLLECTED)
+    RETURN = Move((SubmissionState.SEALED, SubmissionState.SUBMITTING), SubmissionState.RETURNED)
+
+
+class LineState(StrEnum):
+    """A line is deleted with its call's commit."""
+
+    GATHERED = "gathered"
+    SENT = "sent"  # in a submission
+    ANSWERED = "answered"  # and billed
+    LIVE = "live"  # its call is to be made live after all
+    REFUSED = "refused"  # likewise; and since the lines round it were answered, another refusal fails its row

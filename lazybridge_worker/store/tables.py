@@ -7,7 +7,7 @@ from sqlalchemy import BigInteger, CheckConstraint, Double, Index, Integer, Larg
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
-from lazybridge_worker.store.states import BatchState, RunState, TicketState
+from lazybridge_worker.store.states import BatchState, LineState, RunState, SubmissionState, TicketState
 
 metadata = MetaData()
 Id: Any = BigInteger().with_variant(Integer, "sqlite")
@@ -66,6 +66,9 @@ class BatchTable(Model, table=True):
     tickets_parked: int
     tickets_stale: int
     waits: int
+    deadline: str | None = Field(sa_type=Text)  # JSON; null unless it has ever had one
+    handed_over: int  # stages that wait for a provider's batch API
+    promised: float = Field(sa_type=Double)  # of the budget, to its submissions
     evidence: str = Field(sa_type=Text)  # JSON: what each stage's calls have cost, and how its server has answered
     finished: int  # runs since `started_at`
     watched: bool  # someone is streaming it
@@ -133,6 +136,96 @@ class WaitTable(Model, table=True):
     run_id: int = Field(sa_type=Id)
     label: str
     reason: str = Field(sa_type=Text)  # JSON
+
+
+class HandoverTable(Model, table=True):
+    __tablename__ = "lazybridge_handover"
+    __table_args__ = (
+        Index("lazybridge_handover_batch", "batch_id", "label"),
+        Index("lazybridge_handover_ready", "batch_id", "run_id", **only_where("ready = 1")),
+    )
+
+    key: str = Field(primary_key=True)  # of its stage's checkpoint
+    batch_id: int = Field(sa_type=Id)
+    run_id: int = Field(sa_type=Id)
+    label: str
+    ticket: str = Field(sa_type=Text)  # JSON: the one that it will have again
+    ready: int  # 1 once a line of its stage has come back
+
+
+class LineTable(Model, table=True):
+    __tablename__ = "lazybridge_line"
+    __table_args__ = (
+        Index("lazybridge_line_batch", "batch_id"),
+        Index("lazybridge_line_stage", "stage", **only_where("stage IS NOT NULL")),
+        Index("lazybridge_line_spare", "batch_id", "request", "run_id", **only_where("stage IS NULL")),
+        Index("lazybridge_line_gathered", "batch_id", "route", "id", **only_where("state = 'gathered'")),
+        Index("lazybridge_line_submission", "submission_id", "id", **only_where("submission_id IS NOT NULL")),
+        one_of(LineState),
+        NEVER_REUSE_IDS,
+    )
+
+    id: int = Field(primary_key=True, sa_type=Id)
+    batch_id: int = Field(sa_type=Id)
+    run_id: int = Field(sa_type=Id)
+    key: str  # of its call
+    stage: str | None  # the key of the stage that wants it. After an edit it is spare, for any call that asks the same.
+    request: str  # as in a checkpoint
+    max_tokens: int = Field(sa_type=Id)
+    route: str
+    recipe: str  # names the stage that can spell its request
+    label: str  # that it is billed to
+    evidence: str  # the name of its stage's
+    state: str
+    submission_id: int | None = Field(sa_type=Id)
+    tries: int  # submissions that ended without its answer
+    rounds: int  # of calls that its row is likely to need, from this one on
+    calls: float = Field(sa_type=Double)  # in those rounds
+    tokens: int = Field(sa_type=Id)  # of input; this and the next four are estimates
+    size: int = Field(sa_type=Id)
+    input_cost: float = Field(sa_type=Double)
+    usual_cost: float = Field(sa_type=Double)
+    most_cost: float | None = Field(sa_type=Double)
+    added_at: float = Field(sa_type=Double)
+    content: str = Field(sa_type=Text)  # JSON: its prompt, and then the provider's result
+
+
+class RouteTable(Model, table=True):
+    __tablename__ = "lazybridge_route"
+
+    batch_id: int = Field(primary_key=True, sa_type=Id)
+    name: str = Field(primary_key=True)  # a digest of its destination
+    destination: str = Field(sa_type=Text)  # JSON: a model on a server, with no secret
+    room: str = Field(sa_type=Text)  # JSON: what has been learned of its limits
+
+
+class SubmissionTable(Model, table=True):
+    __tablename__ = "lazybridge_submission"
+    __table_args__ = (
+        Index("lazybridge_submission_batch", "batch_id"),
+        Index("lazybridge_submission_open", "batch_id", **only_where("due_at IS NOT NULL")),
+        one_of(SubmissionState),
+        NEVER_REUSE_IDS,
+    )
+
+    id: int = Field(primary_key=True, sa_type=Id)
+    batch_id: int = Field(sa_type=Id)
+    route: str
+    token: str  # what the provider's batch is recognised by
+    state: str
+    lines: int
+    tokens: int = Field(sa_type=Id)
+    rounds: int  # the most of its lines'
+    promised: float = Field(sa_type=Double)  # of the budget
+    sealed_at: float = Field(sa_type=Double)
+    moved_at: float = Field(sa_type=Double)
+    due_at: float | None = Field(sa_type=Double)  # its next step; null once its files are deleted
+    worker: str | None  # that is taking that step
+    provider_id: str | None
+    stopped_at: float | None = Field(sa_type=Double)  # when it was first to be cancelled
+    troubled_at: float | None = Field(sa_type=Double)  # since when it is in doubt, or its steps have failed
+    answered: int
+    saved: float = Field(sa_type=Double)  # against live prices
 
 
 class CheckpointTable(Model, table=True):
@@ -232,3 +325,4 @@ identities, batches, runs, tickets = map(_table, (IdentityTable, BatchTable, Run
 waits, checkpoints, tallies = map(_table, (WaitTable, CheckpointTable, TallyTable))
 workers, entries, dependencies = map(_table, (WorkerTable, EntryTable, DependencyTable))
 files, file_uses = map(_table, (FileTable, FileUseTable))
+handovers, lines, routes, submissions = map(_table, (HandoverTable, LineTable, RouteTable, SubmissionTable))
