@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from lazybridge_worker.codec import digest
@@ -105,16 +106,16 @@ class Node:
                 "List stages side by side in one chain, which can be of any length."
             )
 
-    @property
+    @cached_property
     def required_inputs(self) -> list[str]:
         return [name for name in self.inputs if not name.startswith((EVERY_INPUT, OPTIONAL))]
 
-    @property
+    @cached_property
     def optional_inputs(self) -> list[str]:
         names = (name.removeprefix(OPTIONAL) for name in self.inputs if name.startswith(OPTIONAL))
         return [name for name in names if name not in self.inputs]
 
-    @property
+    @cached_property
     def named_inputs(self) -> list[str]:
         return self.required_inputs + self.optional_inputs
 

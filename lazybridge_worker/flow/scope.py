@@ -32,7 +32,10 @@ class Trail:
             trail = trail.parent
 
     def step(self, label: str) -> Outcome | None:
-        return next((trail.steps[label] for trail in self.lineage() if label in trail.steps), None)
+        trail: Trail | None = self
+        while trail and label not in trail.steps:
+            trail = trail.parent
+        return trail.steps[label] if trail else None
 
     def merge(self, branch: Trail) -> None:
         self.seconds = max(self.seconds, branch.seconds)

@@ -43,16 +43,17 @@ class Frame(Node):
         """`picks` are tried first, so that an input which cannot fill a late step pays for no early one."""
         super().__init__(body, shape=list(inputs))
         self.body, self.inputs, self.picks = body, tuple(inputs), picks
+        self._required = frozenset(self.required_inputs)
         self.supplies = [name for name in body.wants if name in self.required_inputs]
         self.wants = tuple(name for name in body.wants if name not in self.supplies)
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         inputs = scope.setting.inputs if given.origin == ROW else {}
-        if not (is_row := all(name in inputs for name in self.required_inputs)):
+        if not (is_row := inputs.keys() >= self._required):
             inputs = self._inputs_in(given.text)
-        if missing := [name for name in self.required_inputs if name not in inputs]:
-            message = f"The pipeline needs {', '.join(missing)}. Hand it a JSON object with those keys."
-            return Outcome.failed("MissingInput", message, scope.label)
+            if missing := [name for name in self.required_inputs if name not in inputs]:
+                message = f"The pipeline needs {', '.join(missing)}. Hand it a JSON object with those keys."
+                return Outcome.failed("MissingInput", message, scope.label)
         scope = scope.having(frame=scope.label, start=given, inputs=inputs)
         if self.supplies:  # a parameter means what the prompts' braces do, and a row's column has kept its type
             outer = scope.setting.arguments
@@ -105,29 +106,36 @@ class Bind(Node):
             body, *(part for parts in self.templates for part in parts if isinstance(part, Node)), shape=shape
         )
         self.verbatim = [part for part in (*self.templates[0], *context) if isinstance(part, str)]
+        self._parts = [(role, *each) for role, parts in enumerate(self.templates) for each in enumerate(parts, 1)]
+        self._is_whole = len(self.templates[0]) == 1  # then the prompt keeps its one part's type and origin
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
-        rendered: list[list[Outcome]] = []
-        for role, parts in zip(ROLES, self.templates, strict=True):
-            rendered.append([])
-            for index, part in enumerate(parts, 1):
-                if isinstance(part, Node):
-                    seen = Prompt(given.text, given.origin, given.kind)
-                    value = yield from part.plan(scope.aside(role).again(role, index), seen)
-                elif isinstance(part, Pick):
-                    value = _pick(part, scope, given)
-                else:
-                    value = _look_up(part, scope, given)
-                if value.error:
-                    return value
-                rendered[-1].append(value)
-        task, context, sources = rendered
-        whole = task[0] if len(task) == 1 else Outcome("".join(part.text for part in task))
-        prompt = replace(given, text=whole.text, origin=whole.key, kind=whole.kind)
+        texts: tuple[list[str], ...] = [], [], []
+        origin = kind = ""
+        for role, index, part in self._parts:
+            if isinstance(part, str):
+                texts[role].append(part)
+                continue
+            if isinstance(part, Ref):
+                value = _look_up(part, scope, given)
+            elif isinstance(part, Pick):
+                value = _pick(part, scope, given)
+            else:
+                seen = Prompt(given.text, given.origin, given.kind)
+                value = yield from part.plan(scope.aside(ROLES[role]).again(ROLES[role], index), seen)
+            if value.error:
+                return value
+            texts[role].append(value.text)
+            if self._is_whole and not role:
+                origin, kind = value.key, value.kind
+        task, context, sources = texts
+        prompt = given.saying("".join(task), origin, kind)
         if given.files or given.form or scope.setting.enclosed:
             _enclose(prompt, self.templates[0], scope, given)
-        prompt.context = joined(*(part.text for part in context), given.context)
-        prompt.sources = joined(given.sources, *(part.text for part in sources))
+        if context:
+            prompt.context = joined(*context, given.context)
+        if sources:
+            prompt.sources = joined(given.sources, *sources)
         return (yield from self.body.plan(scope, prompt))
 
     def labels(self) -> list[str]:
@@ -193,9 +201,7 @@ def _pick(pick: Pick, scope: Scope, given: Prompt) -> Outcome:
         return Outcome.failed("UnfilledTemplate", message, scope.label, filter(None, [whole.key]))
 
 
-def _look_up(part: str | Ref, scope: Scope, given: Prompt) -> Outcome:
-    if isinstance(part, str):
-        return Outcome(part)
+def _look_up(part: Ref, scope: Scope, given: Prompt) -> Outcome:
     if part.source in ("prev", "start"):
         prompt = given if part.source == "prev" else scope.setting.start
         return Outcome(prompt.text, prompt.kind, key=prompt.origin)

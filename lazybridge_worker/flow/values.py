@@ -94,6 +94,11 @@ class Prompt:
             prompt.files, prompt.form = going_with(self.files, outcome.text, self.text), self.form
         return prompt
 
+    def saying(self, text: str, origin: str, kind: str) -> Prompt:
+        """The same, with another text."""
+        rest = self.context, self.sources, self.schema, self.history, self.data, self.files, self.form
+        return Prompt(text, origin, kind, *rest)
+
     def extras(self) -> dict[str, Any]:
         """All that shapes an answer, besides the text."""
         if not (self.context or self.sources or self.schema or self.history or self.data or self.files or self.form):
