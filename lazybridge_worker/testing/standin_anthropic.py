@@ -76,7 +76,7 @@ class Anthropic:
         if not batch.ending:
             return invalid("The batch has not ended. Cancel it first.")
         batch.deleted = True
-        return ok({"id": batch.id, "type": "message_batch_deleted"})
+        return ok({"id": batch.id, "message_batch_id": batch.id, "type": "message_batch_deleted"})
 
     def download(self, batch: Batch) -> Response:
         def result(answer: Response | None) -> bytes:

@@ -7,7 +7,8 @@ from typing import IO
 from urllib.parse import quote
 
 from lazybridge_worker import codec
-from lazybridge_worker.models.batch_api.base import Answer, BatchApi, Download
+from lazybridge_worker.models.batch_api.base import BatchApi, Download
+from lazybridge_worker.models.batch_api.lines import Answer, LineId
 from lazybridge_worker.models.batch_api.values import Limits, Parcel, Progress, Search
 from lazybridge_worker.models.batch_api.wire import Refused
 from lazybridge_worker.models.dialect import Json
@@ -63,7 +64,7 @@ class AnthropicBatches(BatchApi):
             return None
         try:
             async with aclosing(self._wire.lines(self._downloads(batch)[0].path)) as lines:
-                return str(codec.loads(await anext(lines))["custom_id"].partition("-")[0])
+                return LineId.read(codec.loads(await anext(lines))).token
         except Refused as refused:
             if refused.status != 404:
                 raise

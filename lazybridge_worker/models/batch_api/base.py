@@ -1,6 +1,5 @@
 """What the two batch APIs have in common."""
 
-import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Collection, Iterator
@@ -14,37 +13,32 @@ from lazybridge_worker.flow.reasoning import without_reasoning
 from lazybridge_worker.flow.values import FREE, Usage
 from lazybridge_worker.models import faults
 from lazybridge_worker.models.base import Reply, Request
+from lazybridge_worker.models.batch_api.lines import PLAIN, STRICT, WRAPPED, Answer, LineId
+from lazybridge_worker.models.batch_api.refusals import in_doubt, made_no_batch, rejection
 from lazybridge_worker.models.batch_api.values import (
-    LONGEST_KEY,
     Charge,
     Limits,
     Line,
-    MayExist,
     NotFound,
     Parcel,
     Progress,
     Result,
     SchemaRefused,
     Search,
-    TooLarge,
     Unanswered,
     Unbatchable,
     lag_seconds,
 )
 from lazybridge_worker.models.batch_api.wire import Refused, Wire
-from lazybridge_worker.models.batch_api.withholding import restored, withheld
 from lazybridge_worker.models.calls import MISSHAPEN
 from lazybridge_worker.models.clients import encode
 from lazybridge_worker.models.dialect import Json
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.models.providers import public_url
 from lazybridge_worker.models.schemas import Strict
-from lazybridge_worker.settings import redact
+from lazybridge_worker.settings import redactor
 
-PLAIN, STRICT, WRAPPED = "p", "s", "w"  # a line's forms
-KEY = re.compile(rf"[A-Za-z0-9_-]{{1,{LONGEST_KEY}}}")
 ONLY_LIVE = {"stream", "stream_options", "background", "background_options", "service_tier", "speed"}
-TOO_LARGE = re.compile(r"(?i)too (large|many|long)|exceeds? the (maximum|limit)|at most \d|(size|request)_limit")
 CLOCK_MARGIN_SECONDS = 60
 DOWNLOADS = 4
 
@@ -52,13 +46,6 @@ DOWNLOADS = 4
 class Download(NamedTuple):
     path: str
     lines: int  # that the provider says it holds
-
-
-class Answer(NamedTuple):
-    """What a result line says, in the terms of a live call."""
-
-    status: int  # 0 if the line's turn never came
-    body: Json
 
 
 class BatchApi(ABC):
@@ -74,8 +61,8 @@ class BatchApi(ABC):
         self._engine, self._caller = engine, caller._replace(price=caller.price.in_batch())
         self._wire = Wire(caller)
         self.name = f"{engine.server} {engine.model} {caller.dialect.name}"
-        self._extra, self._live = engine._extra_body, caller
-        own = engine._given["api_key"], caller.address.headers, self._extra
+        self._live = caller
+        own = engine._given["api_key"], caller.address.headers
         self.account = codec.digest(*own) if any(own) else ""  # lines share a batch if this and `name` are the same
 
     @property
@@ -99,7 +86,7 @@ class BatchApi(ABC):
         if bodies.strict and not plain:
             body, form = bodies.first, WRAPPED if bodies.strict.wrapped else STRICT
         body = {name: value for name, value in body.items() if name not in ONLY_LIVE}
-        line = Line(encode(withheld(body, self._extra)), form, len(encode(self._extra)) if self._extra else 0)
+        line = Line(encode(body), form)
         if body.get("fallbacks") or body.get("max_tokens") == 0 or line.size > self.limits.bytes:
             raise Unbatchable(f"The batch API of {self._engine.model} does not take such a request.")
         return line
@@ -113,7 +100,7 @@ class BatchApi(ABC):
                 with self._reading():
                     upload = await self._upload(file, token)
             except Refused as refused:
-                raise _rejection(refused) from None
+                raise rejection(refused, self._engine.server) from None
             yield Parcel(token, file, upload)
 
     async def create(self, parcel: Parcel) -> str:
@@ -122,9 +109,11 @@ class BatchApi(ABC):
             with self._reading():
                 return str((await self._create(parcel))["id"])
         except Refused as refused:
-            raise (_rejection(refused) if refused.is_final else _in_doubt(refused.fault)) from None
+            if made_no_batch(refused):
+                raise rejection(refused, self._engine.server) from None
+            raise in_doubt(refused.fault) from None
         except PassingFault as fault:
-            raise (_in_doubt(fault) if fault.may_be_billed else fault) from None
+            raise (in_doubt(fault) if fault.may_be_billed else fault) from None
 
     async def find(
         self, token: str, line_count: int, age_seconds: float, quiet_seconds: float, others: Collection[str] = ()
@@ -153,7 +142,7 @@ class BatchApi(ABC):
 
     async def results(self, token: str, id: str) -> AsyncGenerator[Result]:
         """Each result of an ended batch, once. If this ends without a fault, the provider has none for other keys."""
-        seen: set[str] = set()
+        seen, hide = set[str](), redactor()
         with self._asking():
             batch = await self._batch(id)
             if not self._progress(batch).ended:
@@ -161,15 +150,14 @@ class BatchApi(ABC):
             for download in self._downloads(batch):
                 async with aclosing(self._whole(download)) as lines:
                     async for line in lines:
-                        owner, _, rest = line["custom_id"].partition("-")
-                        if owner == token and rest not in seen:
-                            seen.add(rest)
-                            yield Result(rest[1:], _stored(rest[0], self._answer(line)))
+                        owner, form, key = LineId.read(line)
+                        if owner == token and key not in seen:
+                            seen.add(key)
+                            yield Result(key, self._answer(line)._replace(form=form).pack(hide))
 
     def reply(self, data: bytes) -> Reply:
         """What the call would have given or raised live, at the batch rate. Or raises Unanswered or SchemaRefused."""
-        result, caller = codec.loads(data), self._caller
-        form, status, body = result["form"], result["status"], result["body"]
+        (status, body, form), caller = Answer.unpack(data), self._caller
         if not status:
             raise Unanswered(body["why"])
         try:
@@ -185,11 +173,11 @@ class BatchApi(ABC):
 
     def charge(self, data: bytes) -> Charge:
         """What a result was billed, be it an answer or a fault."""
-        result = codec.loads(data)
-        if result["status"] != 200 or (result["body"].get("error") and not result["body"].get("usage")):
+        answer = Answer.unpack(data)
+        if answer.is_error and not answer.body.get("usage"):
             return Charge(FREE, 0.0)
         try:
-            return Charge(self._caller.usage(result["body"]), self._live.usage(result["body"]).cost_usd)
+            return Charge(self._caller.usage(answer.body), self._live.usage(answer.body).cost_usd)
         except MISSHAPEN:
             return Charge(Usage(cost_usd=None, calls=1), None)
 
@@ -206,15 +194,13 @@ class BatchApi(ABC):
     async def _with_ids(self, token: str, lines: AsyncIterable[tuple[str, Line]]) -> AsyncIterator[tuple[bytes, bytes]]:
         keys: set[str] = set()
         async for key, line in lines:
-            assert KEY.fullmatch(key), key
             assert key not in keys, key
             keys.add(key)
-            body = encode(restored(codec.loads(line.body), self._extra)) if self._extra else line.body
-            yield f"{token}-{line.form}{key}".encode(), body
+            yield LineId(token, line.form, key).spelled(), line.body
 
     async def _whole(self, download: Download) -> AsyncGenerator[Json]:
-        """A download may be cut with no sign of it. So one that is short is believed only if the next is the same."""
-        counts: list[int] = []
+        """A download may be cut with no sign of it. So one that is short is believed only if it always is."""
+        counts: set[int] = set()
         for tries_left in reversed(range(DOWNLOADS)):
             count = 0
             try:
@@ -227,11 +213,11 @@ class BatchApi(ABC):
             except PassingFault:
                 if not tries_left:
                     raise
-                continue
-            if count >= download.lines or (count and counts and count == max(counts)):
+                count = -1
+            if count >= download.lines:
                 return
-            counts.append(count)
-        if len(counts) < DOWNLOADS or any(counts):
+            counts.add(count)
+        if len(counts) > 1:
             raise faults.unreadable(self._caller.address)
 
     async def _batch(self, id: str) -> Json:
@@ -243,6 +229,9 @@ class BatchApi(ABC):
             yield
         except MISSHAPEN:
             raise faults.unreadable(self._caller.address) from None
+        except Refused:
+            self._engine._caller = None  # the person who fixes its key may do so in this process
+            raise
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -297,39 +286,3 @@ class BatchApi(ABC):
     @abstractmethod
     async def _leftovers(self, token: str, id: str | None) -> list[str]:
         """The paths to delete."""
-
-
-def _stored(form: str, answer: Answer) -> bytes:
-    body = answer.body
-    if answer.status != 200 or body.get("error"):  # an error may quote the key
-        body = _redacted(body)
-    return codec.dumps({"form": form, "status": answer.status, "body": body})
-
-
-def _redacted(body: Json) -> Json:
-    def hide(value: object) -> object:
-        if isinstance(value, dict):
-            return _redacted(value)
-        if isinstance(value, list):
-            return list(map(hide, value))
-        return redact(value) if isinstance(value, str) else value
-
-    return {name: hide(value) for name, value in body.items()}
-
-
-def _rejection(refused: Refused) -> StageError:
-    """Whatever is not known to pass, or to be the account's, is left to live calls, which show what is wrong."""
-    fault = refused.fault
-    if refused.status == 413 or (refused.status == 400 and TOO_LARGE.search(str(fault))):
-        return TooLarge(str(fault))
-    if (isinstance(fault, PassingFault) and refused.status != 501) or stops_live_calls_too(fault):
-        return fault
-    return Unbatchable(f"The batch was refused with status {refused.status}. {fault}")
-
-
-def stops_live_calls_too(fault: StageError) -> bool:
-    return isinstance(fault, AccountFault) and fault.kind in (faults.BAD_KEY.kind, faults.NO_CREDIT.kind)
-
-
-def _in_doubt(fault: StageError) -> MayExist:
-    return MayExist(fault.kind, f"It is not known whether the provider accepted the batch. {fault}")

@@ -9,7 +9,9 @@ from urllib.parse import quote
 from lazybridge_worker import codec
 from lazybridge_worker.errors import StageError
 from lazybridge_worker.models import faults
-from lazybridge_worker.models.batch_api.base import TOO_LARGE, Answer, BatchApi, Download, stops_live_calls_too
+from lazybridge_worker.models.batch_api.base import BatchApi, Download
+from lazybridge_worker.models.batch_api.lines import Answer
+from lazybridge_worker.models.batch_api.refusals import TOO_LARGE, stops_live_calls_too
 from lazybridge_worker.models.batch_api.values import Limits, Parcel, Progress, QueueFull, Search, TooLarge, Unbatchable
 from lazybridge_worker.models.complaints import Complaint
 from lazybridge_worker.models.dialect import Json

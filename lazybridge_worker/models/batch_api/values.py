@@ -7,7 +7,6 @@ from lazybridge_worker.errors import PassingFault, StageError
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.settings import number
 
-LONGEST_KEY = 36
 AROUND_A_BODY = 140  # bytes: the id, and the rest of what a line holds
 
 
@@ -31,13 +30,12 @@ class Limits(NamedTuple):
 class Line(NamedTuple):
     """One model call."""
 
-    body: bytes  # with its attachments, and no secret
+    body: bytes  # with its attachments, and the engine's extra_body, which may hold a credential
     form: str  # how it asks for its answer. That travels in its id, so that a result can be read by itself.
-    withheld: int = 0  # about how many bytes of the engine's extra_body are put back when it is sent
 
     @property
     def size(self) -> int:
-        return len(self.body) + self.withheld + AROUND_A_BODY
+        return len(self.body) + AROUND_A_BODY
 
 
 class Parcel(NamedTuple):

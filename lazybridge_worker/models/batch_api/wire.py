@@ -7,7 +7,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import IO, Any, NamedTuple
 
 from lazybridge_worker import codec
-from lazybridge_worker.errors import RateLimited, StageError
+from lazybridge_worker.errors import StageError
 from lazybridge_worker.models import faults
 from lazybridge_worker.models.calls import ApiCaller
 from lazybridge_worker.models.clients import CONNECT_SECONDS, client_for
@@ -22,11 +22,6 @@ class Refused(Exception):
 
     def __init__(self, status: int, fault: StageError) -> None:
         self.status, self.fault = status, fault
-
-    @property
-    def is_final(self) -> bool:
-        """Whether the provider surely did nothing."""
-        return isinstance(self.fault, RateLimited) or (400 <= self.status < 500 and self.status not in (408, 409))
 
 
 class Page(NamedTuple):
