@@ -46,6 +46,7 @@ from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.runtime.stage_context import idempotency_key
 
 if TYPE_CHECKING:
+    from lazybridge_worker.agents.registering import register
     from lazybridge_worker.client.batch import Batch, delete_older_than, list_batches, open_batch
     from lazybridge_worker.client.run import Run
 
@@ -98,6 +99,7 @@ __all__ = [
     "open_batch",
     "parallel",
     "pipe",
+    "register",
     "step",
     "version",
     "when",
@@ -112,7 +114,8 @@ def _import_late(name: str) -> Any:
     """The durable side is imported on first use, since Celery and SQLAlchemy are slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.client.{'run' if name == 'Run' else 'batch'}"), name)
+    module = {"Run": "client.run", "register": "agents.registering"}.get(name, "client.batch")
+    return getattr(import_module(f"{__name__}.{module}"), name)
 
 
 if not TYPE_CHECKING:  # or a type checker would allow any name to be imported

@@ -7,16 +7,13 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 from lazybridge_worker.cli import set_up_process
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import forgiving, start_logging
 from lazybridge_worker.errors import LazyBridgeError
-from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.runtime.stages import PROGRAM_SETTING, engines_of
+from lazybridge_worker.runtime.stages import PROGRAM_SETTING, import_sdks
 
 REPLACE_ME = 75
 
@@ -54,7 +51,8 @@ class Parent:
 
 def work(parent: Parent, targets: list[Target]) -> int:
     flows = [target.load() for target in targets]
-    _import_sdks(flows)
+    for flow in flows:
+        import_sdks(flow)  # while the parent reads the input
     from lazybridge_worker.cli.in_process import serve
 
     orders = parent.orders()
@@ -66,14 +64,6 @@ def work(parent: Parent, targets: list[Target]) -> int:
             )
     start_logging(orders.pop("log_level"))
     return 0 if serve(flows, on_ready=parent.answer, **orders).was_shut_down else REPLACE_ME
-
-
-def _import_sdks(flows: list[Flow]) -> None:
-    """Now, while the parent reads the input, and not on the event loop at the first call."""
-    for flow in flows:
-        for engine in engines_of(flow):
-            if isinstance(engine, LLMEngine):
-                import_module(engine.sdk)
 
 
 def monitor(parent: Parent) -> int:

@@ -12,10 +12,10 @@ import multiprocessing.util
 import os
 import secrets
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
 from lazybridge_worker import forking
@@ -160,6 +160,14 @@ class Deployment:
         self._start_afresh()
 
 
+class Host(NamedTuple):
+    """A Celery app of the user's, with which pipelines are registered."""
+
+    broker_url: Callable[[], str]
+    before_waiting: Callable[[Deployment, int], None]  # for the batch with that id
+
+
+hosts: list[Host] = []
 _open: dict[tuple[str, str | None], Deployment] = {}
 _all: WeakSet[Deployment] = WeakSet()
 _opening = threading.Lock()
@@ -168,6 +176,8 @@ _opening = threading.Lock()
 def current() -> Deployment:
     """The deployment that the settings name; by default, one under .lazybridge/ in the working directory."""
     store_url, broker_url = setting("LAZYBRIDGE_STORE_URL"), setting("LAZYBRIDGE_BROKER_URL")
+    if hosts and not broker_url:
+        broker_url = hosts[0].broker_url()
     key = store_url or os.path.join(os.getcwd(), DEFAULT_FOLDER, "store.db"), broker_url
     with forking.starting.entered(), _opening:
         if key not in _open:

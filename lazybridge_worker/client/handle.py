@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from lazybridge_worker.client.deployment import Deployment
+from lazybridge_worker.client.deployment import Deployment, hosts
 from lazybridge_worker.client.launch import Launch
 from lazybridge_worker.client.records import check_not_replaced
 from lazybridge_worker.client.status import Status, read_status
@@ -113,6 +113,8 @@ class Handle:
             raise UsageError(
                 "A stage must not wait for other durable work, which may need its slot. Call the agent directly."
             )
+        for host in hosts:
+            host.before_waiting(self._deployment, self._id)
         return float("inf") if timeout is None else monotonic() + timeout
 
     def _look(self, look: Callable[[], T | None], deadline: float) -> T | None:

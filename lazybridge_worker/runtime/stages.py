@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,7 @@ from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.models.answers import Answers
 from lazybridge_worker.models.base import Engine, Exchange, Reply, Request, ToolResult, ToolSpec
+from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.models.media import file_tokens
 from lazybridge_worker.runtime.carrying import carry_stages_into_threads
 from lazybridge_worker.runtime.file_room import room_on
@@ -203,6 +205,13 @@ def check_engines(flow: Flow) -> None:
     for engine in engines_of(flow):
         engine.check()
     flow.checked = True
+
+
+def import_sdks(flow: Flow) -> None:
+    """Now, and not on the event loop at the first call."""
+    for engine in engines_of(flow):
+        if isinstance(engine, LLMEngine):
+            import_module(engine.sdk)
 
 
 def check_prices(flow: Flow) -> None:
