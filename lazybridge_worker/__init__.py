@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lazybridge_worker.agents.agent import Agent
+from lazybridge_worker.agents.approval import approval
 from lazybridge_worker.agents.boundary import ContentGuard, Guard, GuardAction, GuardChain
 from lazybridge_worker.agents.compose import compose, pipe
 from lazybridge_worker.agents.functions import version
@@ -28,6 +29,7 @@ from lazybridge_worker.agents.watching import Session
 from lazybridge_worker.errors import (
     AccountFault,
     BatchPaused,
+    DecisionRefused,
     LazyBridgeError,
     PassingFault,
     PlanCompileError,
@@ -57,6 +59,7 @@ __all__ = [
     "Batch",
     "BatchPaused",
     "ContentGuard",
+    "DecisionRefused",
     "Envelope",
     "Event",
     "Guard",
@@ -83,6 +86,7 @@ __all__ = [
     "StoreRefused",
     "TeamAgent",
     "UsageError",
+    "approval",
     "compose",
     "delete_older_than",
     "from_agent",

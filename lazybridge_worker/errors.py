@@ -35,6 +35,10 @@ class Skip(LazyBridgeError):
     """Raise this in a step, with the reason, to drop its item or else its row. That is no failure."""
 
 
+class DecisionRefused(UsageError):
+    """The draft was decided otherwise first, has timed out, or has changed since it was shown."""
+
+
 class BatchPaused(LazyBridgeError):
     """What was waited for is paused, and will not finish until it is started again."""
 

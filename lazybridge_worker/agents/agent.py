@@ -29,6 +29,7 @@ from lazybridge_worker.agents.keywords import (
 )
 from lazybridge_worker.agents.lists import repeated
 from lazybridge_worker.agents.lowering import (
+    Reviewer,
     StageLike,
     limited,
     lower,
@@ -67,7 +68,7 @@ class Agent(Frozen, Awaited[Payload]):
         model: A model's name, in place of `engine`.
         llm: An LLMEngine or a model's name, in place of `engine`.
         prompt: The system prompt, in place of the engine's own.
-        verify: A judge, as a function or an agent. A rejected answer is written again with its feedback.
+        verify: A judge: a function, an agent or `approval()`. A rejected answer is written again with its feedback.
         max_verify: The most answers that the judge is shown.
         output_validator: Given the answer. It may raise, to have it written again, or return a replacement.
         max_output_retries: Further tries for an answer that does not fit `output` or the validator.
@@ -155,11 +156,13 @@ class Agent(Frozen, Awaited[Payload]):
                 self._set_name(name, name_of(engine))
                 node = function_stage(engine, label=version)
 
-        node = verified(validated(node, output, output_validator, max_output_retries), verify, max_verify)
+        judge, person = (None, verify) if isinstance(verify, Reviewer) else (verify, None)
+        node = verified(validated(node, output, output_validator, max_output_retries), judge, max_verify)
         node = limited(node, timeout)
         if fallback is not None:
             other = lower(fallback)
             node = Fallback(node, Named(other.name, other.node))
+        node = verified(node, person, max_verify)  # round the fallback, whose answer needs approving too
         before, after = guard_stages(guard)
         node = Guarded(node, None, after) if after else node
         node = conversation(Turn(node), memory, memory.key) if memory else node

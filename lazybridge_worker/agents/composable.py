@@ -27,6 +27,7 @@ from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.tool_loop import Tool
 from lazybridge_worker.options import Count, check_values, checked
 from lazybridge_worker.runtime.direct import call_now
+from lazybridge_worker.runtime.drafts import refuse_direct_call
 from lazybridge_worker.runtime.loop import block_on
 from lazybridge_worker.runtime.stage_context import check_not_importing, is_in_durable_function
 from lazybridge_worker.runtime.stages import check_engines
@@ -258,6 +259,8 @@ class Composable(Lowerable, Generic[Payload]):
             if setting:
                 raise UsageError("A plan with a checkpoint_key streams through submit(task).stream().")
             return await (await asyncio.to_thread(self._submit, task, None, index)).aresult()
+        if not is_in_durable_function():
+            refuse_direct_call(self.flow)
         if not self.flow.checked:
             check_engines(self.flow)
         if task.enclosed and task.files:

@@ -24,24 +24,27 @@ def repeated(stage: StageLike) -> Node:
     return node if name in ("chain", "pipeline") and not has_own_name and node.labels() else Named(name, node)
 
 
+def truth_test(test: StageLike, asker: str) -> Node:
+    """A node that answers `true` or `false`."""
+    lowered = lower(test)
+    if not (isinstance(test, Lowerable | Member | Engine) or is_foreign_agent(test)):
+        return function_stage(test, as_truth=True)
+    if getattr(test, "output", str) in (str, None):
+        return validated(lowered.node, bool)
+    if getattr(test, "output", None) is bool:
+        return lowered.node
+    raise PlanCompileError(
+        f"{asker} needs true or false, but '{lowered.name}' has another output type. "
+        "Give it output=bool, or chain it to a function that decides."
+    )
+
+
 class Filter(Frozen, Awaited):
     """What `keep` returns."""
 
     def __init__(self, test: StageLike, name: str | None) -> None:
-        lowered = lower(test)
-        self._set_name(name, lowered.name)
-        if not (isinstance(test, Lowerable | Member | Engine) or is_foreign_agent(test)):
-            check = function_stage(test, as_truth=True)
-        elif getattr(test, "output", str) in (str, None):
-            check = validated(lowered.node, bool)
-        elif getattr(test, "output", None) is bool:
-            check = lowered.node
-        else:
-            raise PlanCompileError(
-                f"keep() needs true or false, but '{lowered.name}' has another output type. "
-                "Give it output=bool, or chain it to a function that decides."
-            )
-        self.node = Keep(check, self.name)
+        self._set_name(name, lower(test).name)
+        self.node = Keep(truth_test(test, "keep()"), self.name)
         self._freeze()
 
 

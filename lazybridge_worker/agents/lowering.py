@@ -12,6 +12,7 @@ from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import function_stage, hints_of, is_envelope, name_of, outcome_of, user_stage
 from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError, Skip, StageError
+from lazybridge_worker.flow.approval import Reviewed
 from lazybridge_worker.flow.loops import INVALID, Validate, Verify
 from lazybridge_worker.flow.node import Node, walk
 from lazybridge_worker.flow.parsing import parse
@@ -53,6 +54,12 @@ class Lowerable:
 
     def __tracked__(self) -> list[Any]:
         return [self.node.signature, *(node for node in walk(self.node) if isinstance(node, ExecutableStage))]
+
+
+class Reviewer(Lowerable):
+    """A judge who is a person."""
+
+    rounds: int | None
 
 
 class Member:
@@ -136,6 +143,8 @@ def limited(node: Node, seconds: float | None) -> Node:
 def verified(node: Node, judge: Any, max_verify: int) -> Node:
     if judge is None:
         return node
+    if isinstance(judge, Reviewer):
+        return Reviewed(node, judge.node, judge.name, judge.rounds or max_verify)
     if isinstance(judge, Lowerable | Member | Engine) or is_foreign_agent(judge):
         return Verify(node, lower(judge).node, max_verify, judge_is_agent=True)
     if not callable(judge):
@@ -165,6 +174,12 @@ def _in_words(verdict: Any) -> str:
     return REJECTED
 
 
+def problems_in(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'the reply'}: {each['msg']}" for each in error.errors())
+    return str(error) or type(error).__name__
+
+
 def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = None, retries: int = 2) -> Node:
     """`output` is a type that the text must be JSON for, or str. The validator may raise, or return a replacement."""
     typed = output not in (str, None)
@@ -183,11 +198,8 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
             replacement = await invoke(validator, value) if validator else None
         except Skip:
             raise
-        except ValidationError as error:
-            problems = (f"{'.'.join(map(str, each['loc'])) or 'the reply'}: {each['msg']}" for each in error.errors())
-            raise StageError(INVALID, "; ".join(problems)) from None
         except Exception as error:
-            raise StageError(INVALID, str(error) or type(error).__name__) from None
+            raise StageError(INVALID, problems_in(error)) from None
         return Outcome(*encode(value if replacement is None else replacement, kind))
 
     schema = json.dumps(adapter_of(output).json_schema()) if typed else ""

@@ -1,7 +1,7 @@
 """What a batch and a submitted run have in common: being waited for, steered, and turned into Envelopes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -12,6 +12,7 @@ from lazybridge_worker.client.deployment import Deployment, hosts
 from lazybridge_worker.client.launch import Launch
 from lazybridge_worker.client.records import check_not_replaced
 from lazybridge_worker.client.status import Status, read_status
+from lazybridge_worker.client.waiting import Drafts, Waiting
 from lazybridge_worker.codec import loads
 from lazybridge_worker.errors import BatchPaused, StoreUnavailable, UsageError
 from lazybridge_worker.flow.envelope import Envelope
@@ -22,7 +23,8 @@ from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.rows import planner_for, task_of
 from lazybridge_worker.runtime.stage_context import current_stage
-from lazybridge_worker.store import batches, checkpoints
+from lazybridge_worker.runtime.waiting import expire
+from lazybridge_worker.store import batches, checkpoints, waits
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.results import Result
 from lazybridge_worker.store.runs import RunRow
@@ -59,6 +61,34 @@ class Handle:
         """Its state, rows, cost and errors, as they are now."""
         with self._database.reading() as tx:
             return read_status(self._database, tx, self._batch(tx), self._limit)
+
+    def waiting(self) -> Iterator[Waiting]:
+        """The drafts that wait for a person now, in their rows' order. Each has `approve` and `reject`."""
+        return iter(Drafts(self._database, self._batch, self._go_on))
+
+    def awaiting(self) -> AsyncIterator[Waiting]:
+        """The async form of `waiting`."""
+        return Drafts(self._database, self._batch, self._go_on).stream()
+
+    def _go_on(self) -> None:
+        """After a decision, for a batch that this program started, and whose pipeline it may have stopped serving."""
+        deployment, flow, asked = self._deployment, self._flow, self._asked
+        with self._database.reading() as tx:
+            batch = batches.get(tx, self._id)
+        if flow and asked and batch and (batch.state, batch.flow) == (BatchState.ACTIVE, flow.hash):
+            owner = deployment.provide_worker(flow) if asked.command_owner is None else asked.command_owner
+            if owner:
+                Launch(deployment, flow, owner).take_back(batch, asked.limit)
+
+    def _expire(self) -> None:
+        """No worker may be left to notice."""
+        if self._flow and self._flow.has_timed_approvals:
+            with self._database.reading() as tx:
+                is_overdue = bool(waits.overdue(tx, self._id, 1))
+            if is_overdue:
+                with self._database.writing() as tx:
+                    expire(tx, [self._id])
+                self._go_on()
 
     def pause(self) -> None:
         """Start no more calls. Those in flight are saved. Starting it again continues it."""
@@ -119,6 +149,7 @@ class Handle:
 
     def _look(self, look: Callable[[], T | None], deadline: float) -> T | None:
         with suppress(StoreUnavailable):
+            self._expire()
             if (answer := look()) is not None:
                 return answer
             if monotonic() - self._chores_at > CHORE_SECONDS:

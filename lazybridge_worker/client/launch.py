@@ -31,7 +31,7 @@ from lazybridge_worker.runtime.loop import shared_loop
 from lazybridge_worker.runtime.replays import Replays
 from lazybridge_worker.runtime.rows import ENCLOSED, BatchSpec, Reading, spec_of
 from lazybridge_worker.runtime.stages import check_prices
-from lazybridge_worker.store import batches, runs, spool
+from lazybridge_worker.store import batches, runs, spool, waits
 from lazybridge_worker.store import files as stored_files
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction, as_json
@@ -113,6 +113,8 @@ class Launch:
             if first < stored + len(chunk):  # or the same command, run twice, is ahead
                 runs.add(changes.tx, row, first, chunk[first - stored :])
                 row.loaded = stored + len(chunk)
+                if row.loaded == row.total:
+                    waits.lift_unlisted(changes.tx, row)
                 if sample:
                     runs.resample(changes.tx, row, first, row.selected, sample)
 

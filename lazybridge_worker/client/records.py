@@ -165,6 +165,9 @@ class TracedCall:
     item: str = ""  # its place in each list around it, as "3.2", once its row has ended
     skip_reason: str | None = None
     files: Sequence[str] = ()  # the images and PDFs that it was given
+    decision: str = ""  # a person's: approved, corrected or rejected
+    note: str = ""  # theirs
+    decided_at: float | None = None
 
 
 @dataclass
@@ -219,6 +222,7 @@ def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
                 item=places.get((row.parent or row.key)[-results.ITEM_MARK :], ""),
                 skip_reason=made.skip_reason,
                 files=given.get("files", []),
+                **_decision_in(made),
             )
         )
     status, error, cost = status_of(batch, run), outcome.failure and str(outcome.failure), outcome.usage.cost_usd
@@ -232,6 +236,12 @@ def _places(outcomes: Iterable[Outcome], around: str = "") -> Iterator[tuple[str
             place = label_under(around, str(number))
             yield from ((key, place) for key in item.calls)
             yield from _places([item.outcome, *item.steps.values()], place)
+
+
+def _decision_in(outcome: Outcome) -> dict[str, Any]:
+    if not (isinstance(outcome.data, dict) and "decision" in outcome.data):
+        return {}
+    return {"decision": outcome.data["decision"], "note": outcome.data["note"], "decided_at": outcome.data["at"]}
 
 
 def _tool_calls(outcome: Outcome) -> list[list[str]]:

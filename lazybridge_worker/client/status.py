@@ -52,6 +52,7 @@ class WaitGroup:
     stage: str
     rows: int
     reason: str  # one of theirs
+    for_person: bool = False  # at an approval; otherwise a function raised PlanPaused
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Status:
     unserved: list[str]  # queues with work that no live worker can run
     stages: list[StageStatus] = field(default_factory=list)
     errors: list[ErrorGroup] = field(default_factory=list)  # the commonest causes
-    waits: list[WaitGroup] = field(default_factory=list)  # rows that a step has stopped with PlanPaused
+    waits: list[WaitGroup] = field(default_factory=list)  # rows at an approval, or stopped with PlanPaused
     detoured: int = 0  # done rows that were answered past a tool's error, or by a fallback
     detours: dict[str, int] = field(default_factory=dict)  # how many of them went past each fault
     only_waits_left: bool = False
@@ -116,6 +117,9 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
     served = workers.served(database, tx, batch.flow, batch.owner) if active and left else None
     wanted = {group.queue for group in due} or (set() if served else {"default"})
     costs = [stage.cost_usd for stage in stages]
+    stopped = _waits(tx, batch) if batch.waits else []
+    for stage in stages if stopped else ():
+        stage.waiting += sum(group.rows for group in stopped if group.stage == stage.name)
     return Status(
         name=batch.name,
         pipeline=batch.pipeline,
@@ -141,7 +145,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
         unserved=[] if served is None else sorted(wanted - served),
         stages=stages,
         errors=[group for cause in causes[:MOST_CAUSES] if (group := _error_group(tx, batch, cause))],
-        waits=_waits(tx, batch) if batch.waits else [],
+        waits=stopped,
         failed_rows=[at + 1 for at in runs.failed_positions(tx, batch, total, MOST_FAILED_ROWS)] if failed else [],
         borrowed=sum(tally.borrowed for tally in tallied),
         detoured=sum(detours.values()),
@@ -195,7 +199,9 @@ def _error_group(tx: Transaction, batch: BatchRow, cause: CauseCount) -> ErrorGr
 
 def _waits(tx: Transaction, batch: BatchRow) -> list[WaitGroup]:
     groups = waits.count_by_stage(tx, batch.id)
-    return [WaitGroup(group.label or batch.pipeline, group.rows, loads(group.reason)) for group in groups]
+    return [
+        WaitGroup(each.label or batch.pipeline, each.rows, loads(each.reason), bool(each.for_person)) for each in groups
+    ]
 
 
 def _by_fault(rows_by_detours: dict[str, int]) -> dict[str, int]:

@@ -153,7 +153,8 @@ def rows_of(status: Status) -> str:
     if status.state == "active" and not status.unserved:
         others |= {"running": status.running, "waiting": status.waiting}
     else:
-        others["cancelled" if status.state == "cancelled" else "pending"] = status.running + status.waiting
+        word = "cancelled" if status.state == "cancelled" else "waiting" if status.only_waits_left else "pending"
+        others[word] = status.running + status.waiting
     counts = (f"{count:,} {word}" for word, count in others.items() if count)
     return ", ".join([f"{status.done:,} of {counted(status.total, 'row')} done", *counts])
 

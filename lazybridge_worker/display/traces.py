@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from time import localtime, strftime
 from typing import TYPE_CHECKING
 
 from lazybridge_worker.display.progress import counted, duration
@@ -21,6 +22,8 @@ def ending_of(row: Trace) -> dict[str, str | None]:
 
 def facts_of(call: TracedCall) -> str:
     facts = [call.item and f"item {call.item}", call.model, duration(call.seconds), counted(call.attempts, "attempt")]
+    if call.decided_at:
+        facts = [facts[0], f"{call.decision} by a person", strftime("%Y-%m-%d %H:%M %Z", localtime(call.decided_at))]
     if call.input_tokens or call.output_tokens:
         facts += [f"{call.input_tokens:,} + {call.output_tokens:,} tokens", dollars(call.cost_usd)]
     if not call.current:
@@ -35,6 +38,7 @@ def texts_of(call: TracedCall) -> dict[str, str | None]:
         "context": call.context,
         "tools": "\n".join(call.tool_calls),
         "output": call.output,
+        "note": call.note,
         "error": call.error,
         "skipped": call.skip_reason,
         "traceback": call.traceback,

@@ -39,6 +39,19 @@ KeptToRow = bool  # in the outcome of a write: true if nothing was saved, since 
 NamedValues = dict[str, tuple[str, str]]  # text and kind, by name: in the prompt of a router, or of further parameters
 SeenFailure = tuple[str, str, bool]  # type, message, retryable: in the prompt of a route from a step that failed
 
+# An approval and its person
+AskedAgain = str  # in the prompt of the question: what was wrong with the last correction
+CorrectedKind = str  # in the prompt of the check of a correction
+
+
+class Decided(TypedDict):
+    """In the question's outcome, whose text is the correction if there is one."""
+
+    decision: str  # approved, corrected or rejected
+    note: str
+    at: float
+
+
 # A team and its caller
 TeamRound = tuple[int, str, str, str]  # number, member, prompt, output
 

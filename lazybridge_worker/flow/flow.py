@@ -7,6 +7,7 @@ from typing import Any
 
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.approval import Approval
 from lazybridge_worker.flow.arguments import Arguments, split_inputs
 from lazybridge_worker.flow.attachments import TASK
 from lazybridge_worker.flow.checks import Checks, reads_task
@@ -42,6 +43,7 @@ class Flow:
         self.arguments = [*node.wants, *(name for name in node.required_inputs if name in self.takers)]  # from a row
         self.file_inputs = file_inputs(node)
         self.is_observed = any(isinstance(node, Observe) for node in self.nodes)
+        self.has_timed_approvals = any(isinstance(each, Approval) and each.timeout for each in self.nodes)
         self.checked = False  # its engines have what they need
 
     @cached_property

@@ -65,7 +65,14 @@ class Redraft(Node):
                 return decision
             feedback, failure = decision
             if self.body.reads_context:  # never in the text, which a function would pass on as its result
-                prompt = replace(given, context=joined(given.context, feedback))
+                prompt = self.told(given, prompt, feedback)
+        return self.given_up(scope, draft, failure, mark)
+
+    def told(self, given: Prompt, last: Prompt, feedback: str) -> Prompt:
+        """The next attempt's prompt, from the first's and the last's."""
+        return replace(given, context=joined(given.context, feedback))
+
+    def given_up(self, scope: Scope, draft: Outcome, failure: Failure, mark: tuple[int, float]) -> Outcome:
         return replace(draft, error=failure._replace(stage=scope.label, redo=tuple(scope.trail.everything_since(mark))))
 
     def labels(self) -> list[str]:
@@ -134,6 +141,7 @@ class Validate(Redraft):
     def decide(self, scope: Scope, checking: Scope, task: Prompt, draft: Outcome) -> Deciding:
         answer = yield from self.check.plan(checking, _as_is(draft))
         if not answer.error:
+            checking.trail.validated[answer.key] = self.check
             return replace(answer, model=draft.model, provider=draft.provider, data=draft.data, items=draft.items)
         if answer.error.type != INVALID:
             return replace(draft, error=answer.error)

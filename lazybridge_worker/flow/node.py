@@ -98,6 +98,7 @@ class Node:
         self.signature: str = digest(self.tag or type(self).__name__, shape, [child.signature for child in children])
         self.depth: int = 1 + max((child.depth for child in children), default=0)
         self.reads_context: bool = any(child.reads_context for child in children)
+        self.review_rounds: int = max((child.review_rounds for child in children), default=0)  # 0 with no approval
         self.inputs: tuple[str, ...] = children[0].inputs if children else ()  # named inputs wanted from a row
         self.wants = tuple(dict.fromkeys(name for child in children for name in child.wants))
         if self.depth > MAX_DEPTH:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
 
+from lazybridge_worker.flow.approval import Approval
 from lazybridge_worker.flow.arguments import AfterSteps, Arguments
 from lazybridge_worker.flow.column_types import ColumnType, common
 from lazybridge_worker.flow.declared_types import Declared, Path
@@ -169,7 +170,7 @@ def _answering(node: Node) -> Sequence[Node]:
 
 
 def _passes_on(ends: Sequence[Labelled]) -> bool:
-    return all(isinstance(end, Keep) for _, end in ends)
+    return all(isinstance(end, Keep | Approval) for _, end in ends)
 
 
 def _is_models(node: Node) -> bool:

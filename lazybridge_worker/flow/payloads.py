@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cache, lru_cache
+from itertools import cycle
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
@@ -40,6 +41,29 @@ def json_schema_of(kind: str) -> dict[str, Any]:
     with suppress(PydanticUserError):
         return _adapters[kind].json_schema(mode="serialization")
     return {}
+
+
+def schema_of_text(kind: str) -> dict[str, Any]:
+    """As far as this process knows it."""
+    if type_name(kind) == ITEMS:
+        return {"type": "array"}
+    return json_schema_of(type_name(kind)) if type_name(kind) in _adapters else {}
+
+
+def read_as(text: str, kind: str) -> tuple[str, str]:
+    """The text and kind of what a person wrote in place of a value of that kind, validated. Raises ValueError."""
+    name, _, exact = kind.partition("\n")
+    if name == PLAIN:
+        return json.dumps(json.loads(text), ensure_ascii=False), PLAIN
+    if name != ITEMS:
+        if not (adapter := _adapters.get(name) or _find(name, len(sys.modules))):
+            raise ValueError(f"the type {name.partition('#')[0]} is not declared, so it cannot be checked")
+        return encode(adapter.validate_json(text, by_alias=True, by_name=True), name)
+    items, kinds = json.loads(text), [type_name(each) or PLAIN for each in json.loads(exact)]
+    if not isinstance(items, list) or (len(set(kinds)) > 1 and len(items) != len(kinds)):
+        raise ValueError(f"it must be a list like the draft's, which has {len(kinds)} items")
+    read = [read_as(json.dumps(item), each) for item, each in zip(items, cycle(kinds))]
+    return f"[{', '.join(each or 'null' for each, _ in read)}]", f"{ITEMS}\n{json.dumps([each for _, each in read])}"
 
 
 def type_name(kind: str) -> str:

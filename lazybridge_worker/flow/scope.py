@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazybridge_worker.flow.attachments import Enclosure
 from lazybridge_worker.flow.events import Event, Watcher
 from lazybridge_worker.flow.values import Outcome, Prompt, Usage
+
+if TYPE_CHECKING:
+    from lazybridge_worker.flow.node import Node
 
 DEFAULT_QUEUE = "default"
 
@@ -24,6 +27,7 @@ class Trail:
     rejections: list[str] = field(default_factory=list)  # a label for each draft that its judge turned down
     detours: tuple[str, ...] = ()  # a label for each kind of fault that the lane went past
     unsaved_turns: list[tuple[object, str, list[str]]] = field(default_factory=list)  # hidden from the other rows
+    validated: dict[str, Node] = field(default_factory=dict)  # each value's check, by its key, for a correction of it
 
     def lineage(self) -> Iterator[Trail]:
         trail: Trail | None = self
@@ -43,6 +47,7 @@ class Trail:
         self.steps |= branch.steps
         self.rejections += branch.rejections
         self.unsaved_turns += branch.unsaved_turns
+        self.validated |= branch.validated
         if branch.detours:
             self.went_past(*branch.detours)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from lazybridge_worker.flow.arguments import in_order
 from lazybridge_worker.flow.data import NamedValues, SeenFailure
 from lazybridge_worker.flow.node import MAX_LINKS, Fork, GivenUp, Link, Node, Planning, Stage
+from lazybridge_worker.flow.revising import StepTaken, revised
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
 
@@ -84,6 +85,7 @@ class Sequence(Node):
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         outcome, prompt, last = passed_on(given), given, len(self.children) - 1
         links = self._links(scope, bool(given.schema))
+        taken: list[StepTaken] = []
         for index, node in enumerate(self.children):
             if given.schema:
                 prompt = replace(prompt, schema=given.schema if index == last else "")
@@ -93,6 +95,9 @@ class Sequence(Node):
                 outcome = yield from node.plan(here, prompt, then)
             else:
                 outcome = yield from node.plan(here, prompt)
+            if self.review_rounds:
+                taken.append(StepTaken(node, prompt))
+                outcome = yield from revised(taken, index, here, outcome)
             if outcome.error:
                 break
             prompt = prompt.after(outcome, node.reads_context)
@@ -217,6 +222,7 @@ class Graph(Node):
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         outcome, prompt, mark = passed_on(given), given, scope.trail.mark()
         visits: Counter[int] = Counter()
+        taken: list[StepTaken] = []
         index, rejoin, done, last = 0, None, 0, len(self.moves) - 1
         while index <= last:
             if done == self.max_iterations:
@@ -228,6 +234,9 @@ class Graph(Node):
             visits[index] += 1
             here = (scope if index == last and not move.route else scope.muted()).again("visit", visits[index])
             outcome = yield from move.node.plan(here, replace(prompt, schema=given.schema if index == last else ""))
+            if self.review_rounds:
+                taken.append(StepTaken(move.node, prompt))
+                outcome = yield from revised(taken, done - 1, here, outcome)
             if outcome.skip_reason:
                 break
             target = ""

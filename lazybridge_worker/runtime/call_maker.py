@@ -19,6 +19,7 @@ from lazybridge_worker.runtime.attempt import WaitForPermit, after_tries, attemp
 from lazybridge_worker.runtime.budget import Quote
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.dispatch import Grant
+from lazybridge_worker.runtime.drafts import AwaitsDecision
 from lazybridge_worker.runtime.durable_calls import Caller, DurableCalls
 from lazybridge_worker.runtime.evidence import Evidence, inner_stage_name, stage_name
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry
@@ -125,6 +126,8 @@ class CallMaker:
             paid = FREE if made.found_as else outcome.paid
             batch = await self.recorder.record(self.recorder.commit_of(due, outcome, paid, made))
         except (Postponed, PlanPaused) as stop:
+            if isinstance(stop, AwaitsDecision):
+                stop.label = stop.label or call.link.label
             self.stops.append(stop)
             raise
         finally:

@@ -15,6 +15,7 @@ from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction, as_json
 from lazybridge_worker.store.states import Move, TicketMove, TicketState
 from lazybridge_worker.store.tickets import Ticket
+from lazybridge_worker.store.waits import WaitRow
 
 SUSPECT = 2  # after this many deaths of its worker a stage is run alone
 GUILTY = 3  # and it fails if its worker dies then too
@@ -54,7 +55,7 @@ class Changes:
                 tracked.append(self.tickets[ticket.id])
         return tracked
 
-    def issue(self, ticket_id: str, batch_id: int, run_id: int, link: Link) -> Ticket:
+    def issue(self, ticket_id: str, batch_id: int, run_id: int, link: Link | WaitRow) -> Ticket:
         ticket = Ticket(ticket_id, batch_id, run_id, link.label, link.queue, self.tx.now)
         self._seen.add(ticket_id)
         self.tickets[ticket_id] = self._unsaved[ticket_id] = ticket

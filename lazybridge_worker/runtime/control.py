@@ -43,7 +43,7 @@ def start(changes: Changes, batch: LockedBatch, asked: Start) -> None:
         replies.withdraw(tx, row, asked.row_limit)
     if row.input_version:
         _set_failures_aside(tx, row, row.total if edited else row.selected)
-        if edited or row.row_limit or row.waits:
+        if edited or row.row_limit or _has_paused_rows(tx, row):
             _interrupt(changes, batch)
         if edited:
             _count_afresh(tx, batch)
@@ -56,6 +56,10 @@ def start(changes: Changes, batch: LockedBatch, asked: Start) -> None:
         row.digest, row.total, row.loaded, row.input_version = asked.digest, asked.total, 0, row.input_version + 1
     if all_fresh:
         row.sample = new_sample()
+
+
+def _has_paused_rows(tx: Transaction, batch: BatchRow) -> bool:
+    return bool(batch.waits) and not all(group.for_person for group in waits.count_by_stage(tx, batch.id))
 
 
 def plan_again(changes: Changes, batch: LockedBatch) -> None:
@@ -77,6 +81,7 @@ def _count_afresh(tx: Transaction, batch: LockedBatch) -> None:
 def cancel(changes: Changes, batch: LockedBatch) -> None:
     if batch.row.state in BatchMove.CANCEL.origins:
         _interrupt(changes, batch)
+        waits.lift_all(changes.tx, batch.row)
         batch.cancel()
 
 
@@ -99,8 +104,7 @@ def _interrupt(changes: Changes, batch: LockedBatch) -> None:
     """Unfinished runs will start again from their checkpoints. Calls in flight are saved, and advance nothing."""
     for ticket in changes.track(tickets.of_batch(changes.tx, batch.row.id)):
         changes.supersede(ticket)
-    waits.lift_all(changes.tx, batch.row.id)
-    batch.row.waits = 0
+    waits.lift_opaque(changes.tx, batch.row)  # a person's draft stays until its run has been planned again
     runs.interrupt_all(changes.tx, batch.row)
 
 

@@ -9,8 +9,10 @@ from lazybridge_worker.flow.node import Inline, Link, seed_in
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import PlanSetting, Scope
 from lazybridge_worker.flow.values import FREE, Outcome
+from lazybridge_worker.runtime.attempt import failure_from
 from lazybridge_worker.runtime.call_maker import CallMaker, Facilities, Postponed
 from lazybridge_worker.runtime.dispatch import Grant
+from lazybridge_worker.runtime.drafts import AwaitsDecision
 from lazybridge_worker.runtime.driver import drive
 from lazybridge_worker.runtime.faults import Park, Retry, Tries
 from lazybridge_worker.runtime.handoff import Handoff
@@ -67,6 +69,12 @@ class Delivery:
             has_fallback=following.has_fallback,
             prompt=following.prompt,
         )
+
+    def wait_for(self, paused: PlanPaused) -> Wait:
+        """Every draft inside its stage is put before a person at once."""
+        stops = dict.fromkeys(stop for stop in (paused, *self.calls.stops) if isinstance(stop, PlanPaused))
+        reasons = (failure_from(stop).message for stop in stops if not isinstance(stop, AwaitsDecision))
+        return Wait(next(reasons, None), [stop for stop in stops if isinstance(stop, AwaitsDecision)])
 
     async def release(self, then: Retry | Park | Wait) -> None:
         tries = Tries.of_ticket(self.calls.tries, self._call.key)

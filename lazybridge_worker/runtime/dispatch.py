@@ -13,7 +13,7 @@ from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call, Inline, Link
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.runtime import budget, standstill
+from lazybridge_worker.runtime import budget, standstill, waiting
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.locked_batch import LockedBatch
@@ -23,7 +23,7 @@ from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.runs import RunRow
 from lazybridge_worker.store.states import BatchState, RunMove, RunState
 from lazybridge_worker.store.tickets import Ticket
-from lazybridge_worker.store.waits import WaitRow
+from lazybridge_worker.store.waits import RunWaits
 
 MOST_STARTS = 1000  # in one transaction, so that a rerun of settled rows does not keep the lock
 SPARE_ROWS = 20  # in the window beyond twice the concurrency, so that a few bad rows never fill a small one
@@ -78,11 +78,11 @@ class Dispatch:
         replays = self.replay(parents)
         self.changes.read(_ticket_id(call, replay) for replay in replays for call in replay.newly_due)
         with_waits = {each.run.batch_id for each in replays if self.batches[each.run.batch_id].row.waits}
-        waiting = waits.of_runs(self.tx, list(with_waits), list(parents))
+        waited = waits.of_runs(self.tx, list(with_waits), list(parents))
         for replay in replays:
             batch_of_run, parent = self.batches[replay.run.batch_id], parents[replay.run.id]
             batch_of_run.none_pending |= batch_of_run.row.total == 1
-            self._act(batch_of_run, replay, waiting, parent, may_claim=parent is not None)
+            self._act(batch_of_run, replay, waited.get(replay.run.id, {}), parent, may_claim=parent is not None)
             batch_of_run.row.finished += replay.run.is_finished
         self._save_ended()
         return {replay.run.id: replay for replay in replays}
@@ -136,18 +136,21 @@ class Dispatch:
         return outgoing
 
     def _act(
-        self, batch: LockedBatch, replay: RunReplay, waiting: Mapping[str, WaitRow], parent: str | None, may_claim: bool
+        self, batch: LockedBatch, replay: RunReplay, waited: RunWaits, parent: str | None, may_claim: bool
     ) -> None:
         planner, run = replay.planner, replay.run
         sent: list[Call] = []
+        if waited and planner.due.keys() <= waited.keys():
+            waiting.keep_wanted(self.tx, batch, waited, planner.due)
         if planner.result:
             return self._end(replay, planner.result)
-        if waiting and planner.due.keys() <= waiting.keys():
-            wait = waiting[next(iter(planner.due))]
-            return self._end(replay, planner.stopped("PlanPaused", loads(wait.reason), wait.label))
+        if waited and planner.due.keys() <= waited.keys():
+            wait = waited[next(iter(planner.due))][0]
+            kind = "AwaitingApproval" if wait.for_person else "PlanPaused"
+            return self._end(replay, planner.stopped(kind, loads(wait.reason), wait.label))
         must_queue = parent is not None and batch.row.tickets_held > 0
         for call in replay.newly_due:
-            if (ticket_id := _ticket_id(call, replay)) in self.changes.tickets or call.key in waiting:
+            if (ticket_id := _ticket_id(call, replay)) in self.changes.tickets or call.key in waited:
                 continue
             ticket = self.changes.issue(ticket_id, run.batch_id, run.id, call.link)
             is_item = bool(call.scope.setting.item)
@@ -231,11 +234,13 @@ class Dispatch:
         started = []
         for run in pending:
             run.generation += 1
+        again = [run.id for run in pending if run.generation > 1] if batch.row.waits else []
+        waited = waits.of_runs(self.tx, [batch.row.id], again) if again else {}
         for replay in self.replays.current(self.tx, [(flow, batch.row, run) for run in pending], starting=True):
             if batch.room:
                 replay.run.state = RunMove.START.after(replay.run.state)
                 may_claim = bool(self._claimant and self._claimant.wants_new_row(batch.row))
-                self._act(batch, replay, {}, None, may_claim)
+                self._act(batch, replay, waited.get(replay.run.id, {}), None, may_claim)
                 if 0 and replay.planner.due:  # it is likely to end in this worker
                     self.replays.keep(replay)
                 started.append(replay.run)

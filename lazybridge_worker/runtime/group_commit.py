@@ -5,7 +5,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
-from lazybridge_worker.runtime import budget, faults, standstill
+from lazybridge_worker.runtime import budget, faults, standstill, waiting
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.dispatch import Dispatch, Grant
@@ -27,13 +27,12 @@ from lazybridge_worker.runtime.writes import (
     Try,
     Wait,
 )
-from lazybridge_worker.store import checkpoints, results, runs, tickets, waits
+from lazybridge_worker.store import checkpoints, results, runs, tickets
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.checkpoints import NewCheckpoint
-from lazybridge_worker.store.sql import as_json
 from lazybridge_worker.store.states import TicketState
 from lazybridge_worker.store.tickets import Ticket
-from lazybridge_worker.store.waits import WaitRow
+from lazybridge_worker.store.waits import WaitWithDraft
 
 
 class Recording(Enum):
@@ -54,7 +53,7 @@ class GroupCommit:
         keys = {*map(tickets.key_of, ids), *(commit.checkpoint["key"] for commit in commits)}
         self._recorded = checkpoints.attempts(self._tx, list(keys))
         self._checkpoints: list[NewCheckpoint] = []
-        self._waits: list[WaitRow] = []
+        self._waits: list[WaitWithDraft] = []
         self._reports = CallReports()
         self._without_prompts: list[tuple[int, Grant]] = []
         self._to_plan: dict[int, str | None] = {}
@@ -71,7 +70,8 @@ class GroupCommit:
         settle(self._dispatch, self._followed, self._recorded)
         finds = {index: write for index, write in enumerate(self._writes) if type(write) is Find and self._holds(write)}
         checkpoints.add(self._tx, self._checkpoints)
-        waits.add(self._tx, self._waits)
+        if self._waits:
+            waiting.begin(self._changes, self._waits)
         found = take_replies(self._dispatch, finds)
         for index, find in finds.items():
             answers[index] = found.get(index, False)
@@ -278,10 +278,8 @@ class GroupCommit:
         if ticket.state == TicketState.STALE:
             self._close(ticket, plan_next=False)
         elif isinstance(then, Wait):
-            key = tickets.key_of(ticket.id)
-            self._waits.append(WaitRow(key, ticket.batch_id, ticket.run_id, ticket.label, as_json(then.reason)))
-            batch.row.waits += 1
-            self._close(ticket, plan_next=True)
+            self._waits += (begun := waiting.waits_for(self._tx, ticket, *then))
+            self._close(ticket, plan_next=True) if begun else self._changes.release(ticket, 0, tries)
         elif isinstance(then, Retry):
             self._changes.release(ticket, then.seconds, tries)
         elif then.reason:

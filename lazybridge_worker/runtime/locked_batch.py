@@ -12,6 +12,7 @@ from lazybridge_worker.store.batches import COLUMNS, BatchRow
 from lazybridge_worker.store.sql import as_json
 from lazybridge_worker.store.states import BatchMove, BatchState
 
+ROWS_WAIT = "Its remaining rows wait"  # starts the reason for a pause that ends with any of those waits
 _COUNTS = ("tickets_out", "tickets_held", "tickets_parked", "tickets_stale", "waits", "handed_over", "finished")
 PROGRESS = ("state", "reason", "spent", "reserved", "evidence", *_COUNTS)  # the columns that workers change
 SETTINGS = tuple(name for name in COLUMNS if name not in (*PROGRESS, "id", "updated_at"))
@@ -70,8 +71,17 @@ class LockedBatch:
         self._evidence = {stage: Evidence(each.calls, each.dearest) for stage, each in self.stages.items()}
 
     def pause(self, reason: str) -> None:
-        if self.row.state in BatchMove.PAUSE.origins:
+        if self.row.state in BatchMove.PAUSE.origins or self._only_waits:
             self.row.state, self.row.reason = BatchMove.PAUSE.target, as_json(redact(reason))
+
+    @property
+    def _only_waits(self) -> bool:
+        return self.row.state == BatchState.PAUSED and loads(self.row.reason).startswith(ROWS_WAIT)
+
+    def wake(self) -> None:
+        """A wait has ended. A pause for any other reason stands."""
+        if self._only_waits:
+            self.start()
 
     def cancel(self) -> None:
         self.row.state, self.row.reason = BatchMove.CANCEL.after(self.row.state), as_json("")

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from time import thread_time
 from typing import NamedTuple, Protocol
 
-from lazybridge_worker.runtime import recovery
+from lazybridge_worker.runtime import recovery, waiting
 from lazybridge_worker.runtime.claimant import Peers
 from lazybridge_worker.runtime.fleet_checks import FleetChecks
 from lazybridge_worker.runtime.handoff import Route
 from lazybridge_worker.runtime.runner import IN_TRANSIT_SECONDS, Runner
-from lazybridge_worker.store import batches, dependencies, tickets, workers
+from lazybridge_worker.store import batches, dependencies, tickets, waits, workers
 from lazybridge_worker.store.batches import Demand
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.tickets import OwnClaim
@@ -103,6 +103,8 @@ class Reconciler:
         in_use = {each.flow for each in found.demand if each.owner == owner}
         runner.flows.drop_all_but(in_use | {flow.hash for flow in runner.in_hand.values()})
         self._queues.follow(found.demand)
+        if timed := [key for key, flow in list(runner.flows.by_hash.items()) if flow.has_timed_approvals]:
+            await runner.writer.transact(lambda tx: waiting.expire(tx, waits.batches_with_overdue(tx, timed)))
 
     def _orphans(self, tx: Transaction, demand: Sequence[Demand], living: Sequence[WorkerRow]) -> dict[int, str]:
         """Submitted runs that nobody is left to do, with their owners. A program with their flow takes them up."""

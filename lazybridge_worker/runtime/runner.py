@@ -23,7 +23,7 @@ from lazybridge_worker.runtime.isolation import Isolation
 from lazybridge_worker.runtime.rate_limiter import Edit, RateLimiters
 from lazybridge_worker.runtime.served import ServedFlows
 from lazybridge_worker.runtime.writer import Writer
-from lazybridge_worker.runtime.writes import Alone, Claim, Release, Wait
+from lazybridge_worker.runtime.writes import Alone, Claim, Release
 from lazybridge_worker.store import entries, files
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
@@ -126,7 +126,7 @@ class Runner:
             outcome = await (self._perform_apart(delivery, deaths) if link.stage.runs_user_code else delivery.perform())
             return outcome, await delivery.commit(outcome, then)
         except PlanPaused as paused:
-            await delivery.release(wait := Wait(failure_from(paused).message))
+            await delivery.release(wait := delivery.wait_for(paused))
             raise Postponed(wait) from None
         except Postponed as postponed:
             await delivery.release(postponed.then)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lazybridge_worker.codec import loads
 from lazybridge_worker.runtime.changes import Changes, tries_of
 from lazybridge_worker.runtime.faults import rows_are_to_blame
-from lazybridge_worker.runtime.locked_batch import LockedBatch
+from lazybridge_worker.runtime.locked_batch import ROWS_WAIT, LockedBatch
 from lazybridge_worker.store import runs, tickets, waits
 from lazybridge_worker.store.tickets import Ticket
 
@@ -28,7 +28,7 @@ def settle(changes: Changes, batch: LockedBatch) -> None:
         return
     elif row.waits:
         wait = waits.count_by_stage(tx, row.id)[0]
-        batch.pause(f"Its remaining rows wait, as at {wait.label or row.pipeline!r}: {loads(wait.reason)}")
+        batch.pause(f"{ROWS_WAIT}, as at {wait.label or row.pipeline!r}: {loads(wait.reason)}")
     else:
         batch.pause(f"Its last run was limited to the first {row.selected:,} rows. Start it again for the rest.")
 

@@ -1,5 +1,6 @@
 """What a delivery asks its worker's writer to record. Each is safe to repeat, since a commit's reply can be lost."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -8,6 +9,7 @@ from lazybridge_worker.flow.node import Link
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.budget import Quote
 from lazybridge_worker.runtime.dispatch import Grant
+from lazybridge_worker.runtime.drafts import AwaitsDecision
 from lazybridge_worker.runtime.faults import Circumstances, Decision, Park, Retry, Tries
 from lazybridge_worker.runtime.replies import Question
 from lazybridge_worker.store.batches import BatchRow
@@ -114,7 +116,8 @@ class Fault(TicketWrite[tuple[Decision, Tries]]):
 
 
 class Wait(NamedTuple):
-    reason: str
+    reason: str | None  # a function's, if one raised PlanPaused
+    asked: Sequence[AwaitsDecision] = ()
 
 
 @dataclass(slots=True)

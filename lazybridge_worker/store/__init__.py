@@ -5,7 +5,8 @@
 | batch      | a batch or a submitted task, its limits and bill | clients; workers under its row lock |
 | run        | a row, its state and its result                  | clients load it, workers finish it  |
 | ticket     | a stage that is due, and who has claimed it      | whoever plans, claims or sweeps     |
-| wait       | a call that waits, outside the window            | workers; starting again lifts it    |
+| wait       | a call that waits, outside the window            | workers; a decision ends it         |
+| wait_count | how many rows wait at each stage                 | whoever changes the waits           |
 | handover   | a stage that waits for a provider's batch API    | workers; an edit lifts it           |
 | line       | a model call for a batch API, and its result     | workers                             |
 | submission | lines that were sent together                    | workers; `cancel` too               |

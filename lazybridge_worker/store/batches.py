@@ -104,7 +104,7 @@ _OF_DEADLINES = tables.handovers, tables.lines, tables.routes, tables.submission
 _DELETE = (
     checkpoints.delete().where(checkpoints.c.run_id.in_(select(runs.c.id).where(runs.c.batch_id == _ID))),
     *(table.delete().where(table.c.batch_id == _ID) for table in (runs, tickets, waits, tallies, dependencies)),
-    *(table.delete().where(table.c.batch_id == _ID) for table in _OF_DEADLINES),
+    *(table.delete().where(table.c.batch_id == _ID) for table in (*_OF_DEADLINES, tables.wait_counts)),
     batches.delete().where(_c.id == _ID),
 )
 

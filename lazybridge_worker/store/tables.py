@@ -129,13 +129,32 @@ class TicketTable(Model, table=True):
 
 class WaitTable(Model, table=True):
     __tablename__ = "lazybridge_wait"
-    __table_args__ = (Index("lazybridge_wait_run", "batch_id", "run_id"),)
+    __table_args__ = (
+        Index("lazybridge_wait_run", "batch_id", "run_id"),
+        Index("lazybridge_wait_due", "batch_id", "due_at", **only_where("due_at IS NOT NULL")),
+    )
 
     key: str = Field(primary_key=True)  # of the checkpoint that the call will have
     batch_id: int = Field(sa_type=Id)
     run_id: int = Field(sa_type=Id)
     label: str
     reason: str = Field(sa_type=Text)  # JSON
+    parent: str | None  # the key of the stage that the call is inside
+    queue: str  # that stage's
+    since: float = Field(sa_type=Double)
+    due_at: float | None = Field(sa_type=Double)  # when it times out
+    for_person: bool  # otherwise a function raised PlanPaused
+    draft: str = Field(sa_type=Text)  # JSON: what the person is to see
+
+
+class WaitCountTable(Model, table=True):
+    __tablename__ = "lazybridge_wait_count"
+
+    batch_id: int = Field(primary_key=True, sa_type=Id)
+    label: str = Field(primary_key=True)
+    for_person: bool = Field(primary_key=True)
+    rows: int
+    reason: str = Field(sa_type=Text)  # JSON: one of theirs
 
 
 class HandoverTable(Model, table=True):
@@ -326,3 +345,4 @@ waits, checkpoints, tallies = map(_table, (WaitTable, CheckpointTable, TallyTabl
 workers, entries, dependencies = map(_table, (WorkerTable, EntryTable, DependencyTable))
 files, file_uses = map(_table, (FileTable, FileUseTable))
 handovers, lines, routes, submissions = map(_table, (HandoverTable, LineTable, RouteTable, SubmissionTable))
+wait_counts = _table(WaitCountTable)

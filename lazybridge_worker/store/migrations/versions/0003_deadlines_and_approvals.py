@@ -1,4 +1,4 @@
-"""Deadlines, with the calls that are handed to providers' batch APIs."""
+"""Deadlines, with the calls that are handed to providers' batch APIs; and waits for a person's decision."""
 
 import sqlalchemy as sa
 from alembic.operations import Operations
@@ -10,6 +10,7 @@ ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
 def upgrade(op: Operations) -> None:
+    _add_approvals(op)
     _add_deadlines(op)
     _add_lines(op)
     _add_submissions(op)
@@ -82,3 +83,28 @@ def _add_submissions(op: Operations) -> None:
     )
     op.create_index("lazybridge_submission_batch", "lazybridge_submission", ["batch_id"])
     _index(op, "lazybridge_submission", "open", "batch_id", "due_at IS NOT NULL")
+
+
+def _add_approvals(op: Operations) -> None:
+    for column in (
+        sa.Column("parent", sa.String()),
+        sa.Column("queue", sa.String(), nullable=False, server_default="default"),
+        sa.Column("since", sa.Double(), nullable=False, server_default="0"),
+        sa.Column("due_at", sa.Double()),
+        sa.Column("for_person", sa.Boolean(), nullable=False, server_default=sa.false()),
+        sa.Column("draft", sa.Text(), nullable=False, server_default=""),
+    ):
+        op.add_column("lazybridge_wait", column)
+    _index(op, "lazybridge_wait", "due", "batch_id due_at", "due_at IS NOT NULL")
+    op.create_table(
+        "lazybridge_wait_count",
+        sa.Column("batch_id", ID, primary_key=True),
+        sa.Column("label", sa.String(), primary_key=True),
+        sa.Column("for_person", sa.Boolean(), primary_key=True),
+        sa.Column("rows", sa.Integer(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=False),
+    )
+    op.execute(
+        "INSERT INTO lazybridge_wait_count SELECT batch_id, label, for_person, count(DISTINCT run_id), min(reason) "
+        "FROM lazybridge_wait GROUP BY batch_id, label, for_person"
+    )
