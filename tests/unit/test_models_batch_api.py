@@ -335,9 +335,14 @@ def test_a_batch_is_absent_only_once_a_listing_would_show_it(run, provider, name
 def test_a_create_that_is_not_answered_may_exist(run, provider, monkeypatch, name, move):
     job = Job(run, ENGINES[name]())
     provider.hold(move)
-    with monkeypatch.context() as patch:
-        patch.setattr(wire, "SILENT_SECONDS", 0.3)
-        assert type(caught(job.submit)) is MayExist
+
+    async def create_impatiently():
+        async with job.api.packed(job.token, job.lines()) as parcel:
+            with monkeypatch.context() as patch:
+                patch.setattr(wire, "SILENT_SECONDS", 0.1)
+                await job.api.create(parcel)
+
+    assert type(caught(run, create_impatiently())) is MayExist
     provider.wait_until_held()
     provider.release(drop=True)
     made = provider.batches()
