@@ -15,6 +15,7 @@ from lazybridge_worker.models import clouds, faults
 from lazybridge_worker.models.connections import http_client
 from lazybridge_worker.models.dialect import Dialect, Json
 from lazybridge_worker.models.providers import BY_NAME, CLOUDS, Address, basic_login, public_url, serves
+from lazybridge_worker.models.repeating import Repeater
 
 CONNECT_SECONDS = 30
 
@@ -40,6 +41,7 @@ class Client:
         else:
             kind = sdk.AsyncAnthropic if dialect.sdk == "anthropic" else sdk.AsyncOpenAI
             self.sdk = kind(api_key=address.key, base_url=public_url(address.url), **options)
+            self.sdk._build_request = Repeater(self.sdk, dialect.path)
         self._httpx = httpx2
         self._path, self._address = dialect.path, address
         self._rewrites_body = is_cloud and dialect.sdk == "anthropic"  # it moves the model's name into the path

@@ -241,8 +241,6 @@ class Dispatch:
                 replay.run.state = RunMove.START.after(replay.run.state)
                 may_claim = bool(self._claimant and self._claimant.wants_new_row(batch.row))
                 self._act(batch, replay, waited.get(replay.run.id, {}), None, may_claim)
-                if 0 and replay.planner.due:  # it is likely to end in this worker
-                    self.replays.keep(replay)
                 started.append(replay.run)
             else:
                 self.replays.discard(replay)

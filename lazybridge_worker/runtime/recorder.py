@@ -61,6 +61,8 @@ class Recorder:
     async def find(self, call: DueCall, question: Question, made: Try) -> Outcome | Literal[False] | None:
         """Record a stored reply as the call's, if there is one. None if the ticket is no longer this worker's."""
         assert made.report
+        if not await self._writer.knows(question.request):
+            return False
         blank = self.commit_of(call, Outcome(key=call.key), FREE, made).checkpoint
         outcome = await self._writer.write(Find(*self.about, question, blank, self._link.label, made.report))
         if outcome:

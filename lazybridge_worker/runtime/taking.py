@@ -7,25 +7,24 @@ from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.replies import Found, ReplyFinder, RowUse, taken, vacate
 from lazybridge_worker.runtime.writes import Find
-from lazybridge_worker.store import checkpoints, replies
+from lazybridge_worker.store import checkpoints
 
 
 def take_replies(dispatch: Dispatch, finds: Mapping[int, Find]) -> dict[int, Outcome]:
     """The outcomes of those that were answered, under the same numbers."""
-    tx = dispatch.tx
-    known = replies.known(tx, {find.question.request for find in finds.values()}) if finds else set()
-    if not (hopeful := {index: find for index, find in finds.items() if find.question.request in known}):
+    if not finds:
         return {}
-    recorded = checkpoints.outcomes(tx, [find.blank["key"] for find in hopeful.values()])  # as by this write, replayed
+    tx = dispatch.tx
+    recorded = checkpoints.outcomes(tx, [find.blank["key"] for find in finds.values()])  # as by this write, replayed
     finders = {batch_id: ReplyFinder(batch.row) for batch_id, batch in dispatch.batches.items()}
-    plan = cache(partial(dispatch.plan, dict.fromkeys(find.run_id for find in hopeful.values())))
+    plan = cache(partial(dispatch.plan, dict.fromkeys(find.run_id for find in finds.values())))
 
     def use_by(run_id: int) -> RowUse:
         replay = plan()[run_id]
         return RowUse(replay.planner.asked, replay.replies_passed)
 
     outcomes, found = {}, list[tuple[Find, Found]]()
-    for index, find in hopeful.items():
+    for index, find in finds.items():
         if outcome := recorded.get(key := find.blank["key"]):
             outcomes[index] = outcome
         elif reply := finders[find.batch_id].find(tx, find.question, find.run_id, partial(use_by, find.run_id)):

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 from time import monotonic, time
 from typing import Any, TypeVar
 
-from lazybridge_worker.errors import StoreUnavailable
+from lazybridge_worker.errors import StoreRefused, StoreUnavailable
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.dispatch import Dispatch, FlowOf, Outgoing
@@ -19,7 +20,7 @@ from lazybridge_worker.runtime.heartbeat import Heartbeat
 from lazybridge_worker.runtime.loop import spawn
 from lazybridge_worker.runtime.replays import Replays
 from lazybridge_worker.runtime.writes import TicketWrite
-from lazybridge_worker.store import batches
+from lazybridge_worker.store import batches, replies
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import Transaction
 
@@ -45,9 +46,10 @@ class Writer:
         self._database, self._heartbeat, self._flow_of, self._send = database, heartbeat, flow_of, send
         self._claimant, self._replays = claimant, Replays()
         self._waiting: list[Queued] = []
+        self._asked: list[tuple[str, asyncio.Future[bool]]] = []
         self._to_refill: set[int] = set()
         self._pump: asyncio.Task[None] | None = None
-        self._work: SimpleQueue[tuple[Callable[[Transaction], Any], Future[Any]] | None] = SimpleQueue()
+        self._work: SimpleQueue[tuple[Callable[[Transaction], Any], bool, Future[Any]] | None] = SimpleQueue()
         self.committed_at = 0.0  # by the store's clock
         self._clock_offset = time() - monotonic()  # until a transaction tells better
         self._thread = Thread(target=self._serve, name="lazybridge-writer", daemon=True)
@@ -63,17 +65,24 @@ class Writer:
         self.refill(())
         return answer
 
+    def knows(self, request: str) -> asyncio.Future[bool]:
+        """Whether the store has any reply to it. Most have none, and that is found out with no lock."""
+        answer = asyncio.get_running_loop().create_future()
+        self._asked.append((request, answer))
+        self.refill(())
+        return answer
+
     def refill(self, batch_ids: Iterable[int]) -> None:
         """Have the next transaction send whatever these batches have room for."""
         self._to_refill.update(batch_ids)
         if self._pump is None and self._thread.is_alive():
             self._pump = spawn(self._keep_writing())
 
-    async def transact(self, work: Callable[[Transaction], T]) -> T:
+    async def transact(self, work: Callable[[Transaction], T], writes: bool = True) -> T:
         complained = False
         while True:
             done: Future[T] = Future()
-            self._work.put((work, done))
+            self._work.put((work, writes, done))
             try:
                 with suppress(TimeoutError):
                     return done.result(PAUSE_SECONDS)
@@ -92,10 +101,10 @@ class Writer:
 
     def _serve(self) -> None:
         while item := self._work.get():
-            work, done = item
+            work, writes, done = item
             if done.set_running_or_notify_cancel():
                 try:
-                    with self._database.writing() as tx:
+                    with self._database.writing() if writes else self._database.reading() as tx:
                         answer = work(tx)
                     done.set_result(answer)
                 except Exception as error:
@@ -103,12 +112,24 @@ class Writer:
                     done.set_exception(error)
 
     async def _keep_writing(self) -> None:
-        while self._waiting or self._to_refill:
-            waiting, refill = self._waiting, list(self._to_refill)
-            self._waiting, self._to_refill = [], set()
-            await self._flush(waiting, refill)
+        while self._waiting or self._to_refill or self._asked:
+            if self._asked:
+                await self._look_up()
+            if self._waiting or self._to_refill:
+                waiting, refill = self._waiting, list(self._to_refill)
+                self._waiting, self._to_refill = [], set()
+                await self._flush(waiting, refill)
             await asyncio.sleep(0)
         self._pump = None
+
+    async def _look_up(self) -> None:
+        asked, self._asked = self._asked, []
+        known = {request for request, _ in asked}
+        with suppress(StoreRefused):  # then each will meet that refusal by itself
+            known = await self.transact(partial(replies.known, requests=known), writes=False)
+        for request, answer in asked:
+            if not answer.done():
+                answer.set_result(request in known)
 
     async def _flush(self, waiting: list[Queued], refill: list[int]) -> None:
         writes = [write for write, _ in waiting]
