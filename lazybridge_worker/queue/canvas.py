@@ -109,7 +109,7 @@ class Courier:
             "lang": "py",
             "task": TASK,
             "id": handoff.ticket,
-            "shadow": options["shadow"],
+            "shadow": options.get("shadow"),
             "root_id": options.get("root_id") or handoff.ticket,
             "parent_id": options.get("parent_id"),
             "argsrepr": f"batch {handoff.batch!r} row {handoff.row} {preview}".rstrip(),

@@ -1,4 +1,4 @@
-"""A stock Celery worker that runs no tasks. In a thread, it sends heartbeats and answers `celery inspect` and Flower."""
+"""A stock Celery worker that runs no tasks. In a thread, it beats and answers `celery inspect` and Flower."""
 
 import threading
 from collections.abc import Callable, Iterable

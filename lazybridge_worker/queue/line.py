@@ -1,4 +1,4 @@
-"""One connection to Redis, kept for one loop that is always asking. Borrowing it each time costs more than the asking."""
+"""One connection to Redis, kept for a loop that is always asking. Borrowing one costs more than the asking."""
 
 from collections.abc import Sequence
 from time import monotonic

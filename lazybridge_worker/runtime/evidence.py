@@ -34,6 +34,10 @@ class Evidence:
     failing: int = 0  # calls that have met a fault in this silence
     parked_at: float = 0  # the earliest refusal whose call is still parked
 
+    def pack(self) -> dict[str, float]:
+        """Each commit stores all its batch's evidence, so the zeros are left out."""
+        return {name: value for name, value in vars(self).items() if value}
+
     def note_cost(self, cost: float) -> None:
         self.calls += 1
         self.dearest = max(self.dearest, cost)

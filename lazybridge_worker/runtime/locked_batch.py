@@ -93,7 +93,7 @@ class LockedBatch:
     def changed_columns(self) -> tuple[str, ...]:
         """Those to save. They come in whole sets, so that many batches can be saved by one statement."""
         if self._evidence:
-            changed = {stage: vars(evidence) for stage, evidence in self._evidence.items()}
+            changed = {stage: evidence.pack() for stage, evidence in self._evidence.items()}
             self.row.evidence = as_json(self._stored_evidence | changed)
         if _settings(self.row) != self._settings:
             return PROGRESS + SETTINGS
