@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lazybridge_worker.agents.agent import Agent
 from lazybridge_worker.agents.approval import approval
 from lazybridge_worker.agents.boundary import ContentGuard, Guard, GuardAction, GuardChain
+from lazybridge_worker.agents.comparing import acompare, compare
 from lazybridge_worker.agents.compose import compose, pipe
 from lazybridge_worker.agents.functions import version
 from lazybridge_worker.agents.lists import keep, majority
@@ -50,6 +51,7 @@ from lazybridge_worker.runtime.stage_context import idempotency_key
 if TYPE_CHECKING:
     from lazybridge_worker.agents.registering import register
     from lazybridge_worker.client.batch import Batch, delete_older_than, list_batches, open_batch
+    from lazybridge_worker.client.comparing.comparison import Comparison, open_comparison
     from lazybridge_worker.client.run import Run
 
 __all__ = [
@@ -58,6 +60,7 @@ __all__ = [
     "AgentTeam",
     "Batch",
     "BatchPaused",
+    "Comparison",
     "ContentGuard",
     "DecisionRefused",
     "Envelope",
@@ -86,7 +89,9 @@ __all__ = [
     "StoreRefused",
     "TeamAgent",
     "UsageError",
+    "acompare",
     "approval",
+    "compare",
     "compose",
     "delete_older_than",
     "from_agent",
@@ -101,6 +106,7 @@ __all__ = [
     "list_batches",
     "majority",
     "open_batch",
+    "open_comparison",
     "parallel",
     "pipe",
     "register",
@@ -118,8 +124,9 @@ def _import_late(name: str) -> Any:
     """The durable side is imported on first use, since Celery and SQLAlchemy are slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Run": "client.run", "register": "agents.registering"}.get(name, "client.batch")
-    return getattr(import_module(f"{__name__}.{module}"), name)
+    modules = {"Run": "client.run", "register": "agents.registering"}
+    modules |= dict.fromkeys(["Comparison", "open_comparison"], "client.comparing.comparison")
+    return getattr(import_module(f"{__name__}.{modules.get(name, 'client.batch')}"), name)
 
 
 if not TYPE_CHECKING:  # or a type checker would allow any name to be imported

@@ -46,29 +46,32 @@ RedoStages = Annotated[
 RedoRows = Annotated[
     str | None, Option("--rows", metavar="ROWS", help="With --redo: only rows such as 3,10-20, or `detoured`.")
 ]
+Source = Annotated[str, Argument(metavar="INPUT", help="A table, JSON or text file, or - for standard input.")]
+Name = Annotated[str | None, Option(metavar="BATCH", help="By default, from the target and the input's path.")]
+Column = Annotated[str | None, Option(metavar="NAME", help="The column that holds the prompt.")]
+Attach = Annotated[
+    str | None, Option(metavar="COLUMN", help="The column with each row's images or PDFs: paths, bytes or URLs.")
+]
+Limit = Annotated[int | None, Option(metavar="N", help="Run only the first N rows now. A full run reuses them.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Say what would be reused and paid for. Spend nothing.")]
+Fresh = Annotated[bool, Option("--fresh", help="Pay for new samples, reusing nothing.")]
 Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
 
 
 @app.command(short_help="Run every row of a file. The same command again resumes.")
 def run(
     target: Annotated[str, Argument(metavar="TARGET", help=TARGET_HELP)],
-    source: Annotated[str, Argument(metavar="INPUT", help="A table, JSON or text file, or - for standard input.")],
+    source: Source,
     output: Output = None,
     explode: Explode = False,
-    name: Annotated[
-        str | None, Option(metavar="BATCH", help="By default, from the target and the input's path.")
-    ] = None,
-    column: Annotated[str | None, Option(metavar="NAME", help="The column that holds the prompt.")] = None,
-    attach: Annotated[
-        str | None, Option(metavar="COLUMN", help="The column with each row's images or PDFs: paths, bytes or URLs.")
-    ] = None,
+    name: Name = None,
+    column: Column = None,
+    attach: Attach = None,
     concurrency: Concurrency = None,
     workers: Workers = 1,
-    limit: Annotated[
-        int | None, Option(metavar="N", help="Run only the first N rows now. A full run reuses them.")
-    ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be reused and paid for. Spend nothing.")] = False,
-    fresh: Annotated[bool, Option("--fresh", help="Pay for new samples, reusing nothing.")] = False,
+    limit: Limit = None,
+    dry_run: DryRun = False,
+    fresh: Fresh = False,
     redo: RedoStages = None,
     redo_rows: RedoRows = None,
     max_cost: MaxCost = None,
@@ -120,6 +123,55 @@ def resume(
             batch, target, output, workers, limits
         )
     )
+
+
+@app.command(short_help="Run several pipelines on the same rows, and say which is better.")
+def compare(
+    targets: Annotated[list[str], Argument(metavar="TARGET TARGET...", help=TARGET_HELP)],
+    source: Source,
+    score: Annotated[
+        str | None, Option(metavar="TARGET", help="Gives each answer a number or a truth value. Higher is better.")
+    ] = None,
+    sample: Annotated[
+        int | None, Option(metavar="N", help="Run only N rows, drawn at random. A larger sample holds the smaller.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="Which sample is drawn.")] = 0,
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Write an .html report.")] = None,
+    name: Name = None,
+    column: Column = None,
+    attach: Attach = None,
+    concurrency: Concurrency = None,
+    workers: Workers = 1,
+    limit: Limit = None,
+    dry_run: DryRun = False,
+    fresh: Fresh = False,
+    redo: RedoStages = None,
+    redo_rows: RedoRows = None,
+    max_cost: MaxCost = None,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    flower: WithFlower = False,
+    flower_port: Port = FLOWER_PORT,
+    detach: Detach = False,
+    as_json: Json = False,
+) -> None:
+    """Run the rows of INPUT through each TARGET, and measure the others against the first.
+
+    What they share is paid for once, and the winner's full run reuses it all. The same command again resumes.
+    """
+    from lazybridge_worker.cli import compare_command
+    from lazybridge_worker.cli.run_command import Rows
+
+    if len(targets) < 2:
+        raise UsageError("Give two or more pipelines and then the input, as in: compare p.py:old p.py:new rows.csv")
+    first, *others = map(Target.parse, targets)
+    target = first._replace(others=tuple(others), scorer=None if score is None else Target.parse(score))
+    rows = Rows(source, column, limit, fresh, name, attach)
+    if dry_run:
+        return compare_command.dry_run(target, rows, sample, seed, as_json, redo, redo_rows)
+    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
+    command = compare_command.CompareCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, None)
+    raise Exit(command.compare(target, rows, sample, seed, output, workers, limits))
 
 
 @app.command()

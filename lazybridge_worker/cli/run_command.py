@@ -17,7 +17,7 @@ from lazybridge_worker.cli import views
 from lazybridge_worker.cli.detaching import Background
 from lazybridge_worker.cli.signals import Stopping
 from lazybridge_worker.cli.supervisor import Supervisor
-from lazybridge_worker.cli.target import Target
+from lazybridge_worker.cli.target import Target, followed
 from lazybridge_worker.cli.terminal import Exit, print_json, reserve_stdout, say, start_logging
 from lazybridge_worker.codec import digest
 from lazybridge_worker.display.progress import showing_progress
@@ -105,7 +105,7 @@ class BatchCommand:
 
         started = open_batch(name).as_started()
         stored, project = started.command, open_batch(name).project()
-        if not (target := target or project.target()):
+        if not (target := target or followed(stored.get("target"), project.target)):
             raise UsageError(
                 f"'{name}' was started from Python. Say where its pipeline is, with --target file.py:name."
             )
@@ -163,6 +163,14 @@ class BatchCommand:
         status = batch.status()
         if self._flow.is_observed and status.state == "finished":
             deque(batch.results(), maxlen=0)  # sessions and `verbose` hear of a run when it is read
+        self._conclude(batch, status, before)
+        if status.only_waits_left:
+            return Exit.WAITING
+        if status.state != "finished":
+            return Exit.INTERRUPTED if interrupted else Exit.PAUSED if status.state == "paused" else Exit.SOME_FAILED
+        return Exit.SOME_FAILED if status.failed else Exit.DONE
+
+    def _conclude(self, batch: Batch, status: Status, before: Status | None) -> None:
         with redirect_stdout(self._stdout):
             if self._output:
                 batch.export(self._output, explode=bool(self._explode))
@@ -173,11 +181,6 @@ class BatchCommand:
                 status, before, self._output, has_own_workers=self._worker_count > 0, is_limited=self._is_limited
             )
         )
-        if status.only_waits_left:
-            return Exit.WAITING
-        if status.state != "finished":
-            return Exit.INTERRUPTED if interrupted else Exit.PAUSED if status.state == "paused" else Exit.SOME_FAILED
-        return Exit.SOME_FAILED if status.failed else Exit.DONE
 
     def _start(self, name: str, limits: Limits, start: Callable[[Command], Batch]) -> Batch:
         from lazybridge_worker.client import deployment as deployments

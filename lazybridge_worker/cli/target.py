@@ -1,8 +1,9 @@
 """Finding the pipeline that `file.py:name` or `package.module:name` names."""
 
 import os
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, reduce
 from importlib import import_module, machinery, util
 from pathlib import Path
@@ -16,20 +17,30 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime.stage_context import importing_target
 from lazybridge_worker.tracking.ownership import is_own_file, users_line_of
 
+VERSUS, SCORED_BY = " vs ", " scored by "
+_BETWEEN = re.compile(rf"(:[\w.]+)({VERSUS}|{SCORED_BY})")
+
 
 class Target(NamedTuple):
     source: str  # a file's absolute path, or a module's name
     name: str
+    others: tuple["Target", ...] = ()  # it is compared with these, and written "A vs B scored by C"
+    scorer: "Target | None" = None
 
     @classmethod
     def parse(cls, text: str) -> "Target":
+        if len(parts := _split(text)) > 1:
+            first, *others = map(cls.parse, parts[::2])
+            scorer = others.pop() if parts[-2] == SCORED_BY else None
+            return first._replace(others=tuple(others), scorer=scorer)
         source, _, name = text.rpartition(":")
         if not source or not name:
             raise UsageError(f"The target is {text!r}. Give file.py:name or package.module:name.")
         return cls(os.path.abspath(source) if source.endswith(".py") else source, name)
 
     def __str__(self) -> str:
-        return f"{self.source}:{self.name}"
+        variants = VERSUS.join([f"{self.source}:{self.name}", *map(str, self.others)])
+        return f"{variants}{SCORED_BY}{self.scorer}" if self.scorer else variants
 
     @property
     def label(self) -> str:
@@ -37,6 +48,19 @@ class Target(NamedTuple):
         return f"{Path(self.source.removesuffix('.py')).name.rpartition('.')[2]}.{self.name}"
 
     def load(self) -> Flow:
+        if not (self.others or self.scorer):
+            return self._load_alone()
+        from lazybridge_worker.client.comparing.building import comparison_flow
+
+        targets = self, *self.others
+        names = [each.name for each in targets]
+        names = names if len(set(names)) == len(names) else [each.label for each in targets]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"Two of the variants are {twice[0]}. Name each once, or rename a file.")
+        nodes = {name: each._load_alone().node for name, each in zip(names, targets, strict=True)}
+        return comparison_flow(nodes, self.scorer.load().node if self.scorer else None)
+
+    def _load_alone(self) -> Flow:
         module = self._import()
         try:
             found = reduce(getattr, self.name.split("."), module)
@@ -72,6 +96,16 @@ class Target(NamedTuple):
             raise UsageError(f"Cannot import {self._shown}{place and f' ({place})'}: {cause}") from None
         finally:
             importing_target.reset(importing)
+
+
+def followed(stored: str | None, follow: Callable[[str], str]) -> str:
+    """With each pipeline's file where it is now."""
+    return "".join(part if index % 2 else follow(part) for index, part in enumerate(_split(stored or "")))
+
+
+def _split(text: str) -> list[str]:
+    """Targets, with the words between them."""
+    return _BETWEEN.sub("\\1\0\\2\0", text).split("\0")
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -11,6 +11,7 @@ from typing import Any
 
 import orjson
 
+from lazybridge_worker.client.comparing.reading import joined_reading
 from lazybridge_worker.client.enclosing import as_cell
 from lazybridge_worker.client.enclosing_rows import RowEnclosing, conversation_column
 from lazybridge_worker.client.held_files import HeldFiles
@@ -23,7 +24,8 @@ from lazybridge_worker.flow.columns import NO_HEADER, PROMPT, find_column, liste
 from lazybridge_worker.flow.fields import Unfilled, cell_at
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import EVERY_INPUT
-from lazybridge_worker.runtime.rows import ENCLOSED, Reading, spec_of
+from lazybridge_worker.flow.variants import Variants
+from lazybridge_worker.runtime.rows import ENCLOSED, Drawn, Reading, spec_of
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.spool import DiskDict, Spool
 
@@ -35,6 +37,8 @@ Source = str | os.PathLike[str] | Iterable[Any]  # a path; or strings, dicts or 
 class Intake:
     """Rows from strings, dicts, a data frame or a file's path ("-" for standard input)."""
 
+    drawn: Drawn | None = None  # for a comparison
+
     def __init__(
         self, flow: Flow, source: Source, column: str | None = None, limit: int | None = None, attach: str | None = None
     ) -> None:
@@ -45,7 +49,7 @@ class Intake:
         wanted = [column] if column else [*flow.node.required_inputs, *flow.node.wants]
         wanted += [*flow.file_inputs, *filter(None, [attach])]
         rows = held_rows(source) if self.path is None else read_rows(self.path, wanted)
-        self.spool = Spool(self._read(islice(rows, limit)))
+        self.spool = Spool(self._read(self._numbered(islice(rows, limit))))
         if not self.spool.total:
             raise UsageError("The batch has no rows. Give it at least one.")
 
@@ -56,9 +60,13 @@ class Intake:
             with closing(Spool((reading.content(json.loads(cells)), now) for now, cells in rows)) as before:
                 yield from map(dict, before.chunks(batch.sample))
 
-    def _read(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
-        for number, row in enumerate(rows, 1):
-            if number == 1:
+    def _numbered(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[int, Mapping[str, Any]]]:
+        return enumerate(rows, 1)
+
+    def _read(self, rows: Iterable[tuple[int, Mapping[str, Any]]]) -> Iterator[tuple[str, str]]:
+        enclosing = None
+        for number, row in rows:
+            if enclosing is None:
                 self.reading = _reading_of_first(self._flow, row, self.column, self.attach)
                 enclosing = RowEnclosing(self._flow, self.files, self.reading, self.column)
             if not row.keys() <= self.columns.keys():
@@ -113,6 +121,9 @@ def _reading_of_first(flow: Flow, row: Mapping[str, Any], asked: str | None, att
 
 def reading_of(flow: Flow, columns: Sequence[str], asked: str | None, attach: str | None = None) -> Reading:
     """Templates and functions' further parameters take columns by name. Anything else takes the prompt's column."""
+    if isinstance(node := flow.node, Variants):
+        alone = {name: reading_of(Flow(name, each), columns, asked, attach) for name, each in node.variants.items()}
+        return joined_reading(flow, node, columns, alone)
     flow.check_arguments(columns, has_task=asked is not None)
     wanted = {name: find_column(columns, name) for name in flow.node.wants}
     files = {name + AS_FILE: find_column(columns, name) for name in flow.file_inputs}

@@ -21,6 +21,7 @@ from lazybridge_worker.errors import StageError, UsageError
 from lazybridge_worker.flow.attachments import Enclosed, digests_in
 from lazybridge_worker.flow.columns import folded
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.variants import Variants
 from lazybridge_worker.options import Must, Positive, check_values
 from lazybridge_worker.runtime import control
 from lazybridge_worker.runtime.changes import Changes
@@ -93,6 +94,8 @@ class Launch:
         spec["input"] = intake.path and os.path.abspath(intake.path)
         spec["attach"], spec["encloses"] = intake.attach, intake.encloses
         spec["times"] = sorted(intake.times)
+        if intake.drawn:
+            spec["drawn"] = intake.drawn
         total = intake.spool.total
         asked = self._asked(intake.spool.digest, total, limit if limit and limit < total else None, fresh)
         sample = control.new_sample() if fresh and asked.row_limit else None  # for the selected rows alone
@@ -220,6 +223,9 @@ class Launch:
     ) -> None:
         earlier = [each._asdict() for each in earlier_readings(batch.row, reading)]
         spec = {**spec, **marks_of(self._flow), **self._flow.outputs, "labels": self._flow.labels}
+        spec.pop("compared", None)
+        if isinstance(node := self._flow.node, Variants):
+            spec["compared"] = {"variants": list(node.variants), "is_scored": node.scorer is not None}
         if self._flow.has_items:
             spec["all_labels"] = self._flow.all_labels
         spec["reading"], spec["earlier_readings"] = reading._asdict(), earlier

@@ -21,7 +21,7 @@ class Project:
 
     def __init__(self, store: Path | None, command: Mapping[str, Any], input_path: str | None) -> None:
         self._command, self._input = command, command.get("input", input_path)
-        self._source, _, self._pipeline = str(command.get("target") or "").rpartition(":")
+        self._source = str(command.get("target") or "").rpartition(":")[0]
         self._here = self._origin = None  # with no origin, the folder that the batch was started in is unknown
         if store and command.get("store") != str(store.resolve()):
             self._here = _project_of(store)
@@ -34,11 +34,13 @@ class Project:
         output = self._command.get("output")
         return output and (self._follow(output) or self._refuse("output", output, "-o FILE"))
 
-    def target(self) -> str | None:
-        if not os.path.isabs(self._source):  # a module is imported from the working directory
-            return self._command.get("target")
-        source = self._follow(self._source) or self._refuse("pipeline", self._source, "--target file.py:name")
-        return f"{source}:{self._pipeline}"
+    def target(self, part: str | None = None) -> str:
+        """The stored one, or one of those that a comparison's is made of."""
+        stored = part or str(self._command.get("target") or "")
+        source, _, name = stored.rpartition(":")
+        if not os.path.isabs(source):  # a module is imported from the working directory
+            return stored
+        return f"{self._follow(source) or self._refuse('pipeline', source, '--target file.py:name')}:{name}"
 
     def _follow(self, stored: str) -> str | None:
         """None for a file that is, or may be, the original project's."""

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from lazybridge_worker.display.comparison import heading_of, notes_of, table_of
 from lazybridge_worker.display.progress import STAGE_FIGURES, error_lines, figures_of, notice_of, pace_of, rows_of
 from lazybridge_worker.display.traces import ending_of, facts_of, texts_of, title_of
 from lazybridge_worker.flow.display import printable
 from lazybridge_worker.flow.fields import as_text
 
 if TYPE_CHECKING:
+    from lazybridge_worker.client.comparing.comparison import Comparison
     from lazybridge_worker.client.records import Trace
     from lazybridge_worker.client.status import Status
 
@@ -52,6 +54,15 @@ def trace_html(trace: Trace) -> str:
     if any(ending_of(trace).values()):
         parts += ["<p><b>result</b></p>", _fields(ending_of(trace))]
     return _block(*parts)
+
+
+def comparison_html(comparison: Comparison) -> str:
+    lines, names = table_of(comparison), [variant.name for variant in comparison.variants]
+    return _block(
+        *(f"<p><b>{_text(said)}</b></p>" for said in (heading_of(comparison), *comparison.warnings)),
+        _table(["", *names], lines) if lines else "",
+        *(f"<p>{_text(note)}</p>" for note in notes_of(comparison)),
+    )
 
 
 def _block(*parts: str) -> str:

@@ -82,15 +82,15 @@ def in_order(nodes: Sequence[Node]) -> Iterator[Node]:
     for node in nodes:
         yield _after(node, earlier, 0)
         if is_wanted:
-            earlier |= _steps_of(node)
+            earlier |= steps_of(node)
 
 
 def after_steps_of(body: Node, judge: Node) -> Node:
     """The judge, able to take the steps of what it judges."""
-    return _after(judge, _steps_of(body), 1) if judge.wants else judge
+    return _after(judge, steps_of(body), 1) if judge.wants else judge
 
 
-def _steps_of(node: Node) -> dict[str, str]:
+def steps_of(node: Node) -> dict[str, str]:
     """By the parameter that would name each: `due_date` may be the step `Due date`."""
     labels = node.labels()
     return {as_key(label): label for label in labels} | {label: label for label in labels}

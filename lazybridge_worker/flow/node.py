@@ -152,6 +152,8 @@ class Stage(Node):
 
     def plan(self, scope: Scope, given: Prompt, then: Sequence[Link] = ()) -> Planning:
         link, setting = Link(self, scope.path, scope.label, scope.setting.queue), scope.setting
+        if setting.variant:
+            link, then = setting.variant.link(self, scope, given), ()
         seconds_left = None if setting.deadline is None else setting.deadline - scope.trail.seconds
         call = Call(link, given, link.key(setting.seed, given), seconds_left, scope, then)
         watched = self.model and setting.watchers
@@ -193,7 +195,10 @@ class Inline(Stage):
     def plan(self, scope: Scope, given: Prompt, then: Sequence[Link] = ()) -> Planning:
         if not scope.setting.inside:
             return super().plan(scope, given, then)
-        return self.plan_inside(scope, given, Link(self, scope.path, "").key(scope.setting.seed, given))
+        link = Link(self, scope.path, "")
+        if variant := scope.setting.variant:
+            link, scope = variant.link(self, scope, given), scope.having(variant=None)
+        return self.plan_inside(scope, given, link.key(scope.setting.seed, given))
 
     def plan_inside(self, scope: Scope, given: Prompt, key: str) -> Planning:
         inner = scope.branch()

@@ -12,6 +12,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt, Usage
 
 if TYPE_CHECKING:
     from lazybridge_worker.flow.node import Node
+    from lazybridge_worker.flow.sharing import VariantTurn
 
 DEFAULT_QUEUE = "default"
 
@@ -95,6 +96,7 @@ class PlanSetting(NamedTuple):
     turns: list[list[str]] | None = None  # the conversation so far
     item: tuple[int, ...] = ()  # its place in each list around it, from 1
     window: int = 0  # its share of the items that the list around it may have under way
+    variant: VariantTurn | None = None  # in a comparison, it chooses each call's path
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 import math
 import re
 
+KEY_END = 12  # enough of a key to tell it from its row's others
 NOT_A_SCORE = "NotAScore"
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?")
 

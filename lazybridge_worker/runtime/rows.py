@@ -68,7 +68,12 @@ class Compared(TypedDict):
 
     variants: list[str]
     is_scored: bool
-    input_rows: int  # those that its own were drawn from
+
+
+class Drawn(TypedDict):
+    """How a comparison's rows were chosen."""
+
+    input_rows: int
     is_random: bool
 
 
@@ -90,6 +95,7 @@ class BatchSpec(Outputs, total=False):
     signature: str  # this and the next are kept for a pipeline with no name of its own, to know it by
     stages: list[str]
     compared: Compared
+    drawn: Drawn
 
 
 @lru_cache(maxsize=256)

@@ -21,7 +21,8 @@ def take_replies(dispatch: Dispatch, finds: Mapping[int, Find]) -> dict[int, Out
 
     def use_by(run_id: int) -> RowUse:
         replay = plan()[run_id]
-        return RowUse(replay.planner.asked, replay.replies_passed)
+        variant = next((call.scope.setting.variant for call in replay.planner.due.values()), None)
+        return RowUse(replay.planner.asked, replay.replies_passed, variant)
 
     outcomes, found = {}, list[tuple[Find, Found]]()
     for index, find in finds.items():
@@ -34,7 +35,7 @@ def take_replies(dispatch: Dispatch, finds: Mapping[int, Find]) -> dict[int, Out
     checkpoints.add(tx, [taken(find.blank, find.batch_id, find.question, reply) for find, reply in found])
     for find, reply in found:
         tally = dispatch.tallies[find.batch_id, find.label]
-        tally["borrowed"] += reply.is_borrowed
+        tally["borrowed"] += reply.is_borrowed and not reply.is_variants
         if find.blank["parent"] is None:  # an inner call is counted with its stage
             tally["reused"] += 1
             tally["calls_used"] += 1

@@ -30,6 +30,9 @@ _FITTING = select(checkpoints).where(_ASKED, _c.reply_tokens <= bindparam("token
 _FIRST, _AFTER = _FITTING.order_by(_c.reply).limit(1), bindparam("after", type_=_c.reply.type)
 _EARLIER = _FITTING.where(_c.run_id == bindparam("run"), _c.id > bindparam("after_id"), _c.id < bindparam("before_id"))
 _OF_RUN = Query(StoredReply, _EARLIER.order_by(_c.id).limit(1))
+_NUMBERED = Query(
+    StoredReply, select(checkpoints).where(_ASKED, _c.reply == bindparam("number"), _c.run_id == bindparam("run"))
+)
 _LAST_SET_ASIDE = select(func.max(_c.reply)).where(_c.run_id == bindparam("run"), _ASKED, _c.reply_tokens.is_(None))
 _IS_RETIRED = (runs.c.batch_id == _BATCH) & (runs.c.input_version < bindparam("version"))
 _ANY_RETIRED = select(runs.c.id).where(_IS_RETIRED).limit(1)
@@ -64,6 +67,10 @@ def next_of_run(
     tx: Transaction, run_id: int, request: str, tokens: int, after_id: int, before_id: int
 ) -> StoredReply | None:
     return tx.row(_OF_RUN, run=run_id, asked=request, tokens=tokens, after_id=after_id, before_id=before_id)
+
+
+def numbered(tx: Transaction, run_id: int, request: str, reply: int) -> list[StoredReply]:
+    return tx.rows(_NUMBERED, run=run_id, asked=request, number=reply)
 
 
 def last_set_aside(tx: Transaction, run_id: int, request: str) -> int:

@@ -97,6 +97,16 @@ class Comparison:
         totals = {name: getattr(self, name) for name in (*names, "paid_usd", "paid_calls", "warnings", "methods")}
         return {"batches": [each.name for each in self.batches], **totals, "variants": list(map(asdict, self.variants))}
 
+    def __repr__(self) -> str:
+        from lazybridge_worker.display.comparison import comparison_text  # Rich is slow to import
+
+        return comparison_text(self)
+
+    def _repr_html_(self) -> str:
+        from lazybridge_worker.display.notebook import comparison_html
+
+        return comparison_html(self)
+
 
 def open_comparison(name: str, /, *others: str, score: str | None = None) -> Comparison:
     """A stored comparison by its batch's name, or several batches as variants. Nothing is started.

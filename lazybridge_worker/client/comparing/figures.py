@@ -112,6 +112,7 @@ class Tally:
 
     def __init__(self, variants: int, has_scorer: bool) -> None:
         self.rows = self.finished = self.scored = 0
+        self._misscored = 0  # rows that the scorer failed on, and did not choose to skip
         self.is_pass_or_fail = True  # every score is 0 or 1
         self._variants, self._has_scorer = [VariantTally() for _ in range(variants)], has_scorer
         self._seen = Moments()  # the scores of all variants
@@ -127,6 +128,7 @@ class Tally:
         is_scored = self._has_scorer and not paired.is_unscored
         self.finished += 1
         self.scored += is_scored
+        self._misscored += any(row.score_error and not row.score_error.skipped for row in paired.variants)
         for index, (tally, row) in enumerate(zip(self._variants, paired.variants, strict=True)):
             tally.add(paired, index, is_scored)
             if is_scored and row.score is not None:
@@ -156,18 +158,27 @@ class Tally:
         return self._against_the_first(tally, found) if index and self.scored else found
 
     def _against_the_first(self, tally: VariantTally, found: VariantFigures) -> VariantFigures:
-        alpha = ALPHA / (len(self._variants) - 1)  # Bonferroni's correction, so that more variants win no more by luck
-        better, worse = tally.counts["better"], tally.counts["worse"]
-        if self.is_pass_or_fail:
-            difference = intervals.paired_proportions(better, worse, self.scored, alpha)
-            is_clear = difference.excludes_zero and intervals.mcnemar(better, worse) <= alpha
-        else:
-            span = self._seen.most - self._seen.least
-            difference = intervals.paired_mean(tally.differences.given(self.failure_score), span, alpha)
-            is_clear = difference.excludes_zero
-        verdict: Verdict = "could be noise" if not is_clear else "better" if difference.value > 0 else "worse"
+        """Where the scorer failed, a verdict must hold even if each of those rows went as far the other way."""
+        better, worse, doubtful = tally.counts["better"], tally.counts["worse"], self._misscored
+        differences, span = tally.differences.given(self.failure_score), self._seen.most - self._seen.least
+        difference, verdict = self._judge(differences, better, worse)
+        if doubtful:
+            gains, losses = (0, doubtful) if verdict == "better" else (doubtful, 0)
+            extremes = Moments.of(span, gains) + Moments.of(-span, losses)
+            at_worst = self._judge(differences + extremes, better + gains, worse + losses)[1]
+            verdict = verdict if verdict == at_worst != "could be noise" else "unfinished"
         verdict = verdict if self.finished == self.rows else "unfinished"
         return replace(found, difference=difference, verdict=verdict, better=better, worse=worse)
+
+    def _judge(self, differences: Moments, better: int, worse: int) -> tuple[Interval, Verdict]:
+        alpha = ALPHA / (len(self._variants) - 1)  # Bonferroni's correction, so that more variants win no more by luck
+        if self.is_pass_or_fail:
+            difference = intervals.paired_proportions(better, worse, differences.count, alpha)
+            is_clear = difference.excludes_zero and intervals.mcnemar(better, worse) <= alpha
+        else:
+            difference = intervals.paired_mean(differences, self._seen.most - self._seen.least, alpha)
+            is_clear = difference.excludes_zero
+        return difference, "could be noise" if not is_clear else "better" if difference.value > 0 else "worse"
 
 
 def _fields(answer: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from lazybridge_worker.codec import loads
+from lazybridge_worker.flow.scores import KEY_END
 from lazybridge_worker.flow.values import Failure, Outcome
-from lazybridge_worker.store import checkpoints, results
+from lazybridge_worker.store import checkpoints
 from lazybridge_worker.store.checkpoints import CheckpointRow
 
 Rank = Literal["better", "worse", "same"]
@@ -102,7 +103,7 @@ def expenses_of(rows: Iterable[CheckpointRow]) -> dict[str, Expense]:
     for row in rows:
         if checkpoints.VOID in row.key:
             continue
-        mark, packed = (row.parent or row.key)[-results.ITEM_MARK :], loads(row.outcome)
+        mark, packed = (row.parent or row.key)[-KEY_END:], loads(row.outcome)
         outcome = Outcome.unpack(packed)
         if row.parent is None:  # its usage and time cover those of the calls inside it
             labels[mark] = row.label

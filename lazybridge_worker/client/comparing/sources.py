@@ -13,7 +13,7 @@ from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.columns import listed
 from lazybridge_worker.flow.data import VariantCalls
-from lazybridge_worker.flow.scores import NOT_A_SCORE, score_in, score_label
+from lazybridge_worker.flow.scores import KEY_END, NOT_A_SCORE, score_in, score_label
 from lazybridge_worker.flow.values import Failure, Outcome
 from lazybridge_worker.runtime.rows import Reading, cells_of, seed_of, spec_of, value_at
 from lazybridge_worker.store import checkpoints, results, runs
@@ -41,7 +41,8 @@ class OneBatch:
         self._database, self._batch, compared = database, batch, spec_of(batch.spec)["compared"]
         self.names, self.is_scored = compared["variants"], compared["is_scored"]
         self.batches = [batch] * len(self.names)
-        self.input_rows, self.is_random = compared["input_rows"], compared["is_random"]
+        drawn = spec_of(batch.spec).get("drawn")
+        self.input_rows, self.is_random = (drawn["input_rows"], drawn["is_random"]) if drawn else (batch.total, False)
 
     def rows(self) -> Iterator[PairedRow]:
         for stored in _in_order(self._database, self._batch):
@@ -58,7 +59,7 @@ class OneBatch:
         tops = {each.key: each.label for each in history}
         for made, call in zip(history, whole.calls, strict=False):
             top = made.parent or made.key
-            if own := labels.get(top[-results.ITEM_MARK :]):
+            if own := labels.get(top[-KEY_END:]):
                 call = replace(call, stage=own + made.label.removeprefix(tops.get(top, "")))
             if call.stage == name or call.stage.startswith(f"{name}."):
                 calls.append(replace(call, stage=_below(name, call.stage)))

@@ -1,0 +1,52 @@
+"""What starting and ending a comparison adds to doing so for a batch."""
+
+import logging
+from collections.abc import Sequence
+
+from lazybridge_worker.client.batch import Batch
+from lazybridge_worker.client.comparing.comparison import Comparison
+from lazybridge_worker.client.comparing.sampling import ChosenRows
+from lazybridge_worker.client.names import default_name
+from lazybridge_worker.client.redo import RedoRequest
+from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.display import printable
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.scores import NOT_A_SCORE
+
+log = logging.getLogger(__name__)
+
+
+def comparison_name(flow: Flow, rows: ChosenRows) -> str:
+    """Rows with no path get a name that lasts too, or a comparison run again would have a new budget."""
+    return default_name(flow.name, rows.path) if rows.path not in (None, "-") else f"{flow.name}-{rows.mark}"
+
+
+def in_every_variant(flow: Flow, redo: RedoRequest | None) -> RedoRequest | None:
+    """A stage that is named without its variant is meant in all that have it."""
+
+    def labels(name: str) -> Sequence[str]:
+        found = [label for label in flow.all_labels if label.endswith((f".{name}", f" {name}"))]
+        return found if found and name not in flow.all_labels else [name]
+
+    return redo and redo._replace(stages=[label for name in redo.stages for label in labels(name)])
+
+
+def read_comparison(batch: Batch) -> Comparison:
+    """Raises UsageError if the scorer gave something that is no score, or failed on every row."""
+    comparison = Comparison([batch])
+    for variant in comparison.variants:
+        for error in variant.score_errors:
+            if error.type == NOT_A_SCORE or (comparison.is_complete and not comparison.scored_rows):
+                said = error.message if error.type == NOT_A_SCORE else f"{error.type}: {error.message}"
+                raise UsageError(
+                    f"Row {error.first_row} of {variant.name!r} cannot be scored{error.where and f' ({error.where})'}. "
+                    f"{said.rstrip('.')}. The variants' results are kept in '{batch.name}', so they are free next time."
+                )
+    return comparison
+
+
+def warned_of(comparison: Comparison) -> Comparison:
+    """For a program, which may read only the figures. Python prints these when no logging is set up."""
+    for warning in comparison.warnings:
+        log.warning("%s: %s", comparison.batches[0].name, printable(warning))
+    return comparison

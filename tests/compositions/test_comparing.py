@@ -1,0 +1,310 @@
+"""Comparing pipelines: what is shared, what is paid for, and what the figures say."""
+
+import asyncio
+import itertools
+import json
+import secrets
+import tracemalloc
+from datetime import date
+
+import pandas
+import pytest
+from PIL import Image
+from pydantic import BaseModel
+
+from lazybridge_worker import (
+    Agent,
+    LLMEngine,
+    Pipeline,
+    Skip,
+    Store,
+    UsageError,
+    acompare,
+    compare,
+    majority,
+    open_batch,
+    open_comparison,
+    step,
+)
+from lazybridge_worker.client.comparing.sampling import Choice, ChosenRows
+from lazybridge_worker.errors import StageError
+from lazybridge_worker.testing import MockAgent, ScriptedModel, call_tool
+from tests.compositions.cast import cost_of, prompts
+
+ROWS = [f"row {number}" for number in range(6)]
+
+
+def model(name, script=lambda request: f"{request.system}({request.prompt})", delay=0, **options):
+    """Models differ by their system prompts, as real ones with one script would."""
+    engine = ScriptedModel(script, system=name, delay=delay)
+    agent = Agent(engine, **{"name": name, **options})
+    agent.calls = engine.requests
+    return agent
+
+
+def at_random(request):
+    return secrets.token_hex(4)
+
+
+def shuffle(text):
+    return secrets.token_hex(4)
+
+
+def outputs(comparison):
+    return [[variant.outcome.text for variant in row.variants] for row in comparison.rows()]
+
+
+def two_endings(first):
+    old, new = model("old"), model("new")
+    return {"old": Agent.chain(first, old), "new": Agent.chain(first, new)}, old, new
+
+
+def test_equal_rows_get_a_sample_each_which_all_variants_share_and_the_winner_reuses():
+    variants, old, new = two_endings(draft := model("draft", at_random))
+    result = compare(variants, ["invent"] * 20, sample=8)
+    assert all(ours == theirs.replace("old", "new") for theirs, ours in outputs(result))
+    assert (len({*prompts(old)}), len(draft.calls), result.paid_calls) == (8, 8, 24)
+
+    answers = [each.text() for each in variants["new"].batch(["invent"] * 20, name="any").results()]
+    assert (len({*answers}), len(draft.calls), len(new.calls)) == (20, 20, 20)
+
+
+@pytest.mark.parametrize("kind", ["function", "search", "judged", "tools", "votes"])
+def test_a_shared_stage_is_the_same_for_all_variants_whatever_it_is_called(kind):
+    verdicts = itertools.cycle(["rejected: again", "approved"])
+    first = {
+        "function": lambda: shuffle,
+        "search": lambda: model("search", at_random, native_tools=["web_search"]),
+        "judged": lambda: model("draft", at_random, verify=model("judge", lambda _: next(verdicts))),
+        "tools": lambda: model(
+            "use",
+            lambda r: r.exchanges[-1].results[0].text if r.exchanges else call_tool("shuffle", text="t"),
+            tools=[shuffle],
+        ),
+        "votes": lambda: Agent.chain(Agent.sample(model("vote", at_random), 3), majority),
+    }[kind]
+    shared = first()
+    variants = {"alone": shared, "then": Agent.chain(shared, str.upper), "deep": Agent.chain(Agent.chain(first()), str)}
+    if kind == "judged":  # whose judge holds a state, and so cannot be built twice
+        variants["deep"] = Agent.chain(Agent.chain(shared), str)
+    result = compare(variants, ["same", "same", "other"], concurrency=1)
+    assert [[alone, alone.upper(), alone] for alone, _, _ in outputs(result)] == outputs(result)
+    assert len({alone for alone, _, _ in outputs(result)}) == 3
+    assert [each.cost_per_row for each in result.variants] == [pytest.approx(result.paid_usd / 3)] * 3
+
+
+def test_different_functions_that_ask_one_agent_share_its_replies_and_samples_stay_distinct():
+    draft = model("draft", at_random, delay=0.01)
+
+    def once(text):
+        return draft(text).text()
+
+    def thrice(text):
+        return " ".join(draft(text).text() for _ in range(3))
+
+    variants = {"once": once, "thrice": thrice, "sampled": Agent.sample(draft, 4)}
+    result = compare(variants, ["same", "same"])
+    for one, three, four in outputs(result):
+        assert one == three.split()[0] and set(three.split()) < set(json.loads(four))
+    assert len({each for row in outputs(result) for each in json.loads(row[2])}) == len(draft.calls) == 8
+    assert [each.cost_per_row for each in result.variants] == [cost_of(1), cost_of(3), cost_of(4)]
+    assert result["thrice"].seconds_per_row >= 0.03
+
+    variants["sampled"].batch(["same", "same"]).wait()
+    assert len(draft.calls) == 8
+
+
+def test_stages_that_differ_only_in_what_they_reach_are_not_shared(standin, closed_url):
+    def looking_up(table):
+        return lambda text: table[text]
+
+    result = compare({"a": looking_up({"k": "1"}), "b": looking_up({"k": "2"})}, ["k"])
+    assert outputs(result) == [["1", "2"]]
+
+    def reading(value):
+        (store := Store()).write("k", value)
+        return lambda text: store.read(text)
+
+    assert outputs(compare({"c": reading("1"), "d": reading("2")}, ["k"])) == [["1", "2"]]
+
+    here, there = (LLMEngine("gpt-4o-mini", server=server) for server in ("here", "there"))
+    compare({"here": here, "there": there}, ["k"])
+    assert standin.stats()["calls"] == 2
+
+
+def test_a_shared_failure_is_shared_unless_a_timeout_of_one_variant_may_be_to_blame():
+    variants, *_ = two_endings(broken := model("broken", StageError("BadRequestError", "no")))
+    result = compare(variants, ["a"])
+    assert ([each.failed for each in result.variants], len(broken.calls)) == ([1, 1], 1)
+    assert result["new"].errors[0].stage == "broken"
+
+    hasty, patient = model("slow", delay=0.1, timeout=0.02), model("slow", delay=0.1)
+    assert [each.failed for each in compare({"hasty": hasty, "patient": patient}, ["a"]).variants] == [1, 0]
+
+
+def test_a_sample_grows_and_a_scorer_changes_without_repaying():
+    rows = [{"prompt": f"q{number}", "gold": number} for number in range(200)]
+    variants, old, _ = two_endings(shuffle)
+    small = [row.cells for row in compare(variants, rows, sample=5).rows()]
+    large = compare(variants, iter(rows), sample=12, score=lambda text, gold: gold % 2 == 0)
+    assert [row.cells for row in large.rows()][:5] == small != rows[:5]
+    again = compare(variants, rows, sample=12, score=len)
+    assert (len(old.calls), again.paid_calls, again["new"].score.value) == (12, 24, len("new(12345678)"))
+    assert again["new"].projected_cost == cost_of(200)
+    assert [row.cells for row in compare(variants, rows, sample=5, seed=1).rows()] != small
+
+
+def test_a_sample_is_drawn_in_flat_memory_and_from_the_whole_input():
+    rows = ({"prompt": f"{number} {'x' * 1000}"} for number in range(20_000))
+    tracemalloc.start()
+    chosen = ChosenRows(Agent(str.upper).flow, rows, None, None, Choice(sample=100))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    numbers = [int(json.loads(cells)["prompt"].split()[0]) for chunk in chosen.spool.chunks("") for _, cells in chunk]
+    chosen.spool.close()
+    assert peak < 3_000_000 and chosen.drawn["input_rows"] == 20_000
+    assert len(set(numbers)) == 100 and {number // 4000 for number in numbers} == {0, 1, 2, 3, 4}
+
+
+def test_each_variant_reads_a_frame_as_it_would_alone_with_its_files():
+    Image.new("RGB", (8, 8)).save("a.png")
+    frame = pandas.DataFrame({"prompt": ["p"], "a": ["1"], "b": [date(2026, 1, 2)], "scan": ["a.png"]})
+    asked, judge = model("ask"), model("judge", "approved")
+    variants = {
+        "plain": asked,
+        "judged": Agent(Pipeline(step("s", agent=asked, prompt="{b} {a}")), verify=judge),
+        "seeing": Pipeline(step("s", agent=asked, prompt="{a} {scan:file}")),
+        "last": Pipeline(step("first", agent=asked), step("s", agent=asked, prompt="{first} {a}")),
+    }
+    [together], calls = outputs(compare(variants, frame, sample=1)), len(asked.calls + judge.calls)
+    assert together == [next(each.batch(frame).results()).text() for each in variants.values()]
+    assert len(asked.calls + judge.calls) == calls
+
+
+def test_replies_from_earlier_batches_count_at_their_price_and_what_was_paid_is_apart():
+    variants, *_ = two_endings(model("draft", delay=0.02))
+    variants["old"].batch(ROWS, name="earlier").wait()
+    compare(variants, ROWS)
+    open_batch("earlier").delete()
+    result = compare(variants, ROWS, score=len)
+    assert [each.cost_per_row for each in result.variants] == [cost_of(2)] * 2
+    assert min(each.seconds_per_row for each in result.variants) >= 0.02
+    assert (result.paid_usd, result.paid_calls) == (cost_of(6), 6)
+    assert [(stage.name, stage.cost_per_row) for stage in result["new"].stages] == [
+        ("draft", cost_of(1)),
+        ("new", cost_of(1)),
+    ]
+    assert [call.stage for call in result.show("new", 1).calls] == ["draft", "new", "score"]
+
+
+def test_the_budget_covers_the_scorer_and_a_comparison_cut_short_names_no_winner(caplog):
+    variants, *_ = two_endings(model("draft"))
+    judge, rows = model("judge", lambda request: "new" in request.prompt), [f"q{number}" for number in range(30)]
+    short = compare(variants, rows, score=judge, max_cost=0.08)
+    assert short.paid_usd <= 0.081 and short.finished_rows < 30
+    assert not short.is_complete and short["new"].verdict in ("unfinished", None)
+    assert "unfinished" in caplog.text and "max_cost" in str(short) and "unfinished" in short._repr_html_()
+
+    whole = compare(variants, rows, score=judge, max_cost=1)
+    assert (whole.paid_calls, whole["new"].verdict, whole["new"].cost_per_row) == (150, "better", cost_of(2))
+    assert "The task was:\nq" in judge.calls[0].system
+
+
+def test_a_scorer_takes_columns_and_steps_and_equal_answers_get_one_score():
+    variants, *_ = two_endings(model("draft"))
+    rows = [{"prompt": "q", "gold": "new(draft(q))"}]
+    result = compare(variants, rows, score=lambda text, gold, draft: text == gold and draft == "draft(q)")
+    assert [each.score.value for each in result.variants] == [0, 1]
+
+    judge = model("judge", "0.5")
+    scorer = Pipeline(step("grade", agent=judge, prompt="{prompt}|{draft}|{output}|{gold}", output_schema=float))
+    result = compare({**variants, "again": Agent.chain(model("draft"), model("old"))}, rows, score=scorer)
+    assert prompts(judge) == [f"q|draft(q)|{name}(draft(q))|new(draft(q))" for name in ("old", "new")]
+    assert [each.score.value for each in result.variants] == [0.5] * 3
+
+
+@pytest.mark.parametrize("given", [None, "1", "yes", float("nan"), [True], {"score": 1}, "model", "raises"])
+def test_anything_but_a_number_or_a_truth_value_is_an_error(given):
+    score = model("judge", "8/10") if given == "model" else lambda text: 1 / 0 if given == "raises" else given
+    with pytest.raises(UsageError, match="Row 1 of 'a' cannot be scored"):
+        compare({"a": str.upper, "b": str.lower}, ["x"], score=score)
+
+
+def test_rows_that_the_scorer_fails_on_are_named_and_cannot_flatter_a_variant():
+    variants, rows = {"good": str.strip, "bad": lambda text: "?" if int(text) < 20 else text}, map(str, range(30))
+    result = compare(variants, rows, score=lambda text: int(text) >= 0)
+    assert (result.scored_rows, result["bad"].verdict) == (10, "unfinished")
+    assert "20 of bad's answers" in result.warnings[0]
+
+
+@pytest.mark.parametrize(("score", "mean"), [(lambda text: True, 0.5), (lambda text: -int(text), -(21 + 6 * 12) / 12)])
+def test_a_row_with_no_answer_counts_against_its_variant(score, mean):
+    def flaky(text):
+        if int(text) > 6:
+            raise Skip("no") if text == "12" else ValueError(text)
+        return text
+
+    rows = [str(number) for number in range(1, 13)]
+    result = compare({"steady": str.strip, "flaky": flaky}, rows, score=score)
+    flaky = result["flaky"]
+    assert (flaky.failed, flaky.skipped, flaky.changed, flaky.worse, flaky.better) == (5, 1, 6, 6, 0)
+    assert flaky.score.value == pytest.approx(mean)
+    assert flaky.difference.value == pytest.approx(flaky.score.value - result["steady"].score.value)
+
+
+class Label(BaseModel):
+    kind: str
+    urgent: bool
+
+
+def test_with_no_scorer_it_gives_agreement_by_field():
+    def labeller(script):
+        return MockAgent(script, output=Label)
+
+    old = labeller(lambda text: {"kind": "bug", "urgent": False})
+    new = labeller(lambda text: {"urgent": text < "row 2", "kind": "bug"} if text != "row 5" else "no JSON")
+    result = asyncio.run(acompare({"old": old, "<new>": new}, ROWS))
+    found = result["<new>"]
+    assert (found.changed, found.agreement.value, found.score, found.verdict) == (3, 0.5, None, None)
+    assert {name: share.value for name, share in found.field_agreement.items()} == {"kind": 5 / 6, "urgent": 0.5}
+    assert "on urgent" in str(result) and "&lt;new&gt;" in result._repr_html_()
+    assert json.loads(json.dumps(result.to_dict()))["variants"][1]["field_agreement"]["kind"]["high"] < 1
+
+
+def test_a_stage_is_redone_in_every_variant_and_fresh_pays_again():
+    variants, *_ = two_endings(model("draft", at_random))
+    first, redone = outputs(compare(variants, ["a"])), outputs(compare(variants, ["a"], redo="draft"))
+    assert first != redone and redone[0][1] == redone[0][0].replace("old", "new")
+    assert compare(variants, ["a"], fresh=True).paid_calls == 9
+
+
+def test_stored_batches_are_paired_by_their_rows_content():
+    def right(text):
+        return text != "X"
+
+    Agent.chain(str.upper, right).batch(list("xyzz"), name="a").wait()
+    Agent.chain(str.lower, right).batch(list("zqxz"), name="b").wait()
+    result = open_comparison("a", "b", score="right")
+    assert [[each.number for each in row.variants] for row in result.rows()] == [[1, 3], [3, 1], [4, 4]]
+    assert (result["b"].better, result.unpaired_rows) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"variants": [str.upper, str.lower]}, "by name"),
+        ({"variants": {"a": str.upper}}, "two or more"),
+        ({"variants": {"a": str.upper, "a.b": str.lower}}, "a step of 'a'"),
+        ({"sample": 0}, "above 0"),
+        ({"sample": 1, "limit": 1}, "Both"),
+        ({"samples": 1}, "Did you mean sample="),
+        ({"score": lambda text, gold: True}, "'gold'"),
+        ({"score": Pipeline(step("s", agent=model("judge"), prompt="{prompt}"))}, "never see"),
+        ({"score": LLMEngine("mine", provider="openai"), "max_cost": 1}, "needs prices"),
+    ],
+)
+def test_bad_usage_is_refused_before_any_call(options, said):
+    variants, old, _ = two_endings(str.strip)
+    with pytest.raises(UsageError, match=said):
+        compare(**{"variants": variants, "rows": ROWS, **options})
+    assert not old.calls
