@@ -68,10 +68,12 @@ def mcnemar(gains: int, losses: int) -> float:
 
 
 def mean(values: Moments, alpha: float = ALPHA) -> Interval:
-    """Student's t, with one more row at each extreme. Without those it is too narrow where most rows are equal."""
-    if values.least == values.most:
-        return Interval(values.mean)
-    return _student(values, values.least, values.most, alpha)
+    """Student's t, with one more row at each end of the range, which takes in 0.
+
+    Without those it is too narrow where most rows are equal, or where a few bad ones have not been drawn.
+    """
+    low, high = min(0.0, values.least), max(0.0, values.most)
+    return _student(values, low, high, alpha) if low < high else Interval(0.0)
 
 
 def paired_mean(differences: Moments, span: float, alpha: float = ALPHA) -> Interval:
@@ -87,7 +89,7 @@ def paired_mean(differences: Moments, span: float, alpha: float = ALPHA) -> Inte
 
 def _student(values: Moments, low: float, high: float, alpha: float) -> Interval:
     padded = values + Moments.of(low) + Moments.of(high)
-    freedom = padded.count - 1
+    freedom = max(1, values.count - 1)  # the added rows bring none
     share = _beta_quantile(1 - alpha, 0.5, freedom / 2)  # t² / (t² + freedom) has this beta distribution
     half = sqrt(share / (1 - share) * padded.squares / padded.count)
     return Interval(values.mean, padded.mean - half, padded.mean + half)
