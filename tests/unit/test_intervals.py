@@ -97,8 +97,16 @@ def test_of_variants_that_are_alike_one_is_seldom_called_better_or_worse(score, 
     assert sum(any(each.verdict != "could be noise" for each in trial) for trial in trials) <= 0.05 * 200
 
 
-def test_a_small_steady_gain_is_found_and_equal_scores_leave_room_for_doubt():
-    [gain] = figures([[100.0 * row, 100.0 * row + 1] for row in range(10)])
+@pytest.mark.parametrize("rows", [10, 20])
+def test_a_rare_large_loss_is_allowed_for_beside_many_small_gains(rows):
+    def interval_of(draws):
+        return intervals.paired_mean(moments(draws.choices([-4, 0, 1], [0.1, 0.5, 0.4], k=rows)), span=4)
+
+    assert coverage(interval_of, 0) >= LEAST_COVERAGE
+
+
+def test_a_steady_gain_is_found_and_equal_scores_leave_room_for_doubt():
+    [gain] = figures([[row % 4 + 1.0, row % 4 + 2.0] for row in range(20)])
     [none] = figures([[float(row), float(row)] for row in range(10)])
     assert (gain.verdict, none.verdict) == ("better", "could be noise")
     assert none.difference.low < 0 < none.difference.high

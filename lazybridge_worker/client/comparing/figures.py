@@ -121,6 +121,11 @@ class Tally:
     def failure_score(self) -> float:
         return min(0.0, self._seen.least)
 
+    @property
+    def _span(self) -> float:
+        """How much two scores can differ, as far as the rows show."""
+        return (self._seen.most - self._seen.least or abs(self._seen.most)) if self._seen.count else 0.0
+
     def add(self, paired: PairedRow) -> None:
         self.rows += 1
         if not paired.is_finished:
@@ -160,7 +165,7 @@ class Tally:
     def _against_the_first(self, tally: VariantTally, found: VariantFigures) -> VariantFigures:
         """Where the scorer failed, a verdict must hold even if each of those rows went as far the other way."""
         better, worse, doubtful = tally.counts["better"], tally.counts["worse"], self._misscored
-        differences, span = tally.differences.given(self.failure_score), self._seen.most - self._seen.least
+        differences, span = tally.differences.given(self.failure_score), self._span
         difference, verdict = self._judge(differences, better, worse)
         if doubtful:
             gains, losses = (0, doubtful) if verdict == "better" else (doubtful, 0)
@@ -176,7 +181,7 @@ class Tally:
             difference = intervals.paired_proportions(better, worse, differences.count, alpha)
             is_clear = difference.excludes_zero and intervals.mcnemar(better, worse) <= alpha
         else:
-            difference = intervals.paired_mean(differences, self._seen.most - self._seen.least, alpha)
+            difference = intervals.paired_mean(differences, self._span, alpha)
             is_clear = difference.excludes_zero
         return difference, "could be noise" if not is_clear else "better" if difference.value > 0 else "worse"
 

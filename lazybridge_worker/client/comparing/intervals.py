@@ -77,14 +77,9 @@ def mean(values: Moments, alpha: float = ALPHA) -> Interval:
 
 
 def paired_mean(differences: Moments, span: float, alpha: float = ALPHA) -> Interval:
-    """The paired t interval, with Bonett and Price's added gain and loss, each as large as the largest seen.
-
-    Where no row differs, the exact bound on the share that might is multiplied by the `span` of the scores.
-    """
-    if largest := max(-differences.least, differences.most):
-        return _student(differences, -largest, largest, alpha)
-    bound = span * (1 - alpha ** (1 / differences.count))
-    return Interval(0.0, -bound, bound) if span else Interval(0.0)
+    """The paired t interval, with Bonett and Price's added gain and loss, each as large as the scores' `span`."""
+    largest = max(span, -differences.least, differences.most)
+    return _student(differences, -largest, largest, alpha) if largest else Interval(0.0)
 
 
 def _student(values: Moments, low: float, high: float, alpha: float) -> Interval:
