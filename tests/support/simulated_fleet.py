@@ -132,7 +132,7 @@ class Worker:
         if self.is_dead:
             raise asyncio.CancelledError
 
-    async def _transact(self, work):
+    async def _transact(self, work, writes=True):
         """A transaction may be rolled back, or committed with its reply lost. Either way it is made again."""
         world = self.world
         while True:
