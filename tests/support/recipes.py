@@ -35,5 +35,6 @@ RECIPES = {
 
 def write_modules():
     """NAME.py in the working directory, with each recipe up to where it starts its batch."""
-    for name, block in zip(RECIPES, blocks_in(PAGES["recipes"]), strict=True):
+    blocks = [block for block in blocks_in(PAGES["recipes"]) if "compare(" not in block["code"]]
+    for name, block in zip(RECIPES, blocks, strict=True):
         Path(f"{name}.py").write_text(block["code"].partition(".batch(")[0].rpartition("\n")[0])
