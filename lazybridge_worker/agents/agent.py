@@ -11,6 +11,7 @@ from lazybridge_worker.agents.functions import function_stage, name_of
 from lazybridge_worker.agents.keywords import (
     TEXT,
     AgentOptions,
+    Cache,
     EngineLike,
     FieldPath,
     GuardLike,
@@ -85,7 +86,8 @@ class Agent(Frozen, Awaited[Payload]):
         tool_timeout: Seconds for each tool call.
         max_retries: Retries of a passing fault, in place of the engine's own.
         retry_delay: Seconds before the first retry, in place of the engine's own.
-        cache: Ask the provider to cache the prompt's prefix.
+        cache: Prompt caching, where it pays. By default among rows; True, among any calls that run together; False,
+            never. "always" also marks a lone call, for a program that knows that more will follow.
         native_tools: `["web_search"]`, for the provider's hosted search.
         allow_dangerous_native_tools: Refused, since no such tool is offered.
         mcps: MCP servers whose tools the model may call.
@@ -120,7 +122,7 @@ class Agent(Frozen, Awaited[Payload]):
         tool_timeout: Seconds | None = None,
         max_retries: CountOrZero | None = None,
         retry_delay: Amount | None = None,
-        cache: bool = False,
+        cache: Cache = None,
         native_tools: NativeTools | None = None,
         allow_dangerous_native_tools: bool = False,
         mcps: McpServers | None = None,

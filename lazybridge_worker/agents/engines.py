@@ -14,7 +14,7 @@ from lazybridge_worker.agents.tools import tools_from
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.node import Inline, Node
 from lazybridge_worker.flow.tool_loop import ToolLoop
-from lazybridge_worker.models.base import Engine
+from lazybridge_worker.models.base import Caching, Engine
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.runtime.stages import ModelCall
 
@@ -37,7 +37,7 @@ def model_node(
     tool_timeout: float | None,
     max_retries: int | None,
     retry_delay: float | None,
-    cache: bool,
+    cache: Caching,
     native_tools: Sequence[str] | None,
     mcps: Sequence[Any] | None,
 ) -> Node:

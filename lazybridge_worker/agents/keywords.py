@@ -12,7 +12,7 @@ from lazybridge_worker.agents.state import Memory, Store
 from lazybridge_worker.agents.watching import Session
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.node import MOST_ITEMS, Node
-from lazybridge_worker.models.base import Engine
+from lazybridge_worker.models.base import Caching, Engine
 from lazybridge_worker.options import Amount, Count, CountOrZero, Function, Items, Must, Seconds
 
 Other = TypeVar("Other", default=Any)
@@ -27,6 +27,7 @@ McpServers = Annotated[Items, Must("a list", secret=True)]  # a server's headers
 NativeTools = Annotated[
     Sequence[Annotated[str, Field(pattern="^web_search$")]], Must("a list, and the only one offered is 'web_search'")
 ]
+Cache = Annotated[Caching, Must("True, False or 'always'")]
 OnError = Annotated[Literal["fail", "skip"], Must("'fail' or 'skip'")]
 FieldPath = Annotated[str, Field(pattern=r"^[^.]+(\.[^.]+)*$"), Must("a field's name, such as 'pages' or 'book.pages'")]
 Samples = Annotated[int, Field(ge=1, le=MOST_ITEMS), Must(f"a whole number from 1 to {MOST_ITEMS:,}")]
@@ -68,7 +69,7 @@ class ToolOptions(AgentOptions, total=False):
     tool_timeout: Seconds | None
     max_retries: CountOrZero | None
     retry_delay: Amount | None
-    cache: bool
+    cache: Cache
     mcps: McpServers | None
 
 

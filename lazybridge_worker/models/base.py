@@ -5,7 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.attachments import File
@@ -13,6 +13,8 @@ from lazybridge_worker.flow.conversations import Message
 from lazybridge_worker.flow.values import Failure, Usage
 from lazybridge_worker.options import Amount, Count, CountOrZero, Frozen, Name, Positive, check_names, check_values
 from lazybridge_worker.tracking.fingerprint import fingerprint
+
+Caching = bool | Literal["always"] | None
 
 
 class ToolSpec(NamedTuple):
@@ -40,6 +42,14 @@ class Exchange(NamedTuple):
     results: Sequence[ToolResult]
 
 
+class CacheMark(NamedTuple):
+    """Where a cached prefix ends, in a request's body."""
+
+    slot: int  # counting its tools, its system prompt and its messages
+    part: int
+    offset: int | None  # in that part's text, unless it ends with the part
+
+
 @dataclass(slots=True)
 class Request:
     """One turn, as an engine is asked for it."""
@@ -50,13 +60,14 @@ class Request:
     exchanges: Sequence[Exchange] = ()  # turns that come after it
     tools: Sequence[ToolSpec] = ()
     web_search: bool = False  # offer the provider's hosted search
-    cache: bool = False  # ask the provider to cache the prompt's prefix
+    cache: bool = False  # the agent asks for prompt caching
     schema: str = ""  # JSON for the schema that the answer must fit; `system` describes it too
     messages: Sequence[Message] = ()  # sent in place of `prompt`, where there are files or it ends a conversation
     files: Sequence[File] = ()  # all those of the request
     body: Mapping[str, Any] = field(default_factory=dict)  # a line of a provider's batch file, in place of `prompt`
     api: str = ""  # that which `body` is written for: chat, responses or messages
     contents: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)  # of `files`, by digest
+    marks: Sequence[CacheMark] = ()  # set only for an LLMEngine
 
 
 @dataclass(slots=True)
@@ -68,6 +79,7 @@ class Reply:
     tool_calls: Sequence[ToolCall] = ()
     said: Any = None  # the turn as JSON in the provider's dialect; set only when the model wants another turn
     error: Failure | None = None  # paid for but not usable: cut off or filtered
+    cached: tuple[int, int] = field(default=(0, 0), compare=False)  # input tokens read from the cache, and written
 
 
 class Engine(Frozen, ABC):

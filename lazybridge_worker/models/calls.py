@@ -11,7 +11,7 @@ from lazybridge_worker.models import faults
 from lazybridge_worker.models.base import Reply, Request
 from lazybridge_worker.models.clients import client_for
 from lazybridge_worker.models.complaints import one_line
-from lazybridge_worker.models.dialect import DONE, Dialect, Json, Tokens
+from lazybridge_worker.models.dialect import DONE, Dialect, Json, ParsedReply, Tokens
 from lazybridge_worker.models.prices import Listed, Rates, cost_of
 from lazybridge_worker.models.providers import Address
 
@@ -85,7 +85,12 @@ class ApiCaller(NamedTuple):
         return Usage(tokens.input_tokens, tokens.output_tokens, cost_of(bill, self.price), 1)
 
     def _reply(self, whole: Json) -> Reply:
-        turn, usage = self.dialect.read(whole), self.usage(whole)
+        reply = self._ended(self.dialect.read(whole), self.usage(whole), whole)
+        if tokens := self.dialect.bill(whole).tokens:
+            reply.cached = tokens.cache_read_tokens, tokens.cache_write_tokens
+        return reply
+
+    def _ended(self, turn: ParsedReply, usage: Usage, whole: Json) -> Reply:
         if str(turn.reason).lower() in FOR_A_TOOL and not turn.tool_calls:  # its text only leads up to a lost call
             turn = turn._replace(ending="broken off", reason=f"{turn.reason}, with no call")
         if turn.ending == "whole":

@@ -42,6 +42,7 @@ class Tokens(NamedTuple):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     web_searches: int = 0
+    cache_write_1h_tokens: int = 0  # among those written
 
 
 class Bill(NamedTuple):

@@ -14,6 +14,8 @@ from lazybridge_worker.errors import AccountFault, FileRefused, PassingFault, Re
 from lazybridge_worker.models import clouds, faults, media
 from lazybridge_worker.models.base import Engine, Reply, Request
 from lazybridge_worker.models.batch_lines import FORMATS, check_line, with_line
+from lazybridge_worker.models.cache_marks import OWN_MARKS, Outline, with_marks
+from lazybridge_worker.models.cache_terms import CacheTerms, terms_of
 from lazybridge_worker.models.calls import ApiCaller
 from lazybridge_worker.models.dialect import EFFORT_BUDGETS, Dialect, Effort, Json, Tokens, without_none
 from lazybridge_worker.models.extras import Body, Headers, copied_body, merged, read_only, secret_headers
@@ -46,6 +48,7 @@ Price = Annotated[
 PRICE_LISTS = {"bedrock": "aws", "vertex": "google"}
 
 _refused_schemas: set[tuple[str, str]] = set()  # by endpoint
+_takes_caching: dict[str, bool] = {}  # by endpoint, once it has answered
 
 
 class Bodies(NamedTuple):
@@ -142,7 +145,10 @@ class LLMEngine(Engine):
         self.provider, self.sdk = self._provider.name, self._dialect.sdk
         self.location = host_and_port(self._base_url) if self._base_url else ""
         self.searches_web = self._dialect.searches_web and self.provider != "bedrock"
-        self._price = Rates(*self.price) if self.price else self._listing()
+        terms = terms_of(self, self._dialect.name)
+        self._price = Rates(*self.price, has_cache_rates=bool(terms)) if self.price else self._listing()
+        # Whoever sets the cache's own fields has taken charge of it.
+        self._terms = terms if OWN_MARKS.isdisjoint(self._extra_body) else None
         self._dialect.check(self)
         self._freeze()
 
@@ -235,10 +241,11 @@ class LLMEngine(Engine):
 
     async def complete(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
         """Send one request to the provider, streamed if `on_text` is given."""
-        bodies, caller = self._bodies(request, streamed=on_text is not None), self._caller_for(request.api)
+        caller, terms = self._caller_for(request.api), self._terms
+        is_untried = terms and (request.marks or terms.always) and self.endpoint not in _takes_caching
         try:
             async with asyncio.timeout(self.request_timeout):
-                return await self._ask(caller, bodies, request, on_text)
+                return await (self._try_caching if is_untried else self._ask)(caller, request, on_text)
         except TimeoutError:
             message = f"{self.model} did not finish in {self.request_timeout} s. If it is slow, raise request_timeout=."
             raise PassingFault("TimeoutError", message, may_be_billed=True) from None
@@ -246,10 +253,22 @@ class LLMEngine(Engine):
             self._caller = None  # the person who fixes it may do so in this process
             raise
 
+    async def _try_caching(self, caller: ApiCaller, request: Request, on_text: Callable[[str], None] | None) -> Reply:
+        """A gateway, or a deployment whose name misleads, may refuse the fields. Asking again without them tells."""
+        endpoint = self.endpoint
+        try:
+            reply, takes_caching = await self._ask(caller, request, on_text), True
+        except StageError as fault:
+            if not faults.may_be_about_the_schema(fault):
+                raise
+            reply, takes_caching = await self._ask(caller, request, on_text, caching=False), False
+        _takes_caching[endpoint] = takes_caching
+        return reply
+
     async def _ask(
-        self, caller: ApiCaller, bodies: Bodies, request: Request, on_text: Callable[[str], None] | None
+        self, caller: ApiCaller, request: Request, on_text: Callable[[str], None] | None, caching: bool = True
     ) -> Reply:
-        first, plain, strict = bodies
+        first, plain, strict = self._bodies(request, on_text is not None, caching)
         if not strict:
             return await caller.send(plain, request, on_text)
         try:
@@ -263,18 +282,37 @@ class LLMEngine(Engine):
         _refused_schemas.add((self.endpoint, request.schema))  # only now is it known that the schema was the trouble
         return reply
 
-    def _bodies(self, request: Request, streamed: bool) -> Bodies:
+    def _bodies(self, request: Request, streamed: bool, caching: bool = True) -> Bodies:
         """For live calls and for the lines of a provider's batch, so that the two cannot differ."""
         if request.web_search and not self.searches_web:
             message = f"{self.model} has no hosted web search. Give it a search tool."
             raise AccountFault("UnsupportedSetting", message, certain=True)
         dialect = self._dialect_for(request.api)
         body = dialect.body(self, request, streamed)
-        plain = self._completed(body, request)
+        terms = self._cache_terms(request) if caching else None
+        plain = with_marks(self._completed(body, request), dialect.name, terms, request.marks)
         strict = strict_form(request.schema, dialect.takes_bounds) if self._offers_schema(request) else None
         if not strict or not (demand := dialect.demand(self, request, strict.schema)):
             return Bodies(plain, plain, None)
-        return Bodies(self._completed(merged(body, demand), request), plain, strict)
+        first = with_marks(self._completed(merged(body, demand), request), dialect.name, terms, request.marks)
+        return Bodies(first, plain, strict)
+
+    def _outline(self, request: Request) -> Outline | None:
+        """None if its caching is not ours to arrange. It needs none of the files' bytes."""
+        if not self._cache_terms(request):
+            return None
+        dialect, files = self._dialect_for(request.api), request.files
+        stand_ins = {file["digest"]: file["digest"].encode() for file in files}
+        body = dialect.body(self, replace(request, contents=stand_ins) if files else request, False)
+        apart = [request.schema, self._given["api_key"]]
+        tokens_a_file = sum(media.file_tokens(file, self.model) for file in files) // (len(files) or 1)
+        outline = Outline(self._completed(body, request), dialect.name, apart, tokens_a_file)
+        return None if outline.has_own_marks else outline
+
+    def _cache_terms(self, request: Request) -> CacheTerms | None:
+        if not self._terms or not OWN_MARKS.isdisjoint(request.body):
+            return None
+        return self._terms if _takes_caching.get(self.endpoint, True) else None
 
     def _caller_for(self, api: str) -> ApiCaller:
         try:

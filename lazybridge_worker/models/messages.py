@@ -31,7 +31,6 @@ BEFORE_ADAPTIVE_THINKING = re.compile(r"claude-(3|[a-z]+-4(-[015]\b|[-@]\d{8}|$)
 ONLY_ADAPTIVE_THINKING = re.compile(r"claude-(?!3|[a-z]+-4(-[0156]\b|[-@]\d{8}|$))")
 ROOM_FOR_EFFORT = {"high": 32_000, "xhigh": 64_000, "max": 64_000}  # adaptive thinking counts towards max_tokens
 TIERS = ("auto", "standard_only")
-CACHE = {"type": "ephemeral"}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
 ENDINGS: dict[str, Ending] = {
@@ -85,13 +84,8 @@ class Messages(Dialect):
             body["tools"] = [*tools, WEB_SEARCH] if request.web_search else tools
             choice = tool_choice(options, request)
             body["tool_choice"] = CHOICES.get(choice, {"type": "tool", "name": choice})
-        if request.cache and request.system:
-            body["system"] = [{"type": "text", "text": request.system, "cache_control": CACHE}]
         if own := request.body.get("system"):
             body["system"] = [*_blocks(body["system"]), *_blocks(own)] if request.system else own
-        # Writing costs extra, so only if more turns follow. The clouds refuse it.
-        if request.cache and (request.history or request.tools) and options.provider not in ("bedrock", "vertex"):
-            body["cache_control"] = CACHE
         return without_none(body)
 
     def demand(self, options: Options, request: Request, schema: Json) -> Json | None:
@@ -196,7 +190,8 @@ def _thinking(options: Options) -> Json:
 def _tokens(usage: Json) -> Tokens:
     read, written = usage.get("cache_read_input_tokens") or 0, usage.get("cache_creation_input_tokens") or 0
     searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or 0
-    return Tokens(usage["input_tokens"] + read + written, usage["output_tokens"], read, written, searches)
+    for_an_hour = (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
+    return Tokens(usage["input_tokens"] + read + written, usage["output_tokens"], read, written, searches, for_an_hour)
 
 
 def _piece(delta: Json) -> Json:

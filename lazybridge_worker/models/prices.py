@@ -4,6 +4,7 @@ import time
 from functools import lru_cache
 from typing import NamedTuple
 
+from lazybridge_worker.models.cache_terms import surcharge
 from lazybridge_worker.models.dialect import Bill, Json, Tokens, without_none
 
 BELOW_ANY_TIER = 30_000  # long prompts have higher rates, but not one this short
@@ -16,9 +17,11 @@ class Rates(NamedTuple):
     input: float
     output: float
     call: float = 0.0
+    has_cache_rates: bool = False  # the usual shares of the input's price
 
     def cost(self, tokens: Tokens) -> float:
-        return round(self.call + (tokens.input_tokens * self.input + tokens.output_tokens * self.output) / 1e6, 12)
+        at_full_price = tokens.input_tokens + (surcharge(tokens) if self.has_cache_rates else 0)
+        return round(self.call + (at_full_price * self.input + tokens.output_tokens * self.output) / 1e6, 12)
 
     def in_batch(self) -> "Rates":
         return self._replace(input=self.input * BATCH_SHARE, output=self.output * BATCH_SHARE)

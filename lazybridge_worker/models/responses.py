@@ -2,7 +2,6 @@
 
 import re
 
-from lazybridge_worker import codec
 from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.models.base import Request, ToolCall
 from lazybridge_worker.models.contents import for_responses
@@ -57,8 +56,6 @@ class Responses(Dialect):
             body["tool_choice"] = {"type": "function", "name": choice} if named else choice
         if request.tools and not NEVER_REASONS.match(options.model):
             body["include"] = ["reasoning.encrypted_content"]  # unstored, reasoning can only travel with the turn
-        if request.cache:
-            body["prompt_cache_key"] = codec.digest(request.system)
         return without_none(body)
 
     def demand(self, options: Options, request: Request, schema: Json) -> Json | None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from lazybridge_worker.errors import (
@@ -46,6 +47,20 @@ async def attempt(
         return await context.inner.around(_perform(stage, prompt, context, seconds_left))
     if not (limiters and isinstance(stage, ModelCall)):
         return await _perform(stage, prompt, context, seconds_left)
+    if context.cache:
+        call = partial(_within_limits, stage, prompt, context, seconds_left, limiters, wait)
+        return await await_on_shared_loop(context.cache.around(call, limiters, wait))
+    return await _within_limits(stage, prompt, context, seconds_left, limiters, wait)
+
+
+async def _within_limits(
+    stage: ModelCall,
+    prompt: Prompt,
+    context: StageContext,
+    seconds_left: float | None,
+    limiters: Sequence[RateLimiter],
+    wait: WaitForPermit,
+) -> Outcome:
     model, turns = limiters[0], [PlaceInLine(context.key) for _ in limiters]
     usage: Usage | None = FREE  # None where it is not known
     try:

@@ -20,6 +20,7 @@ from lazybridge_worker.runtime.budget import Quote
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.dispatch import Grant
 from lazybridge_worker.runtime.drafts import AwaitsDecision
+from lazybridge_worker.runtime.durable_caching import WorkerCaches
 from lazybridge_worker.runtime.durable_calls import Caller, DurableCalls
 from lazybridge_worker.runtime.evidence import Evidence, inner_stage_name, stage_name
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Park, Pause, Retry
@@ -58,6 +59,7 @@ class Facilities(NamedTuple):
     stream: Callable[[int, str, int, str], None]  # the batch, the call's key, an offset, and the text there
     new_attempt: Callable[[], str]
     read_file: Callable[[str], bytes]
+    caches: WorkerCaches
 
 
 class CallMaker:
@@ -107,6 +109,8 @@ class CallMaker:
             raise Postponed
         context = self._context_for(call, stage, caller)
         context.watch = tracked.watch if tracked else None
+        if isinstance(stage, ModelCall) and stage.cache_terms:
+            context.cache = self._facilities.caches.use(stage, call.prompt, name, batch)
         limiters, wait = self._limiters(stage, caller), self._waiting(caller)
         try:
             with tracked or nullcontext():

@@ -22,12 +22,13 @@ from lazybridge_worker.runtime.attempt import (
     given_up,
     simply,
 )
+from lazybridge_worker.runtime.caching import PromptCaches
 from lazybridge_worker.runtime.driver import drive
 from lazybridge_worker.runtime.faults import NO_TRIES, Fail, Retry, decide
 from lazybridge_worker.runtime.inner_calls import InnerCalls
 from lazybridge_worker.runtime.rate_limiter import Edit, RateLimiters
 from lazybridge_worker.runtime.stage_context import StageContext, current_stage
-from lazybridge_worker.runtime.stages import ExecutableStage, stated_limits
+from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, stated_limits
 
 T = TypeVar("T")
 
@@ -56,7 +57,9 @@ async def _share_in_process(name: str, edit: Edit) -> Any:
 
 
 _rate_states, _conversations, _limiters = MemoryKeyValues(), MemoryKeyValues(), RateLimiters(_share_in_process)
+_caches = PromptCaches(_share_in_process)
 os.register_at_fork(after_in_child=_limiters.clear)
+os.register_at_fork(after_in_child=_caches.clear)
 
 
 class _DirectCalls(InnerCalls):
@@ -110,6 +113,8 @@ async def _patiently(flow: Flow, call: Call, one_of_many: bool, wait: WaitForPer
         if not engine:
             context.inner = _DirectCalls(call.key, call.link.label, seconds_left(), call.scope.setting.has_fallback)
             context.inner.recorded = recorded
+        elif isinstance(stage, ModelCall) and (stage.cache is True or (one_of_many and stage.cache is None)):
+            context.cache = _caches.use(stage, call.prompt, stage.signature)
         try:
             outcome = await attempt(stage, call.prompt, context, seconds_left(), limiters, wait)
             break

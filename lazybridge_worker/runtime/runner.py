@@ -16,6 +16,7 @@ from lazybridge_worker.runtime.changes import GUILTY, SUSPECT
 from lazybridge_worker.runtime.claimant import Claimant, Peers
 from lazybridge_worker.runtime.delivery import Delivery
 from lazybridge_worker.runtime.dispatch import Grant, Outgoing
+from lazybridge_worker.runtime.durable_caching import WorkerCaches
 from lazybridge_worker.runtime.faults import NO_TRIES, Retry
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.heartbeat import Heartbeat
@@ -55,6 +56,7 @@ class Runner:
             sender.stream,
             lambda: f"{prefix}.{next(attempts)}",
             partial(files.read, database),
+            WorkerCaches(self.writer),
         )
 
     def claimant(self) -> Claimant:

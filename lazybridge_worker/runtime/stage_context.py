@@ -11,6 +11,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.tracking.watch import Watch
 
 if TYPE_CHECKING:
+    from lazybridge_worker.runtime.caching import CacheUse
     from lazybridge_worker.runtime.inner_calls import InnerCalls
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class StageContext:
     began: float = 0  # its latest try, by the monotonic clock
     limit: asyncio.Timeout | None = None  # on its latest try
     inner: "InnerCalls | None" = None  # a function's
+    cache: "CacheUse | None" = None  # a model call's, if it may share a prefix with others
 
     def totalled(self, outcome: Outcome) -> Outcome:
         return self.inner.added_to(outcome) if self.inner else outcome

@@ -20,7 +20,9 @@ from lazybridge_worker.flow.node import Stage
 from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.models.answers import Answers
-from lazybridge_worker.models.base import Engine, Exchange, Reply, Request, ToolResult, ToolSpec
+from lazybridge_worker.models.base import CacheMark, Caching, Engine, Exchange, Reply, Request, ToolResult, ToolSpec
+from lazybridge_worker.models.cache_marks import Outline
+from lazybridge_worker.models.calls import MISSHAPEN
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.models.media import file_tokens
 from lazybridge_worker.runtime.carrying import carry_stages_into_threads
@@ -88,10 +90,11 @@ class ModelCall(ExecutableStage):
     engine: Engine
     runs_user_code = False
 
-    def __init__(self, engine: Engine, web_search: bool = False, cache: bool = False) -> None:
+    def __init__(self, engine: Engine, web_search: bool = False, cache: Caching = None) -> None:
         engine._freeze()
         super().__init__(shape=[engine.identity(), web_search])
         self.engine, self.model, self.web_search, self.cache = engine, engine.model, web_search, cache
+        self.cache_terms = engine._terms if isinstance(engine, LLMEngine) and cache is not False else None
         self.reads_context, self.location = True, engine.location
         self.verbatim = [engine.system]
         self._answers, self._sampling = Answers(engine), [digest(engine.sampling(tools)) for tools in (False, True)]
@@ -101,7 +104,8 @@ class ModelCall(ExecutableStage):
 
     def request(self, prompt: Prompt) -> Request:
         """Raises UsageError for files or a conversation that the engine cannot be sent."""
-        request = Request(prompt.text, self.engine.system, prompt.history, web_search=self.web_search, cache=self.cache)
+        request = Request(prompt.text, self.engine.system, prompt.history, web_search=self.web_search)
+        request.cache = bool(self.cache)
         if prompt.files or prompt.form:
             _enclose(request, prompt)
         if prompt.sources or prompt.context or prompt.schema:
@@ -128,6 +132,14 @@ class ModelCall(ExecutableStage):
         seen = {name: value for name in SEEN_BY_THE_MODEL if (value := getattr(request, name))}
         return digest(self.engine.server, self._sampling[bool(request.tools)], _plain(seen))
 
+    def outline(self, prompt: Prompt) -> Outline | None:
+        """For deciding what to cache, where it has `cache_terms`."""
+        assert isinstance(self.engine, LLMEngine)
+        try:
+            return self.engine._outline(self.request(prompt))
+        except (UsageError, StageError, *MISSHAPEN):  # performing it says what is wrong
+            return None
+
     def input_tokens(self, prompt: Prompt) -> int:
         """A rough count, from the text's length and the files' pixels and pages."""
         extras = prompt.extras()
@@ -144,7 +156,11 @@ class ModelCall(ExecutableStage):
                 context.streamed += len(text)
 
         engine, request = self.engine, self.request(prompt)
+        if self.cache_terms:
+            request.marks = context.cache.marks() if context.cache else self._standing_marks(prompt, request)
         reply = await await_on_shared_loop(self._ask(request, context, on_text if context.on_text else None))
+        if context.cache:
+            context.cache.billed = reply.cached
         outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, engine.model, engine.provider)
         if reply.said is not None and request.body and not prompt.data:
             _answer_with_calls(outcome, reply)
@@ -153,6 +169,13 @@ class ModelCall(ExecutableStage):
         elif not reply.error and (not reply.text or reply.text.isspace()):
             outcome.error = Outcome.failed("EmptyReply", "The model replied with no text.").error
         return outcome
+
+    def _standing_marks(self, prompt: Prompt, request: Request) -> list[CacheMark]:
+        if self.cache != "always" or not (outline := self.outline(prompt)):
+            return []
+        own = joined(self.engine.system, prompt.sources and f"Context:\n{prompt.sources}")
+        shared = len(own if prompt.context else request.system)
+        return outline.marks(outline.standing_cuts(shared, goes_on=bool(request.history or request.tools)))
 
     async def _ask(self, request: Request, context: StageContext, on_text: Callable[[str], None] | None) -> Reply:
         """A file's bytes are in memory only for as long as this takes."""

@@ -83,7 +83,8 @@ class StandIn:
     def configure(self, **changes: Any) -> None:
         """Change any of latency, rps, window (the seconds after which that quota is renewed), error_rate, cut_rate,
         cost (which each reply then states), account ("good", "empty", "revoked" or "down") and schemas ("ignored",
-        "obeyed" or "refused")."""
+        "obeyed" or "refused"). With caching=True, a prompt counts a token for every four characters and the vendors'
+        prompt caches apply; cache_seconds shortens their entries' lives."""
         checked = asdict(Behaviour(**changes))
         self._ask("configure", codec.dumps({name: checked[name] for name in changes}))
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from lazybridge_worker.testing.standin_cache import surcharge
 from lazybridge_worker.testing.standin_dialects import Enquiry, Json
 
 BATCH_SHARE = 0.5
@@ -41,10 +42,10 @@ ANY_OTHER = Price(1, 2)
 
 def dollars(model: str, usage: Json) -> float:
     """The live price of a reply with this usage, in any of the three APIs."""
-    price = PRICES.get(model, ANY_OTHER)
+    price = PRICES.get(model.rpartition("/")[2], ANY_OTHER)
     read: int = usage.get("prompt_tokens") or usage["input_tokens"]
     written: int = usage.get("completion_tokens") or usage["output_tokens"]
-    return (read * price.input + written * price.output) / 1e6
+    return ((read + surcharge(model, usage)) * price.input + written * price.output) / 1e6
 
 
 class Bill:

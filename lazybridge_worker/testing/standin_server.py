@@ -14,6 +14,7 @@ from lazybridge_worker.errors import UsageError
 from lazybridge_worker.testing.standin_anthropic import Anthropic
 from lazybridge_worker.testing.standin_batches import Batches, Hold, invalid
 from lazybridge_worker.testing.standin_bill import Bill
+from lazybridge_worker.testing.standin_cache import PromptCache, objection
 from lazybridge_worker.testing.standin_dialects import APIS, Answer, Enquiry, Json, read_question
 from lazybridge_worker.testing.standin_http import JSON, Asked, Response, error, ok
 from lazybridge_worker.testing.standin_openai import OpenAI
@@ -39,6 +40,8 @@ class Behaviour:
     account: Account = "good"
     cost: float | None = None  # US dollars, which each reply then states
     schemas: Schemas = "ignored"  # what becomes of a request for structured output
+    caching: bool = False  # count each prompt's true length, and keep the vendors' prompt caches
+    cache_seconds: float | None = None  # that an entry lasts, in place of the vendor's time
 
     def __post_init__(self) -> None:
         for name, choices in (("account", get_args(Account)), ("schemas", get_args(Schemas))):
@@ -101,6 +104,7 @@ class Server:
     def reset(self) -> None:
         self.behaviour = self.initial
         self.bill, self.peak_in_flight = Bill(), 0
+        self.cache = PromptCache()
         self.batches.stop()
         self.batches = Batches(self.answer_line, self.account_refusal)
         self.openai, self.anthropic = OpenAI(self.batches), Anthropic(self.batches)
@@ -116,7 +120,7 @@ class Server:
     def stats(self) -> Json:
         counts = ("refused", "in_flight", "peak_in_flight", "first_call_at", "last_call_at")
         left = {"files": len(self.openai.files), "held": self.batches.hold.held}
-        return {name: getattr(self, name) for name in counts} | left | self.bill.stats()
+        return {name: getattr(self, name) for name in counts} | left | self.bill.stats() | self.cache.tokens
 
     async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
@@ -175,8 +179,12 @@ class Server:
         question = read_question(body)
         if refusal := self.refusal(api, body["model"], question) or self.passing_refusal():
             return refusal
+        if self.behaviour.caching and (reason := objection(body)):
+            return self.refuse(400, "invalid_request_error", reason)
         reply = self.billed_reply(api, body, question, batched=False)
         await self.wait(question)
+        if self.behaviour.caching:
+            self.cache.begin_reply(body, self.behaviour.cache_seconds)
         streamed = bool(body.get("stream"))
         response = Response(200, APIS[api].spell(reply, streamed), EVENTS if streamed else JSON)
         if self.chance.random() < self.behaviour.cut_rate:
@@ -203,6 +211,8 @@ class Server:
 
     def billed_reply(self, api: str, body: Json, question: Enquiry, batched: bool) -> Json:
         reply = APIS[api].whole(body["model"], _answer(question, self.behaviour))
+        if self.behaviour.caching:  # hits in a batch are best effort, so here there are none
+            self.cache.count(api, body, reply["usage"], is_readable=not batched)
         if self.behaviour.cost is not None and not batched:
             reply["usage"]["cost"] = self.behaviour.cost
         self.bill.charge(body["model"], question, reply["usage"], batched)
