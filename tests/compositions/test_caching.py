@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from lazybridge_worker import Agent, LLMEngine, Pipeline, step
+from lazybridge_worker import Agent, LLMEngine, Pipeline, Plan, Step, from_start, step
 from lazybridge_worker.models import cache_terms
 from lazybridge_worker.runtime import caching
 from lazybridge_worker.testing.standin import StandIn
@@ -99,7 +99,10 @@ def test_the_mark_comes_before_each_rows_own_text_and_changes_no_text(provider, 
     rows, line = questions(12), shared.replace("\n", " ")
     if where in ("template", "one line"):
         start = shared if where == "template" else line
-        agent, expected = Pipeline(step("s", agent=Agent(model), prompt=start + "{row}")), [f"({start}{row})" for row in rows]
+        agent, expected = (
+            Pipeline(step("s", agent=Agent(model), prompt=start + "{row}")),
+            [f"({start}{row})" for row in rows],
+        )
     elif where == "sources":
         agent, expected = Agent(model, sources=[shared]), [f"Context:\n{shared}({row})" for row in rows]
     elif where == "conversation":
@@ -107,8 +110,8 @@ def test_the_mark_comes_before_each_rows_own_text_and_changes_no_text(provider, 
         agent, expected = Agent(model), [f"({row})" for row in rows]
         rows = [{"messages": [*examples, {"role": "user", "content": row}]} for row in rows]
     else:
-        agent = Agent(LLMEngine(model, system=shared), sources=[Agent(lambda row: f"About {row}")])
-        expected = [f"{shared}\n\nContext:\nAbout {row}({row})" for row in rows]
+        agent = Agent(Plan(Step(Agent(LLMEngine(model, system=shared)), context=from_start)))
+        expected = [f"{shared}\n\nContext:\n{row}({row})" for row in rows]
     assert outputs(agent, rows) == expected
     assert_written_once(provider, len(rows))
 
