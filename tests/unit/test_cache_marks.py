@@ -49,7 +49,9 @@ def test_marks_anywhere_leave_the_text_as_it_was_and_the_request_valid(model, op
     engine, chance = LLMEngine(model, **options), random.Random(1)
 
     def text():
-        return "é" + "".join(chance.choices(["word", " ", "\n", "\n\n  ", "字", " " * 250, "x" * 250], k=chance.randrange(12)))
+        return "é" + "".join(
+            chance.choices(["word", " ", "\n", "\n\n  ", "字", " " * 250, "x" * 250], k=chance.randrange(12))
+        )
 
     for _ in range(300):
         request = Request(text(), text(), [[text(), text()]])
