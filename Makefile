@@ -7,7 +7,7 @@ TOOLS := .venv/.tools-installed
 PEERS := .venv/.peers-installed
 MODEL_SERVER := .venv-model/.installed
 
-.PHONY: help demo test lint format bench chaos real-model lock bytecode
+.PHONY: help demo test lint format bench chaos real-model lock tools bytecode
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -41,6 +41,8 @@ lock: | $(BIN)/python ## Bring requirements-dev.txt into line with pyproject.tom
 	$(INSTALL) uv
 	echo "-e ." | $(BIN)/uv pip compile - --group dev --universal --python-version 3.11 --quiet --no-annotate \
 		--no-emit-package lazybridge-worker --custom-compile-command "make lock" -o requirements-dev.txt $(ARGS)
+
+tools: $(TOOLS)
 
 # Each of these starts many processes. Where Python is told to write no bytecode, each would compile the package anew.
 bytecode: | $(BIN)/python

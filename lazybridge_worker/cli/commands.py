@@ -214,6 +214,20 @@ def export(
     open_batch(batch).export(output, status=status, explode=explode)
 
 
+@app.command(short_help="Write one HTML page about a batch, or comparing several.")
+def report(
+    batches: Annotated[list[str], Argument(metavar="BATCH...", help="Several are compared with the first.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="An .html file.")],
+    score: Annotated[str | None, Option(metavar="STEP", help="The step of each batch that scores a row.")] = None,
+) -> None:
+    """Write one HTML page, to open or to send: totals, stages, errors, and rows with their traces."""
+    from lazybridge_worker.client.report import report_batches
+
+    interrupt_on_signals()  # so that no partial file is left
+    report_batches(output, batches, score)
+    say(f"Wrote {output}.")
+
+
 @app.command()
 def pause(batch: BatchName) -> None:
     """Start no more calls until the batch is resumed."""

@@ -116,6 +116,12 @@ class Batch(Handle):
         names, types, records = self._table(statuses, explode)
         write_records(path, names, records, types, statuses)
 
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML page about it as it stands now: totals, stages, errors, and rows with their traces."""
+        from lazybridge_worker.client.report import write_report  # Jinja and Rich are slow to import
+
+        write_report(path, self)
+
     def to_pandas(self, *, status: Statuses = None, explode: bool = False, wait: bool = True) -> Any:
         """Its records as a pandas DataFrame, once it has ended. Raises BatchPaused if it pauses."""
         return self._frame("pandas", to_frames.to_pandas, status, explode, wait)

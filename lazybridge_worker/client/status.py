@@ -146,7 +146,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
         stages=stages,
         errors=[group for cause in causes[:MOST_CAUSES] if (group := _error_group(tx, batch, cause))],
         waits=stopped,
-        failed_rows=[at + 1 for at in runs.failed_positions(tx, batch, total, MOST_FAILED_ROWS)] if failed else [],
+        failed_rows=runs.numbers(tx, batch, total, RunState.FAILED, MOST_FAILED_ROWS) if failed else [],
         borrowed=sum(tally.borrowed for tally in tallied),
         detoured=sum(detours.values()),
         detours=_by_fault(detours),

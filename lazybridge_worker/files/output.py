@@ -33,21 +33,26 @@ _WRITERS: dict[str, Callable[..., None]] = {
 
 def check_output(path: str | os.PathLike[str], input_path: str | os.PathLike[str] | None) -> None:
     """Raise UsageError now, before any spend, if results could not or should not be written to `path`."""
-    if path == "-":
-        return
+    if path != "-":
+        check_file(path, input_path, list(_WRITERS))
+
+
+def check_file(
+    path: str | os.PathLike[str], input_path: str | os.PathLike[str] | None, extensions: Sequence[str]
+) -> None:
     try:
-        problem = _obstacle(Path(path), input_path)
+        problem = _obstacle(Path(path), input_path, extensions)
     except OSError as error:
         problem = f"{error.strerror}. Choose another path."
     if problem:
         raise UsageError(f"Cannot write {os.fspath(path)!r}: {problem}")
 
 
-def _obstacle(path: Path, input_path: str | os.PathLike[str] | None) -> str | None:
+def _obstacle(path: Path, input_path: str | os.PathLike[str] | None, extensions: Sequence[str]) -> str | None:
     if path.is_dir():
-        return "it is a directory. Name a file in it, such as results.jsonl."
-    if path.suffix.lower() not in _WRITERS:
-        return f"its format is unknown. End the name with one of {', '.join(_WRITERS)}."
+        return f"it is a directory. Name a file in it, such as results{extensions[0]}."
+    if path.suffix.lower() not in extensions:
+        return f"its format is unknown. End the name with one of {', '.join(extensions)}."
     require_extra(path.suffix.lower())
     folder = Path(os.path.realpath(path)).parent
     if not folder.is_dir():
@@ -95,7 +100,7 @@ def write_records(
 
     write = partial(write_parquet, declared=types or {}) if extension == ".parquet" else _WRITERS[extension]
     try:
-        with _replacing(real, lambda draft: keep_if_fuller(real, extension, draft, done, selected)) as file:
+        with replacing(real, lambda draft: keep_if_fuller(real, extension, draft, done, selected)) as file:
             write(file, columns, counted())
     except OSError as error:
         raise LazyBridgeError(
@@ -104,7 +109,7 @@ def write_records(
 
 
 @contextmanager
-def _replacing(path: Path, when_written: Callable[[Path], None]) -> Iterator[BinaryIO]:
+def replacing(path: Path, when_written: Callable[[Path], None] = lambda _: None) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{uuid4().hex}.partial")
     try:
         with draft.open("xb") as file:

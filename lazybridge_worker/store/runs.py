@@ -68,7 +68,7 @@ _IDS = select(_c.identity, _c.id).where(Among(_c.identity, "identities"))
 _CAUSE = select(_c.cause).where(_c.id == bindparam("run"))
 _PAGE = Query(RunRow, _IN_ORDER.where(_FROM))
 _FAILED = Query(FailedRun, _IN_ORDER.where(_c.state == RunState.FAILED, _FROM))
-_FAILED_POSITIONS = _IN_ORDER.where(_c.state == RunState.FAILED).with_only_columns(_c.position, _c.id)
+_POSITIONS = _IN_ORDER.where(_c.state == bindparam("of_state")).with_only_columns(_c.position, _c.id)
 _STILL_CALLING = select(tickets.c.run_id).where(tickets.c.batch_id == bindparam("batch"), IS_STALE)
 _PENDING = Query(RunRow, _IN_ORDER.where(_c.state == RunState.PENDING))
 _FREE = _IN_ORDER.where(_c.state == RunState.PENDING, _c.id.not_in(_STILL_CALLING))
@@ -144,8 +144,9 @@ def failed(tx: Transaction, batch: BatchRow, start: int, end: int, limit: int) -
     return tx.rows(_FAILED, **_first(batch, end), start=start, limit=limit)
 
 
-def failed_positions(tx: Transaction, batch: BatchRow, end: int, limit: int) -> list[int]:
-    return list(tx.mapping(_FAILED_POSITIONS, **_first(batch, end), limit=limit))
+def numbers(tx: Transaction, batch: BatchRow, end: int, state: RunState, limit: int) -> list[int]:
+    """Of the first rows in that state, counting from 1."""
+    return [position + 1 for position in tx.mapping(_POSITIONS, **_first(batch, end), of_state=state, limit=limit)]
 
 
 def pending(tx: Transaction, batch: BatchRow, end: int, limit: int) -> list[RunRow]:

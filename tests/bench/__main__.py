@@ -1,11 +1,11 @@
 import argparse
 from pathlib import Path
 
-from tests.bench import alone, chart, jobs, limits, servers, side_by_side
+from tests.bench import alone, chart, jobs, limits, report, servers, side_by_side
 
 USUAL = [side_by_side.trivial, side_by_side.one_process, side_by_side.model, side_by_side.single, alone.startup]
 OTHERS = [side_by_side.templated, side_by_side.network, alone.corners, jobs.recipes, jobs.reuse, alone.shapes]
-OTHERS += [alone.rates, limits.limiter, alone.scale, servers.servers]
+OTHERS += [alone.rates, limits.limiter, alone.scale, report.report, servers.servers]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in USUAL + OTHERS}
 CHARTED = {"trivial": "Trivial stages a second", "model": "Model calls of 0.5 s a second, 1,000 in flight"}
 
@@ -17,8 +17,8 @@ parser = argparse.ArgumentParser(
 parser.add_argument("names", nargs="*", help="which of those below to run; by default the first five")
 parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many")
 parser.add_argument("--prompts", type=int, default=2000, help="for the runs side by side")
-parser.add_argument("--rows", type=int, default=1_000_000, help="for scale")
-parser.add_argument("--length", type=int, default=1000, help="of a prompt, for scale")
+parser.add_argument("--rows", type=int, default=1_000_000, help="for scale and report")
+parser.add_argument("--length", type=int, default=1000, help="of a prompt, for scale and report")
 parser.add_argument("--only", nargs="*", help="just these contenders or corners")
 parser.add_argument("--chart", type=Path, help="draw the rates of trivial and model in this SVG file")
 options = parser.parse_args()

@@ -1,5 +1,6 @@
 """The result of a comparison."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -56,6 +57,12 @@ class Comparison:
     def show(self, variant: str, row: int) -> Trace:
         """Every call behind that variant's answer. `row` is its `number` in `rows()`."""
         return self._source.trace(self.variants.index(self[variant]), row)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML page with these figures, and with rows whose differences are marked."""
+        from lazybridge_worker.client.report import write_report  # Jinja and Rich are slow to import
+
+        write_report(path, self)
 
     @property
     def warnings(self) -> list[str]:

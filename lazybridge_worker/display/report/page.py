@@ -1,0 +1,150 @@
+"""The page. Its figures cover every row, but it lists only as many rows as open quickly."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from hashlib import sha256
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from lazybridge_worker.display.comparison import heading_of, small_dollars, table_of
+from lazybridge_worker.display.progress import counted, duration
+from lazybridge_worker.display.report.chart import chart_of
+from lazybridge_worker.display.report.hiding import Hide, hiding
+from lazybridge_worker.display.report.rows import MOST_STAGES, Row, Run, row_of
+from lazybridge_worker.display.traces import facts_of
+from lazybridge_worker.flow.display import printable
+from lazybridge_worker.settings import redactor
+
+if TYPE_CHECKING:
+    from lazybridge_worker.client.comparing.comparison import Comparison
+    from lazybridge_worker.client.status import Status
+    from lazybridge_worker.runtime.rows import Reading
+
+MOST_ROWS = 1000
+MOST_LINES = 1500  # of the table, where a row has one for each variant
+MOST_BYTES = 5_000_000  # of the rows and their traces
+
+Rows = Iterable[Sequence[Run]]  # the most useful first
+
+
+class Line(NamedTuple):
+    """One variant's part of a row in the table."""
+
+    number: int  # in that variant's batch
+    cells: dict[str, Markup]  # by stage
+    ending: Markup  # the cells after those
+
+
+class Listed(NamedTuple):
+    """A row that is on the page."""
+
+    number: int
+    kinds: list[str]
+    task: Markup
+    lines: list[Line]
+    trace: Markup
+
+    @property
+    def size(self) -> int:
+        cells = (cell for line in self.lines for cell in (line.ending, *line.cells.values()))
+        return sum(len(part.encode()) for part in (self.task, self.trace, *cells))
+
+
+class Inline(NamedTuple):
+    """Our own style or script. The page's policy allows it by its hash, and nothing else."""
+
+    code: Markup
+    hash: Markup
+
+    @staticmethod
+    def read(name: str) -> Inline:
+        code = files(__package__).joinpath("templates", name).read_text("utf-8")
+        return Inline(Markup(code), Markup(f"'sha256-{b64encode(sha256(code.encode()).digest()).decode()}'"))
+
+
+def batch_page(status: Status, totals: Mapping[str, int], rows: Rows, reading: Reading) -> str:
+    """`totals` counts all the rows of each kind, and `reading` says which columns are a row's input."""
+    errors, rarer = [(0, group) for group in status.errors], status.failed - sum(each.rows for each in status.errors)
+    subject = {"status": status, "comparison": None, "names": [], "errors": errors, "rarer": rarer}
+    return _page("batch.html", totals, rows, reading, subject)
+
+
+def comparison_page(comparison: Comparison, totals: Mapping[str, int], rows: Rows, reading: Reading) -> str:
+    variants = comparison.variants
+    subject = {
+        "comparison": comparison,
+        "chart": chart_of(comparison),
+        "names": [each.name for each in variants],
+        "errors": [(at, group) for at, each in enumerate(variants) for group in (*each.errors, *each.score_errors)],
+        "rarer": sum(each.failed - sum(group.rows for group in each.errors) for each in variants),
+    }
+    return _page("comparison.html", totals, rows, reading, subject)
+
+
+def _page(template: str, totals: Mapping[str, int], rows: Rows, reading: Reading, subject: dict[str, Any]) -> str:
+    redact = redactor()
+    templates = _templates(hiding(redact), subject)
+    listed, stages = _listed(templates, (row_of(runs, reading, redact) for runs in rows))
+    return templates.get_template(template).render(
+        rows=sorted(listed, key=lambda row: row.number),
+        stages=stages,
+        totals=totals,
+        included=Counter(kind for row in listed for kind in row.kinds),
+        links={(index, line.number): row.number for row in listed for index, line in enumerate(row.lines)},
+        written=datetime.now(UTC),
+        style=Inline.read("style.css"),
+        script=Inline.read("script.js"),
+    )
+
+
+def _templates(hide: Hide, subject: Mapping[str, Any]) -> Environment:
+    """Whatever a template prints is escaped, has its secrets hidden and its control characters spelled out."""
+
+    def finalize(value: object) -> object:
+        return printable(hide(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+    def brief(text: str, longest: int = 80) -> str:
+        return text if len(text := hide(text)) <= longest else f"{text[:longest]}…"
+
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=finalize,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(commas="{:,}".format, counted=counted, dollars=small_dollars, duration=duration)
+    templates.filters["brief"] = brief
+    templates.globals.update(subject, facts_of=facts_of, heading_of=heading_of, table_of=table_of)
+    return templates
+
+
+def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[Listed], list[str]]:
+    """The rows that there is room for, and the stages that get a column."""
+    parts: Any = templates.get_template("row.html").module
+    listed: list[Listed] = []
+    stages, room = dict[str, None](), MOST_BYTES
+    for row in rows:
+        lines = [
+            Line(
+                side.run.trace.row,
+                {stage: parts.cell(text, index) for stage, text in side.cells.items() if stage},
+                parts.ending(side, index),
+            )
+            for index, side in enumerate(row.sides)
+        ]
+        kinds = list(dict.fromkeys(["all", *(kind for side in row.sides for kind in side.run.kinds)]))
+        listed.append(Listed(lines[0].number, kinds, parts.cell(row.task, 0), lines, parts.trace(row)))
+        stages |= dict.fromkeys(stage for side in row.sides for stage in side.stages)
+        room -= listed[-1].size
+        if room <= 0 or len(listed) >= min(MOST_ROWS, MOST_LINES / len(lines)):
+            break
+    return listed, list(stages)[:MOST_STAGES]
