@@ -69,7 +69,7 @@ class CompareCommand(BatchCommand):
             flow, checked, self._page = self._flow, Limits(**limits), page
             checked.check(flow)
             if page is not None:
-                from lazybridge_worker.client.report import check_report_path  # type: ignore[import-not-found,unused-ignore]
+                from lazybridge_worker.client.report import check_report_path
 
                 check_report_path(page, rows.path)
             (chosen, name), redo = _read(flow, rows, sample, seed), in_every_variant(flow, self._redo)
@@ -87,7 +87,7 @@ class CompareCommand(BatchCommand):
             say(warning)
         say(f"{counted(status.calls - (before.calls if before else 0), 'new call')}.")
         if self._page:
-            comparison.report(self._page)  # type: ignore[attr-defined,unused-ignore]
+            comparison.report(self._page)
             say(f"The report is in {self._page}")
         if not comparison.is_complete or status.failed:
             say(f"To {'retry the failures' if comparison.is_complete else 'continue'}: the same command again")

@@ -69,7 +69,9 @@ def _of_batch(batch: Batch, reading: Reading) -> str:
     chosen = _in_turn([group.first_row for group in status.errors], [*groups, spread])
     totals = Counter(all=status.total, failed=status.failed, skipped=status.skipped, waiting=waiting)
     totals["unfinished"] = status.running + status.waiting - waiting
-    return batch_page(status, totals, ([Run(trace, [_kind(trace.status)])] for trace in map(batch.show, chosen)), reading)
+    return batch_page(
+        status, totals, ([Run(trace, [_kind(trace.status)])] for trace in map(batch.show, chosen)), reading
+    )
 
 
 class Place(NamedTuple):

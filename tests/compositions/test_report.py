@@ -69,7 +69,9 @@ def trace_of(page, row):
 
 
 def table(page, name):
-    return page.eval_on_selector_all(f"#{name} tbody tr", "rows => rows.map(row => [...row.cells].map(c => c.innerText))")
+    return page.eval_on_selector_all(
+        f"#{name} tbody tr", "rows => rows.map(row => [...row.cells].map(c => c.innerText))"
+    )
 
 
 def old(text):
@@ -221,10 +223,18 @@ def test_a_page_that_cannot_hold_every_row_says_so_and_has_the_useful_ones(opene
     monkeypatch.setattr("lazybridge_worker.display.report.page.MOST_ROWS", 30)
     rows = [str(number) for number in range(1, 201)]
     comparison = compare({"before": before, "after": after}, rows, score=lambda text: text != "0", **QUIET)
-    for subject, useful in (comparison, {150, 170, 190, 199}), (finished(Agent(after).batch(rows, **QUIET)), {170, 199}):
+    for subject, useful in (
+        (comparison, {150, 170, 190, 199}),
+        (finished(Agent(after).batch(rows, **QUIET)), {170, 199}),
+    ):
         page = opened(subject)
         assert "includes 30 of the 200 rows" in page.inner_text("#included")
-        assert useful < set(shown(page)) and {(number - 1) // 50 for number in set(shown(page)) - useful} == {0, 1, 2, 3}
+        assert useful < set(shown(page)) and {(number - 1) // 50 for number in set(shown(page)) - useful} == {
+            0,
+            1,
+            2,
+            3,
+        }
 
 
 def test_long_rows_fill_neither_the_page_nor_memory(monkeypatch):

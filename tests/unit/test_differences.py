@@ -9,7 +9,9 @@ from lazybridge_worker.display.report.differences import excerpts
 
 
 def marked(*texts, longest=1000):
-    return ["".join(f"[{text}]" if differs else text for text, differs in each.pieces) for each in excerpts(texts, longest)]
+    return [
+        "".join(f"[{text}]" if differs else text for text, differs in each.pieces) for each in excerpts(texts, longest)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,11 @@ class Chart:
 
     def _label(self, point: Point) -> Label:
         """Beside its point, and below any label that it would cover."""
-        x, y, width = self.cost.at(point.cost) + 10, self.score.at(point.score) + 4, LETTER * min(len(point.name), LONGEST_LABEL)
+        x, y, width = (
+            self.cost.at(point.cost) + 10,
+            self.score.at(point.score) + 4,
+            LETTER * min(len(point.name), LONGEST_LABEL),
+        )
         x = x if x + width < WIDTH else x - 20 - width
         for other in sorted(self.labels, key=lambda label: label.y):
             if abs(other.y - y) < LINE and other.x - width < x < other.x + other.width:

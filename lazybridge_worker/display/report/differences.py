@@ -1,12 +1,12 @@
 """Marking the words in which texts differ. Only a window of each is compared, so no text can make it slow."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from os.path import commonprefix
 from typing import NamedTuple
 
-_WORD = re.compile(r"(\s*)(\w+|\S|\Z)")  # with the space before it
+_WORD = re.compile(r"(\s*)(\w+|\S)")  # with the space before it
 _LAST_WORD = re.compile(r"\w{0,20}\Z")
 
 
@@ -38,7 +38,7 @@ def excerpts(texts: Sequence[str], longest: int) -> list[Excerpt]:
 def _start(texts: Sequence[str], longest: int) -> int:
     if len(set(texts)) == 1 or max(map(len, texts)) <= longest:
         return 0
-    alike = len(commonprefix(list(texts)))
+    alike = bisect(range(min(map(len, texts))), 1, key=lambda end: len({text[: end + 1] for text in texts}))
     if alike < longest // 2:
         return 0
     start = min(alike - longest // 4, max(map(len, texts)) - longest * 3 // 4)
@@ -47,17 +47,19 @@ def _start(texts: Sequence[str], longest: int) -> int:
 
 
 def _mark(old: str, new: str, old_marks: bytearray, new_marks: bytearray) -> None:
-    olds, news = list(_WORD.finditer(old)), list(_WORD.finditer(new))
-    pairs = dict(_in_common([word[2] for word in olds], [word[2] for word in news]))
+    olds, news = list(_WORD.finditer(f"{old}.")), list(_WORD.finditer(f"{new}."))  # so the last space has a word
+    pairs = {-1: -1} | dict(_in_common([word[2] for word in olds], [word[2] for word in news]))
     _mark_side(olds, news, pairs, old_marks)
     _mark_side(news, olds, {there: here for here, there in pairs.items()}, new_marks)
 
 
-def _mark_side(words: list[re.Match[str]], others: list[re.Match[str]], pairs: dict[int, int], marks: bytearray) -> None:
+def _mark_side(
+    words: list[re.Match[str]], others: list[re.Match[str]], pairs: dict[int, int], marks: bytearray
+) -> None:
     for place, word in enumerate(words):
         if place not in pairs:
             start, end = word.span(2 if place - 1 in pairs else 0)
-        elif word[1] != others[pairs[place]][1] and pairs.get(place - 1, -1) == pairs[place] - 1 and place - 1 in pairs:
+        elif word[1] != others[pairs[place]][1] and pairs.get(place - 1) == pairs[place] - 1:
             start, end = word.span(1)  # only the space between two words has changed
         else:
             continue

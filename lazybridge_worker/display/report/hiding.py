@@ -17,7 +17,7 @@ Hide = Callable[[str], str]
 
 
 def hiding(redact: Hide, cells: Any = None) -> Hide:
-    """More than `redact`: also what looks like a key, and a row's columns and JSON's fields that are named as secrets."""
+    """More than `redact`: also what looks like a key, and the columns and JSON fields that are named as secrets."""
     secrets = sorted({each for each in _secrets_in(cells) if len(each) >= SHORTEST_SECRET}, key=len, reverse=True)
 
     def hide(text: str) -> str:
