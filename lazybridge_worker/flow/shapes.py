@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from lazybridge_worker.flow.arguments import in_order
@@ -57,7 +56,7 @@ class Named(Node):
         super().__init__(body, shape=[name, nest])
         self.name, self.body, self.nest = name, body, nest
 
-    def plan(self, scope: Scope, given: Prompt, then: list[Link] | None = None) -> Planning:
+    def plan(self, scope: Scope, given: Prompt, then: tuple[Link, ...] = ()) -> Planning:
         inner, mark = scope.enter(self.name), scope.trail.mark()
         label = inner.label
         if not self.nest:
@@ -81,37 +80,42 @@ class Sequence(Node):
 
     def __init__(self, *children: Node) -> None:
         super().__init__(*in_order(children))
+        self._handed_on: tuple[object, list[tuple[Link, ...]]] = None, []  # where it was last planned
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
-        outcome, prompt, last = passed_on(given), given, len(self.children) - 1
-        links = self._links(scope, bool(given.schema))
+        outcome, prompt, last = None, given, len(self.children) - 1
+        stretches = self._stretches(scope, bool(given.schema))
         taken: list[StepTaken] = []
         for index, node in enumerate(self.children):
             if given.schema:
                 prompt = replace(prompt, schema=given.schema if index == last else "")
             here = scope if index == last else scope.muted()
-            if links[index] and isinstance(node, Named):
-                then = [link for link in takewhile(bool, links[index + 1 : index + MAX_LINKS]) if link]
-                outcome = yield from node.plan(here, prompt, then)
+            if stretches[index] and isinstance(node, Named):
+                outcome = yield from node.plan(here, prompt, stretches[index])
             else:
                 outcome = yield from node.plan(here, prompt)
             if self.review_rounds:
                 taken.append(StepTaken(node, prompt))
                 outcome = yield from revised(taken, index, here, outcome)
-            if outcome.error:
+            if outcome.error or index == last:
                 break
             prompt = prompt.after(outcome, node.reads_context)
-        return outcome
+        return outcome or passed_on(given)
 
-    def _links(self, scope: Scope, last_differs: bool) -> list[Link | None]:
-        """A link for each step that is one stage, and so can be handed its prompt with no planning."""
-        links: list[Link | None] = [None] * len(self.children)
-        if not scope.setting.inside:
-            for index, node in enumerate(islice(self.children, len(links) - last_differs)):
-                if isinstance(node, Named) and isinstance(node.body, Stage):
-                    inner = scope.enter(node.name)
-                    links[index] = Link(node.body, inner.path, inner.label, scope.setting.queue)
-        return links
+    def _stretches(self, scope: Scope, last_differs: bool) -> list[tuple[Link, ...]]:
+        """For each step that is one stage, those like it that follow: their prompts need no planning."""
+        place = scope.path, scope.names, scope.setting.queue, scope.setting.inside, last_differs
+        known, stretches = self._handed_on
+        if known != place:
+            stretches, then = [()] * len(self.children), tuple[Link, ...]()
+            for index in () if scope.setting.inside else reversed(range(len(stretches) - last_differs)):
+                if isinstance(node := self.children[index], Named) and isinstance(node.body, Stage):
+                    inner, stretches[index] = scope.enter(node.name), then
+                    then = (Link(node.body, inner.path, inner.label, scope.setting.queue), *then[: MAX_LINKS - 2])
+                else:
+                    then = ()
+            self._handed_on = place, stretches
+        return stretches
 
 
 def side_by_side(

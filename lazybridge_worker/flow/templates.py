@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from lazybridge_worker.flow.attachments import AS_FILE, TASK, files_of, going_with, mark, together

@@ -9,6 +9,8 @@ from collections import Counter
 from lazybridge_worker import (
     Agent,
     AgentTeam,
+    ContentGuard,
+    GuardAction,
     Pipeline,
     Plan,
     Step,
@@ -69,8 +71,8 @@ class FaultyModel(ScriptedModel):
 
 
 class RandomFlow:
-    def __init__(self, seed, faulty_model=None, lists=False):
-        self.random, self.models, self.lists = random.Random(seed), [], lists
+    def __init__(self, seed, faulty_model=None, lists=False, wrapped=False):
+        self.random, self.models, self.lists, self.wrapped = random.Random(seed), [], lists, wrapped
         self.faulty_model, self.fallbacks_above, self.faults_met = faulty_model, 0, Counter()
         body = self.backed(lambda: self.build(2)) if faulty_model and seed % 2 else self.build(3)
         self.agent = Agent.chain(body, name=f"flow{seed}")
@@ -100,6 +102,7 @@ class RandomFlow:
             *([self.backed, self.timed] if self.faulty_model else []),
         ]
         shapes += [self.mapped, self.voted, self.filtered] * 2 if self.lists else []
+        shapes += [self.templated, self.bounded, self.typed, self.taking_steps] * 2 if self.wrapped else []
         return self.random.choice(shapes)(lambda: self.build(depth - 1))
 
     def leaf(self):
@@ -113,6 +116,32 @@ class RandomFlow:
 
     def chain(self, part):
         return Agent.chain(*(part() for _ in range(self.random.randint(1, 4))))
+
+    def templated(self, part):
+        prompts = {"a": "On {topic}", "b": "{a}", "c": "{topic}: {b}, not {a}"}
+        return Pipeline(*(step(name, agent=part(), prompt=prompt) for name, prompt in prompts.items()))
+
+    def bounded(self, part):
+        def check(text):
+            luck = number(text) % 20
+            return GuardAction.block("No.") if luck == 0 else GuardAction.modify(text[::-1] if luck < 9 else text)
+
+        bounds = [("timeout", 600), ("sources", ["A fact.", lambda: "Another."]), ("guard", ContentGuard(check, check))]
+        bounds += [("queue", "gpu")] * (not self.faulty_model)
+        return Agent.chain(*(Agent.chain(part(), **dict(self.random.sample(bounds, 2))) for _ in range(2)))
+
+    def typed(self, part):
+        def reply(request):
+            answer = number(request.system + request.prompt)
+            return json.dumps([answer]) if answer % 3 else "Not a list."
+
+        return Agent.chain(part(), Agent(self.model(reply), output=list[int]), part())
+
+    def taking_steps(self, part):
+        def both(text, first):
+            return f"{number(str(first))} {text}"
+
+        return Plan(Step(part(), name="first"), Step(part(), name="second", context=from_start), Step(both))
 
     def fan(self, part):
         branches = [part() for _ in range(self.random.randint(1, 3))]

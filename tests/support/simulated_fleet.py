@@ -117,7 +117,9 @@ class Worker:
         with suppress(Postponed):
             delivered = await self.runner.deliver(handoff, flow, link_of(flow, message.link), then)
             if delivered and delivered[1]:
-                self.broker.courier.task.apply_async((Returned(delivered[1]), *chain.pop()["args"]), chain=chain)
+                link = chain.pop()
+                arguments = Returned(delivered[1]), *link["args"]
+                self.broker.courier.task.apply_async(arguments, chain=chain, **link["options"])
 
     async def _beat(self):
         while not self.is_stopping or self.running:

@@ -65,7 +65,7 @@ class SimulatedModel(FaultyModel):
 class WorldsFlow(RandomFlow):
     def __init__(self, world, seed):
         self.world = world
-        super().__init__(seed, SimulatedModel)
+        super().__init__(seed, SimulatedModel, wrapped=seed % 4 > 1)
 
 
 def summary(outcome, steps):

@@ -32,6 +32,24 @@ def test_a_new_planner_takes_up_exactly_where_the_checkpoints_end(seed):
     assert planner.result.text == agent("a task").text()
 
 
+@pytest.mark.parametrize("seed", range(200, 230))
+def test_following_one_lane_asks_for_what_a_new_planner_would(seed):
+    flow, chance, recorded = RandomFlow(seed, lists=seed % 2, wrapped=True).agent.flow, random.Random(seed), []
+    planner = flow.planner("a task", inside=True)
+    planner.feed()
+    while planner.due:
+        recorded.append(perform(chance.choice(list(planner.due.values()))))
+        call = planner.follow(recorded[-1])
+        resumed = flow.planner("a task", inside=True)
+        resumed.feed(recorded)
+        if call:
+            due = resumed.due[call.key]
+            assert (call.link, call.prompt, call.seconds_left) == (due.link, due.prompt, due.seconds_left)
+        else:
+            planner.feed()
+    assert planner.result == resumed.result
+
+
 def test_consecutive_stages_are_one_stretch_and_branches_are_due_together():
     flow = Agent.chain(str.upper, str.lower, Agent.parallel(Agent.chain(str.strip, str.title), str.swapcase)).flow
     planner = flow.planner("a task")

@@ -37,7 +37,7 @@ def summary(result):
 
 def test_any_flow_gives_the_result_and_calls_of_a_direct_run(store_url, monkeypatch, unreliable_broker):
     monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
-    direct, durable = ([RandomFlow(seed) for seed in range(FLOWS)] for _ in range(2))
+    direct, durable = ([RandomFlow(seed, wrapped=seed % 2) for seed in range(FLOWS)] for _ in range(2))
     expected = [summary(flow.agent("a task")) for flow in direct]
     runs = [flow.agent.submit("a task") for flow in durable]
     assert [summary(run.result(100)) for run in runs] == expected
@@ -52,7 +52,7 @@ def test_any_flow_with_lists_gives_the_items_and_calls_of_a_direct_run(store_url
         return summary(result), result.skip_reason, items
 
     monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
-    direct, durable = ([RandomFlow(seed, lists=True) for seed in range(FLOWS // 2)] for _ in range(2))
+    direct, durable = ([RandomFlow(seed, lists=True, wrapped=seed % 2) for seed in range(FLOWS // 2)] for _ in range(2))
     expected = [whole(flow.agent("a task")) for flow in direct]
     runs = [flow.agent.submit("a task") for flow in durable]
     assert [whole(run.result(100)) for run in runs] == expected
