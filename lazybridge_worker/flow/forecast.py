@@ -6,6 +6,7 @@ when the one before has ended, and ends the chain if it wants another call.
 
 from collections.abc import Iterator
 
+from lazybridge_worker.flow.approval import Approval
 from lazybridge_worker.flow.arguments import AfterSteps, Arguments
 from lazybridge_worker.flow.history import Conversation, Recall, Transcript, Turn
 from lazybridge_worker.flow.loops import Redraft
@@ -74,6 +75,9 @@ class Forecast:
                 for branch in node.branches.values():
                     self._first(branch, scope, then)
                 return self._first(node.router, scope.aside(node.role), None)
+            case Approval():
+                asking = self._first(node.ask, scope, then)
+                return self._first(node.when, scope.aside("when"), None) if node.when else asking
             case Graph():
                 return self._first_move(node, scope, then)
             case Team():
