@@ -78,6 +78,8 @@ class Description:
             return None
         if (declared := declared_by(value)) is not None:
             return literal(declared)
+        if value is typing.Union:  # a class from 3.14 on
+            return self.number(value)
         if value is typing.Annotated or (isinstance(value, type) and not is_own(value)):  # a class before 3.13
             return name_of(value)
         if type(value) in (tuple, frozenset) or typing.get_origin(value) or isinstance(value, PRINTABLE):
@@ -107,6 +109,10 @@ class Description:
     def describe(self, value: Any) -> Any:
         if origin := typing.get_origin(value):
             return [self.refer(typing.Union if origin is UnionType else origin), self.each(typing.get_args(value))]
+        if value is typing.Union:
+            return name_of(value)
+        if value is dataclasses.MISSING:  # of another type from 3.15 on
+            return ["dataclasses._MISSING_TYPE", None, []]
         self.state.run(value)
         match value:
             case FunctionType() if is_own(value):

@@ -121,6 +121,8 @@ def is_written(name: str, member: Any) -> bool:
     """Whether a class has this from its author. What Python generates differs between versions."""
     if name == "__call__" or not _MACHINERY.fullmatch(name):
         return True
+    if name.startswith("__annotate"):  # from 3.14 on, the compiler makes a function of the annotations
+        return False
     functions = [inspect.unwrap(each) for each in functions_of(member) if isinstance(each, FunctionType)]
     return any(is_own(each) and "__create_fn__" not in each.__code__.co_qualname for each in functions)
 

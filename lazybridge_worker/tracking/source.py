@@ -30,7 +30,7 @@ ANY_KEY = object()
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_LAYOUT_FIELDS = {"ctx", "kind", "type_comment"}
+_LAYOUT_FIELDS = {"ctx", "kind", "type_comment", "is_lazy"}
 _ENCLOSING_CLASS = re.compile(r"([^\W_]\w*)\.(?!<locals>)")
 
 
@@ -288,6 +288,14 @@ def _bytecode_form(code: CodeType, body: list[dis.Instruction]) -> list[Any]:
     return [_signature(code), [(op.opname, operand(op)) for op in body]]
 
 
+def _gives_slice(op: dis.Instruction) -> bool:
+    return op.opname == "BUILD_SLICE" or isinstance(op.argval, slice)  # a constant from 3.14 on
+
+
+def _is_subscript(op: dis.Instruction) -> bool:
+    return op.opname == "BINARY_OP" and op.argrepr == "[]"  # from 3.14 on
+
+
 def _note_bytecode_chains(body: list[dis.Instruction], reading: CodeFacts) -> None:
     """The instructions of one chain all start at the line and column of its name."""
     chains: dict[object, Chain] = {}
@@ -298,9 +306,9 @@ def _note_bytecode_chains(body: list[dis.Instruction], reading: CodeFacts) -> No
             chains[start] = _operands(op)[:1]
             if len(_operands(op)) > 1:  # two loads in one instruction: the position of the second is lost
                 chains[None] = _operands(op)[1:]
-        elif op.opname.startswith("CALL") or op.opname == "BINARY_SLICE" or before.opname == "BUILD_SLICE":
+        elif op.opname.startswith("CALL") or op.opname == "BINARY_SLICE" or _gives_slice(before):
             reading.reads.add(chains.pop(start, ()))  # what comes of it is another object
-        elif op.opname.endswith(("_ATTR", "_METHOD", "_SUBSCR", "STORE_SLICE")):
+        elif op.opname.endswith(("_ATTR", "_METHOD", "_SUBSCR", "STORE_SLICE")) or _is_subscript(op):
             chain = chains.get(start) or chains.pop(None, ())
             step = op.argval if isinstance(op.argval, str) else ITEM
             stores = op.opname.startswith(("STORE", "DELETE"))
