@@ -18,7 +18,7 @@ class Line:
 
     async def ask(self, *commands: Command) -> list[Any]:
         """The replies, after one round trip. A refusal is returned in its place."""
-        connection = self._connection = self._connection or await self._pool.get_connection()
+        connection = self._connection = self._connection or self._pool.get_available_connection()
         try:
             if monotonic() - self._asked_at > IDLE_SECONDS:
                 await self._pool.ensure_connection(connection)
