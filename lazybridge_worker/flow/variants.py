@@ -78,7 +78,7 @@ class Variants(Node):
         if score.error or is_guess or (score_in(score.text) is not None and (score.kind or not is_function)):
             return score
         given = "nothing" if not score.text else f"{score.text:.80}" if score.kind else f"the text {score.text!r:.80}"
-        fix = "Return a number, True or False." if is_function else "Give its agent output=float or output=bool."
+        fix = "Return an int, a float or a bool." if is_function else "Give its agent output=float or output=bool."
         message = f"The scorer gave no number or truth value. It gave {given}. {fix}"
         return replace(
             score, error=Outcome.failed(NOT_A_SCORE, message, scope.label, trail.everything_since(mark)).error

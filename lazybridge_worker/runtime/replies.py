@@ -6,7 +6,7 @@ variant holds a copy of the row's reply, under a request that no other row or ba
 """
 
 import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class Found(NamedTuple):
     stored: StoredReply
     is_borrowed: bool  # from another batch, or another variant
     is_variants: bool = False
+    copies: Sequence[StoredReply] = ()  # that the variants of the row which it is leaving must give up
 
     def outcome(self, key: str) -> Outcome:
         outcome = replace(Outcome.unpack(loads(self.stored.outcome), key), seconds=0)
@@ -78,7 +79,9 @@ class ReplyFinder:
         if stored := self._own(tx, question, run_id, use) or self._of_retired_runs(tx, question):
             if (asked := (run_id, question.request)) not in self._set_aside:
                 self._set_aside[asked] = replies.last_set_aside(tx, *asked)
-            return Found(stored, False) if stored.reply > self._set_aside[asked] else None
+            is_leaving = self._is_comparison and stored.run_id != run_id
+            copies = _copies(tx, question, stored) if is_leaving else ()
+            return Found(stored, False, copies=copies) if stored.reply > self._set_aside[asked] else None
         if question.is_local:
             return None
         after = self._last_borrowed.get(question.request, self._batch.replies_after)
@@ -128,8 +131,12 @@ def _of_earlier_variants(tx: Transaction, question: Question, run_id: int, use: 
 
 
 def _holds(tx: Transaction, variant: VariantTurn, question: Question, stored: StoredReply) -> bool:
+    return any((copy.parent or copy.key) in variant.labels for copy in _copies(tx, question, stored))
+
+
+def _copies(tx: Transaction, question: Question, stored: StoredReply) -> list[StoredReply]:
     copies = replies.numbered(tx, stored.run_id, COPY + question.request, stored.reply)
-    return any((copy.parent or copy.key) in variant.labels and checkpoints.VOID not in copy.key for copy in copies)
+    return [copy for copy in copies if checkpoints.VOID not in copy.key]
 
 
 def findable(checkpoint: NewCheckpoint, batch_id: int, request: str, reply: int, tokens: int) -> NewCheckpoint:

@@ -31,7 +31,7 @@ def take_replies(dispatch: Dispatch, finds: Mapping[int, Find]) -> dict[int, Out
         elif reply := finders[find.batch_id].find(tx, find.question, find.run_id, partial(use_by, find.run_id)):
             outcomes[index] = reply.outcome(key)
             found.append((find, reply))
-    vacate(tx, (reply.stored for _, reply in found if not reply.is_borrowed))
+    vacate(tx, (each for _, reply in found if not reply.is_borrowed for each in (reply.stored, *reply.copies)))
     checkpoints.add(tx, [taken(find.blank, find.batch_id, find.question, reply) for find, reply in found])
     for find, reply in found:
         tally = dispatch.tallies[find.batch_id, find.label]

@@ -114,6 +114,15 @@ def test_different_functions_that_ask_one_agent_share_its_replies_and_samples_st
     assert len(draft.calls) == 8
 
 
+def test_a_reply_that_moves_to_another_row_is_taken_from_all_variants_of_the_row_that_had_it():
+    invent = model("invent", at_random)
+    variants = {"plain": lambda text: invent("a name").text(), "loud": lambda text: invent("a name").text().upper()}
+    for rows in ["a"], ["b"], ["a", "b"]:
+        found = outputs(compare(variants, rows, name="names"))
+    assert [loud for _, loud in found] == [plain.upper() for plain, _ in found]
+    assert len({plain for plain, _ in found}) == len(invent.calls) == 2
+
+
 def test_stages_that_differ_only_in_what_they_reach_are_not_shared(standin, closed_url):
     def looking_up(table):
         return lambda text: table[text]
@@ -202,7 +211,7 @@ def test_the_budget_covers_the_scorer_and_a_comparison_cut_short_names_no_winner
     judge, rows = model("judge", lambda request: "new" in request.prompt), [f"q{number}" for number in range(30)]
     short = compare(variants, rows, score=judge, max_cost=0.08)
     assert short.paid_usd <= 0.081 and short.finished_rows < 30
-    assert not short.is_complete and short["new"].verdict in ("unfinished", None)
+    assert not short.is_complete and short["new"].verdict == "unfinished"
     assert "unfinished" in caplog.text and "max_cost" in str(short) and "unfinished" in short._repr_html_()
 
     whole = compare(variants, rows, score=judge, max_cost=1)

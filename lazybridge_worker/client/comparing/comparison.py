@@ -30,6 +30,7 @@ class Comparison:
         for row in source.rows():
             tally.add(row)
         self.unpaired_rows = max(batch.loaded for batch in stored) - tally.rows
+        tally.rows += max(batch.total - batch.loaded for batch in stored)  # their storing was cut short
         self.input_rows, self.total_rows = source.input_rows, tally.rows
         self.finished_rows, self.scored_rows = tally.finished, tally.scored
         self.has_scorer, self.is_pass_or_fail = source.is_scored, source.is_scored and tally.is_pass_or_fail

@@ -144,6 +144,7 @@ class Tally:
         tally, rows = self._variants[index], self.finished
         found = VariantFigures(name, batch, tally.counts["failed"], tally.counts["skipped"])
         found.errors, found.score_errors = tally.errors.commonest(), tally.score_errors.commonest()
+        found.verdict = "unfinished" if index and self._has_scorer else None
         if not rows:
             return found
         for stage, cost in tally.costs.items():
