@@ -1,5 +1,6 @@
 """The report's page, in headless Chromium. No test's page may ask for anything, or put anything on the console."""
 
+import json
 import os
 import re
 import tracemalloc
@@ -113,7 +114,7 @@ def test_a_comparison_shows_its_figures_and_its_rows_are_filtered_and_searched(o
 
     filtered(page, "all")
     trace = trace_of(page, 6)
-    assert trace.locator(".result del, .result ins").all_inner_texts() == ["is", "makes"]
+    assert trace.locator(".result mark").all_inner_texts() == ["is", "makes"]
     assert trace.locator("details:not([open]) b").all_inner_texts().count("think") == 2
 
 
@@ -141,6 +142,8 @@ def test_it_works_by_keyboard_in_the_dark_and_on_a_narrow_screen(opened):
     page.emulate_media(color_scheme="dark")
     assert brightness("color") > 600 > 150 > brightness("backgroundColor")
     page.set_viewport_size({"width": 360, "height": 700})
+    result = page.locator("#row-5 .result").last.bounding_box()
+    assert result["x"] + result["width"] < 360
     assert trace_of(page, 5).evaluate("trace => trace.scrollWidth <= trace.clientWidth")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -172,9 +175,14 @@ def test_the_pages_policy_stops_any_other_script(browser):
 def test_no_key_or_password_reaches_the_page_even_in_part(monkeypatch):
     monkeypatch.setenv("SHOP_API_KEY", key := "Qz7" * 12)
     secrets = [key, "postgresql://me:Qz7Qz7@db/x", f"sk-{'Qz7' * 9}x", '{"password": "Qz7 Qz7"}', "http://a/b?sig=Qz7"]
+    secrets += [str({"apiKey": "Qz7"}), json.dumps({"body": '{"secret": "Qz7"}'}), f"Bearer {'Qz7' * 8}"]
     texts = [*secrets, *(f"{'. ' * (length // 2)}{key}" for length in (90, 990, 3990))]
     rows = [{"prompt": text, "Password": "Qz7", "login": {"api_key": "Qz7Qz7Qz7!"}} for text in [*texts, "Qz7Qz7Qz7!"]]
-    variants = {"a": Agent.chain(echo("a"), MockAgent("fine", name="b", prompt="Say {input}")), "b": echo("c")}
+
+    def log_in(text, login):
+        raise ValueError(f"{login['api_key']} was refused")
+
+    variants = {"a": Agent.chain(echo("a"), MockAgent("fine", name="b", prompt="Say {input}"), log_in), "b": echo("c")}
     for subject in finished(variants["a"].batch(rows, **QUIET)), compare(variants, rows, **QUIET):
         subject.report("report.html")
         assert "Qz7" not in (page := Path("report.html").read_text()) and "postgresql://me:***@db/x" in page
@@ -196,7 +204,7 @@ def test_maps_judges_attachments_and_rows_without_an_answer_are_shown(opened):
     page = opened(finished(flow.batch(["two", "skip", "wait", "many"], **QUIET)))
     kinds = {"skipped": [2], "waiting": [3], "failed": [4], "all": [1, 2, 3, 4]}
     assert {kind: filtered(page, kind) for kind in kinds} == kinds
-    for row, words in enumerate(["2 items", "not wanted", "ask Ana", "bad part"], 1):
+    for row, words in enumerate(["2 items", "not wanted", "ask Ana", "failed at map.check ValueError: bad part"], 1):
         assert words in page.inner_text(f"#row-{row}")
     assert re.search(r"(?s)item 2.*first draft.*Again\..*second draft", trace_of(page, 1).inner_text())
     assert re.search(r"(?s)40 of its \d+ calls.*bad part", trace_of(page, 4).inner_text())
@@ -240,7 +248,6 @@ def test_a_page_that_cannot_hold_every_row_says_so_and_has_the_useful_ones(opene
 def test_long_rows_fill_neither_the_page_nor_memory(monkeypatch):
     monkeypatch.setattr("lazybridge_worker.display.report.page.MOST_BYTES", 500_000)
     batch = finished(Agent(str.upper).batch([f"{number} " + "<é" * 100_000 for number in range(60)], **QUIET))
-    batch.report("report.html")  # so that the imports are not counted
     tracemalloc.start()
     try:
         batch.report("report.html")

@@ -29,7 +29,7 @@ class Axis:
     """Round ticks that cover some values, and where a value lies between two pixels."""
 
     def __init__(self, least: float, most: float, start: float, end: float) -> None:
-        rough = (most - least if not math.isclose(least, most) else abs(most) or 1) / 4
+        rough = (most - least if not math.isclose(least, most) else abs(most) or 1) / 5
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(each * power for each in (1, 2, 5, 10) if each * power >= rough * 0.999)
         first, last = math.floor(round(least / step, 9)), math.ceil(round(most / step, 9))

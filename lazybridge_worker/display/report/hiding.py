@@ -1,29 +1,39 @@
 """Keeping keys and passwords off a page that is made to be sent to others."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lazybridge_worker.settings import SECRET_NAME, SHORTEST_SECRET
 
 HIDDEN = "***"
-MOST_SECRETS = 100  # of one row, to look for in its other texts
-# The page may be written where a key is not set, so these go by their look: OpenAI's and Anthropic's, Google's, AWS's.
-_KEY = re.compile(r"\b(?:sk-[\w-]{20,}|AIza[\w-]{35}|A[KS]IA[A-Z0-9]{16})")
-_SIGNED = re.compile(r"(?i)([?&](?:sig|[\w-]{0,20}(?:signature|credential|token|secret|key))=)[^&\s\"]+")  # in a URL
-_FIELD = re.compile(r'("([\w-]{1,64})"\s{0,8}:\s{0,8}")((?:[^"\\]|\\.)*+)')
+MOST_SECRETS = 100  # from rows' columns, to look for in other texts
+# The page may be written where a key is not set, so these go by their look. What is in the first group stays.
+_LOOKS = [
+    re.compile(r"\b()(?:sk-[\w-]{20,}|AIza[\w-]{35}|A[KS]IA[A-Z0-9]{16})"),  # the providers' keys
+    re.compile(r"(Bearer )[\w.~+/=-]{20,}"),
+    re.compile(r'(?i)([?&](?:sig|[\w-]{0,20}(?:signature|credential|token|secret|key))=)[^&\s"]+'),  # in a URL
+    re.compile(  # in JSON, or in a dict as Python prints it
+        r"""(?i)((?:(?:api|secret|access)[_-]?key|secret|password|(?:auth|access)_?token)\\?["'] ?: ?\\?(["']))"""
+        r"(?:(?!\2)[^\\]|\\.)*+"
+    ),
+]
 
 Hide = Callable[[str], str]
 
 
-def hiding(redact: Hide, cells: Any = None) -> Hide:
-    """More than `redact`: also what looks like a key, and the columns and JSON fields that are named as secrets."""
-    secrets = sorted({each for each in _secrets_in(cells) if len(each) >= SHORTEST_SECRET}, key=len, reverse=True)
+def hiding(redact: Hide, secrets: Iterable[str] = ()) -> Hide:
+    """More than `redact`: also those secrets, and whatever looks like one."""
+    known = [each for each in dict.fromkeys(secrets) if len(each) >= SHORTEST_SECRET][:MOST_SECRETS]
+    known.sort(key=len, reverse=True)
 
     def hide(text: str) -> str:
-        for secret in secrets[:MOST_SECRETS]:
+        for secret in known:
             text = text.replace(secret, HIDDEN)
-        return _FIELD.sub(_field, _SIGNED.sub(rf"\1{HIDDEN}", _KEY.sub(HIDDEN, redact(text))))
+        text = redact(text)
+        for look in _LOOKS:
+            text = look.sub(rf"\1{HIDDEN}", text)
+        return text
 
     return hide
 
@@ -32,14 +42,11 @@ def is_secret(name: str) -> bool:
     return bool(SECRET_NAME.search(re.sub(r"[ -]", "_", name[-64:])))
 
 
-def _field(found: re.Match[str]) -> str:
-    return found[1] + HIDDEN if is_secret(found[2]) else found[0]
-
-
-def _secrets_in(value: Any) -> Iterator[str]:
+def secrets_in(value: Any) -> Iterator[str]:
+    """The values of the columns, and of the fields inside them, that are named as secrets."""
     if isinstance(value, list):
         for each in value:
-            yield from _secrets_in(each)
+            yield from secrets_in(each)
     elif isinstance(value, dict):
         for name, each in value.items():
-            yield from [str(each)] if is_secret(name) else _secrets_in(each)
+            yield from [str(each)] if is_secret(name) else secrets_in(each)

@@ -17,7 +17,7 @@ from lazybridge_worker.display.comparison import heading_of, small_dollars, tabl
 from lazybridge_worker.display.progress import counted, duration
 from lazybridge_worker.display.report.chart import chart_of
 from lazybridge_worker.display.report.hiding import Hide, hiding
-from lazybridge_worker.display.report.rows import MOST_STAGES, Row, Run, row_of
+from lazybridge_worker.display.report.rows import Row, Run, row_of
 from lazybridge_worker.display.traces import facts_of
 from lazybridge_worker.flow.display import printable
 from lazybridge_worker.settings import redactor
@@ -50,6 +50,7 @@ class Listed(NamedTuple):
     task: Markup
     lines: list[Line]
     trace: Markup
+    secrets: list[str]
 
     @property
     def size(self) -> int:
@@ -98,6 +99,7 @@ def _page(template: str, totals: Mapping[str, int], rows: Rows, reading: Reading
         totals=totals,
         included=Counter(kind for row in listed for kind in row.kinds),
         links={(index, line.number): row.number for row in listed for index, line in enumerate(row.lines)},
+        hide=hiding(redact, (secret for row in listed for secret in row.secrets)),  # an error may quote its row
         written=datetime.now(UTC),
         style=Inline.read("style.css"),
         script=Inline.read("script.js"),
@@ -128,7 +130,7 @@ def _templates(hide: Hide, subject: Mapping[str, Any]) -> Environment:
 
 
 def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[Listed], list[str]]:
-    """The rows that there is room for, and the stages that get a column."""
+    """The rows that there is room for, and the stages that are worth a column."""
     parts: Any = templates.get_template("row.html").module
     listed: list[Listed] = []
     stages, room = dict[str, None](), MOST_BYTES
@@ -136,15 +138,15 @@ def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[Listed], 
         lines = [
             Line(
                 side.run.trace.row,
-                {stage: parts.cell(text, index) for stage, text in side.cells.items() if stage},
-                parts.ending(side, index),
+                {stage: parts.stage(side, stage) for stage in side.cells if stage},
+                parts.ending(side),
             )
-            for index, side in enumerate(row.sides)
+            for side in row.sides
         ]
         kinds = list(dict.fromkeys(["all", *(kind for side in row.sides for kind in side.run.kinds)]))
-        listed.append(Listed(lines[0].number, kinds, parts.cell(row.task, 0), lines, parts.trace(row)))
+        listed.append(Listed(lines[0].number, kinds, parts.cell(row.task), lines, parts.trace(row), row.secrets))
         stages |= dict.fromkeys(stage for side in row.sides for stage in side.stages)
         room -= listed[-1].size
         if room <= 0 or len(listed) >= min(MOST_ROWS, MOST_LINES / len(lines)):
             break
-    return listed, list(stages)[:MOST_STAGES]
+    return listed, list(stages)

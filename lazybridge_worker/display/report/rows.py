@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lazybridge_worker.display.progress import counted
 from lazybridge_worker.display.report.differences import Excerpt, excerpts
-from lazybridge_worker.display.report.hiding import HIDDEN, Hide, hiding, is_secret
+from lazybridge_worker.display.report.hiding import HIDDEN, Hide, hiding, is_secret, secrets_in
 from lazybridge_worker.display.traces import ending_of, texts_of
 from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.store.checkpoints import EXCERPT
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lazybridge_worker.client.records import Trace, TracedCall
     from lazybridge_worker.runtime.rows import Reading
 
-MOST_CALLS, MOST_COLUMNS, MOST_STAGES = 40, 30, 6
+MOST_CALLS, MOST_COLUMNS, MOST_STAGES = 40, 30, 20
 LONGEST_CELL = 100
 LONGEST_TEXT, SHORTEST_TEXT = 4000, 300
 CALLS_TEXT = 16_000  # characters that a run's calls share
@@ -50,28 +50,33 @@ class Side(NamedTuple):
     ending: Shown
     calls: list[Call]
     stages: list[str]  # those whose output is not simply the result
+    repeated: list[str]  # and those whose output is the first variant's
 
 
 class Row(NamedTuple):
     task: Excerpt
     columns: Shown
     sides: list[Side]
+    secrets: list[str]  # in its columns
 
 
 def row_of(runs: Sequence[Run], reading: Reading, redact: Hide) -> Row:
-    hide, cells = hiding(redact, runs[0].trace.cells), runs[0].trace.cells
+    cells, secrets = runs[0].trace.cells, list(secrets_in([run.trace.cells for run in runs]))
+    hide = hiding(redact, secrets)
     columns = {name: HIDDEN if is_secret(name) else as_text(cells[name]) for name in list(cells)[:MOST_COLUMNS]}
     task, inputs = reading.of(cells | {name: HIDDEN for name in cells if is_secret(name)})
     endings = [_hidden(_ending(run.trace), hide) for run in runs]
     steps = [_hidden(_by_stage(run.trace.calls), hide) for run in runs]
     lines = [each | {"": _result(ending)} for each, ending in zip(steps, endings, strict=True)]
     stages = [[stage for stage, text in line.items() if text != line[""]] for line in lines]
+    repeated = [[], *([stage for stage in each if each[stage] == steps[0].get(stage)] for each in steps[1:])]
     marked = _marked(lines, LONGEST_CELL), _marked(endings, LONGEST_TEXT)
-    shown = zip(runs, *marked, _calls(runs, hide), stages, strict=True)
+    shown = zip(runs, *marked, _calls(runs, hide), stages, repeated, strict=True)
     return Row(
         excerpts([hide(task or " · ".join(inputs.values() or columns.values()))], LONGEST_CELL)[0],
         _marked([_hidden(columns, hide)], max(SHORTEST_TEXT, min(LONGEST_TEXT, CALLS_TEXT // max(1, len(columns)))))[0],
         [Side(*each) for each in shown],
+        secrets,
     )
 
 
@@ -86,15 +91,14 @@ def _result(ending: Texts) -> str:
 
 
 def _by_stage(calls: Sequence[TracedCall]) -> Texts:
-    """What each stage made last, or how many items it did. Of too many stages, the first and the last."""
+    """What each stage made last, or how many items it did."""
     last = {(call.stage, call.item): call for call in calls if call.current and not call.inside}
     items = Counter(stage for stage, item in last if item)
     failed = Counter(call.stage for call in last.values() if call.error)
     made = {stage: call.output for (stage, _), call in last.items()}
     for stage, count in items.items():
         made[stage] = counted(count, "item") + (f", {failed[stage]:,} failed" if failed[stage] else "")
-    stages, half = list(made), MOST_STAGES // 2
-    return {stage: made[stage] for stage in (*stages[:half], *stages[-half:])}
+    return dict(list(made.items())[:MOST_STAGES])
 
 
 def _hidden(texts: Mapping[str, str | None], hide: Hide) -> Texts:
@@ -122,7 +126,7 @@ def _calls(runs: Sequence[Run], hide: Hide) -> list[list[Call]]:
     for key in dict.fromkeys(key for calls in keyed for key in calls):
         calls = [each.get(key) for each in keyed]
         texts = [_texts(call, known, hide) if call else {} for call, known in zip(calls, sources, strict=True)]
-        is_common = len(runs) > 1 and all(call and each == texts[0] for call, each in zip(calls, texts, strict=True))
+        is_common = len(runs) > 1 and all(call and calls[0] and texts_of(call) == texts_of(calls[0]) for call in calls)
         for call, shown, known in zip(calls, _marked(texts, longest, COMPARED), sources, strict=True):
             if call:
                 made[id(call)] = Call(call, shown, known.get(id(call), ""), is_common)
