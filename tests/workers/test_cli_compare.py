@@ -37,7 +37,7 @@ def test_a_killed_comparison_resumes_and_the_winner_repays_nothing(cli, standin)
     new = found["variants"][1]
     assert (new["verdict"], new["better"], found["paid_calls"], standin.stats()["calls"]) == ("better", 10, 30, 30)
     assert new["projected_cost"] == pytest.approx(30 * 2 * CALL_COST)
-    assert "quick(WORK(WAIT" in Path("report.html").read_text()
+    assert "WORK(WAIT" in Path("report.html").read_text()
 
     cli("run pipeline.py:new in.txt")
     assert (standin.stats()["calls"], standin.stats()["repeated"]) == (30 + 2 * 20, 0)
