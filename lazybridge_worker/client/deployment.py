@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
 from lazybridge_worker import forking
+from lazybridge_worker.client.submitting import TaskLine
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.queue.embedded import EmbeddedBroker
@@ -50,7 +51,7 @@ class Deployment:
         self.worker: Worker | None = None
         self._embedded: EmbeddedBroker | None = None
         self._courier: Courier | None = None
-        self._lock = threading.RLock()
+        self._lock, self.task_line = threading.RLock(), TaskLine()
         self._fleet_seen_at: dict[str, float] = {}
 
     @property

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
 from pydantic import Field
@@ -16,8 +17,9 @@ from lazybridge_worker.client.names import marks_of, name_under_key, submitted_n
 from lazybridge_worker.client.older_replies import describe_older_replies
 from lazybridge_worker.client.redo import RedoRequest
 from lazybridge_worker.client.reruns import Rerun, plan_rerun, tell
+from lazybridge_worker.client.submitting import NewTask
 from lazybridge_worker.codec import digest
-from lazybridge_worker.errors import StageError, UsageError
+from lazybridge_worker.errors import LazyBridgeError, StageError, UsageError
 from lazybridge_worker.flow.attachments import Enclosed, digests_in
 from lazybridge_worker.flow.columns import folded
 from lazybridge_worker.flow.flow import Flow
@@ -40,6 +42,8 @@ from lazybridge_worker.store.states import BatchState, RunState
 
 MOST_CONCURRENCY = 100_000
 Concurrency = Annotated[int, Field(gt=0, le=MOST_CONCURRENCY), Must(f"a whole number from 1 to {MOST_CONCURRENCY:,}")]
+
+Change = Callable[[Changes, LockedBatch], None]
 
 
 class LimitOptions(TypedDict, total=False):
@@ -70,8 +74,11 @@ class Limits:
             check_prices(flow)
 
     def apply(self, batch: BatchRow) -> None:
-        for name, value in asdict(self).items():
+        for name, value in vars(self).items():
             setattr(batch, name, value)
+
+
+OF_A_TASK = Limits(MOST_CONCURRENCY)
 
 
 class Launch:
@@ -184,14 +191,26 @@ class Launch:
             if done and not anew_if_done:
                 return
             spec: BatchSpec = {"columns": list(cells), "column": None}
-            self._start(changes, batch, spec, reading, Limits(MOST_CONCURRENCY), self._asked(content, 1, None, done))
+            self._start(changes, batch, spec, reading, OF_A_TASK, self._asked(content, 1, None, done))
             if row.loaded == 0:
                 if files:
                     _hold(changes.tx, row, files, files.files)
                 runs.add(changes.tx, row, 0, [(spool.identity(row.sample, content), stored_cells)])
                 row.loaded = 1
 
-        return self._transact(lock, begin)
+        new = NewTask(submitted_name(self._flow, key), (self._flow, self._owner), begin)
+        self._deployment.task_line.join(new, self._store_together)
+        return new.stored or self._transact(lock, begin)
+
+    def _store_together(self, tasks: Sequence[NewTask]) -> None:
+        """Those whose keys are new. The others are left to their own threads, as all are if any is refused."""
+        by_name = {task.name: task for task in tasks}
+        with suppress(LazyBridgeError):
+            for row in self._transact_all(
+                lambda tx: batches.create_submitted(tx, sorted(by_name), self._flow.name, control.new_sample),
+                lambda changes, batch: by_name[batch.row.name].begin(changes, batch),
+            ):
+                by_name[row.name].stored = row
 
     def take_back(self, started: BatchRow, limit: int | None) -> None:
         """For a batch that a later command took over, and has left unfinished."""
@@ -246,24 +265,26 @@ class Launch:
                     batches.lock(tx, [batch.id])
                     runs.rename(tx, names)
 
-    def _transact(
-        self, lock: Callable[[Transaction], BatchRow], change: Callable[[Changes, LockedBatch], None]
-    ) -> BatchRow:
-        """Make the change, and send whatever the batch then has room for."""
+    def _transact(self, lock: Callable[[Transaction], BatchRow], change: Change) -> BatchRow:
+        return self._transact_all(lambda tx: [lock(tx)], change)[0]
+
+    def _transact_all(self, lock: Callable[[Transaction], list[BatchRow]], change: Change) -> list[BatchRow]:
+        """Make the change to each batch, and send whatever it then has room for."""
         flow, worker = self._flow, self._deployment.worker
         runner = worker.runner if worker and (worker.owner or "") == self._owner else None
         with self._deployment.database.writing() as tx:
-            row = lock(tx)
-            changes = Changes(tx, [row])
-            change(changes, changes.batches[row.id])
+            changes = Changes(tx, rows := lock(tx))
+            for batch in changes.batches.values():
+                change(changes, batch)
             dispatch = Dispatch(changes, lambda _: flow, Replays(), runner.claimant() if runner else None)
-            if row.state == BatchState.ACTIVE and row.flow == flow.hash:
-                if runner:
+            active = [row for row in rows if row.state == BatchState.ACTIVE and row.flow == flow.hash]
+            if runner:
+                for row in active:
                     runner.flows.prefer(flow, row.id, row.started_at)
-                dispatch.fill([row.id])
+            dispatch.fill(row.id for row in active)
             outgoing = dispatch.close()
         shared_loop().call_soon_threadsafe(runner.send if runner else self._courier.send, outgoing)
-        return row
+        return rows
 
     def _lock(self, tx: Transaction, name: str, submitted: bool) -> BatchRow:
         batch = batches.lock_or_create(tx, name, submitted, self._flow.name, control.new_sample())

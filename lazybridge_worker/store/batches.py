@@ -1,6 +1,6 @@
 """Batches: finding, locking, saving and deleting them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 
 from sqlalchemy import ColumnElement, Integer, bindparam, func, literal_column, select
@@ -86,6 +86,7 @@ _ACTIVE = (_c.state == BatchState.ACTIVE) & Among(_c.flow, "flows")
 _BY_ID = Query(BatchRow, _ALL.where(_c.id == _ID))
 _BY_NAME = Query(BatchRow, _ALL.where(_NAMED))
 _LOCK_BY_NAME = Query(BatchRow, _ALL.where(_NAMED).with_for_update())
+_BLANK = Query(BatchRow, _ALL.where(Among(_c.name, "names"), _c.submitted, _c.input_version == 0))
 _LOCK = Query(BatchRow, _ALL.where(Among(_c.id, "ids")).order_by(_c.id).with_for_update())
 _LISTED = _ALL.where(~_c.submitted).order_by(_c.started_at)
 _EVERY = Query(BatchRow, _LISTED)
@@ -134,9 +135,18 @@ def lock(tx: Transaction, ids: Iterable[int]) -> list[BatchRow]:
 
 
 def lock_or_create(tx: Transaction, name: str, submitted: bool, pipeline: str, sample: str) -> BatchRow:
-    blank = BatchRow(0, name, submitted, pipeline, sample, tx.now, tx.now)
-    tx.insert(batches, [{column: getattr(blank, column) for column in COLUMNS[1:]}], on="name")
+    _add_unless_taken(tx, [BatchRow(0, name, submitted, pipeline, sample, tx.now, tx.now)])
     return tx.row(_LOCK_BY_NAME, name=name) or lock_or_create(tx, name, submitted, pipeline, sample)
+
+
+def create_submitted(tx: Transaction, names: list[str], pipeline: str, new_sample: Callable[[], str]) -> list[BatchRow]:
+    """Those whose names were free. No other transaction can see them yet, so they need no lock."""
+    _add_unless_taken(tx, [BatchRow(0, name, True, pipeline, new_sample(), tx.now, tx.now) for name in names])
+    return tx.rows(_BLANK, names=names)
+
+
+def _add_unless_taken(tx: Transaction, blanks: Iterable[BatchRow]) -> None:
+    tx.insert(batches, [{column: getattr(blank, column) for column in COLUMNS[1:]} for blank in blanks], on="name")
 
 
 def save(tx: Transaction, changed: Sequence[BatchRow], columns: Sequence[str]) -> None:
