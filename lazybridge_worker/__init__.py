@@ -3,56 +3,55 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lazybridge_worker.agents.agent import Agent
-from lazybridge_worker.agents.approval import approval
-from lazybridge_worker.agents.boundary import ContentGuard, Guard, GuardAction, GuardChain
-from lazybridge_worker.agents.comparing import acompare, compare
-from lazybridge_worker.agents.compose import compose, pipe
-from lazybridge_worker.agents.functions import version
-from lazybridge_worker.agents.lists import keep, majority
-from lazybridge_worker.agents.parallel import ParallelAgent
-from lazybridge_worker.agents.pipeline import Pipeline, parallel, step
-from lazybridge_worker.agents.plan import Plan
-from lazybridge_worker.agents.predicates import when
-from lazybridge_worker.agents.state import Memory, Store
-from lazybridge_worker.agents.steps import (
-    Step,
-    from_agent,
-    from_memory,
-    from_parallel,
-    from_parallel_all,
-    from_prev,
-    from_start,
-    from_step,
-)
-from lazybridge_worker.agents.team import AgentTeam, TeamAgent
-from lazybridge_worker.agents.watching import Session
-from lazybridge_worker.errors import (
-    AccountFault,
-    BatchPaused,
-    DecisionRefused,
-    LazyBridgeError,
-    PassingFault,
-    PlanCompileError,
-    PlanPaused,
-    RateLimited,
-    Refusal,
-    RunFailed,
-    Skip,
-    StageError,
-    StoreRefused,
-    UsageError,
-)
-from lazybridge_worker.flow.envelope import Envelope
-from lazybridge_worker.flow.events import Event
-from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.runtime.stage_context import idempotency_key
-
 if TYPE_CHECKING:
+    from lazybridge_worker.agents.agent import Agent
+    from lazybridge_worker.agents.approval import approval
+    from lazybridge_worker.agents.boundary import ContentGuard, Guard, GuardAction, GuardChain
+    from lazybridge_worker.agents.comparing import acompare, compare
+    from lazybridge_worker.agents.compose import compose, pipe
+    from lazybridge_worker.agents.functions import version
+    from lazybridge_worker.agents.lists import keep, majority
+    from lazybridge_worker.agents.parallel import ParallelAgent
+    from lazybridge_worker.agents.pipeline import Pipeline, parallel, step
+    from lazybridge_worker.agents.plan import Plan
+    from lazybridge_worker.agents.predicates import when
     from lazybridge_worker.agents.registering import register
+    from lazybridge_worker.agents.state import Memory, Store
+    from lazybridge_worker.agents.steps import (
+        Step,
+        from_agent,
+        from_memory,
+        from_parallel,
+        from_parallel_all,
+        from_prev,
+        from_start,
+        from_step,
+    )
+    from lazybridge_worker.agents.team import AgentTeam, TeamAgent
+    from lazybridge_worker.agents.watching import Session
     from lazybridge_worker.client.batch import Batch, delete_older_than, list_batches, open_batch
     from lazybridge_worker.client.comparing.comparison import Comparison, open_comparison
     from lazybridge_worker.client.run import Run
+    from lazybridge_worker.errors import (
+        AccountFault,
+        BatchPaused,
+        DecisionRefused,
+        LazyBridgeError,
+        PassingFault,
+        PlanCompileError,
+        PlanPaused,
+        RateLimited,
+        Refusal,
+        RunFailed,
+        Skip,
+        StageError,
+        StoreRefused,
+        UsageError,
+    )
+    from lazybridge_worker.flow.envelope import Envelope
+    from lazybridge_worker.flow.events import Event
+    from lazybridge_worker.models.engine import LLMEngine
+    from lazybridge_worker.runtime.stage_context import idempotency_key
 
 __all__ = [
     "AccountFault",
@@ -115,18 +114,43 @@ __all__ = [
     "when",
 ]
 
+# Each is imported on first use, so that a command or a program pays only for what it uses. The rest are errors.
+_HOMES = {
+    "agents.agent": "Agent",
+    "agents.approval": "approval",
+    "agents.boundary": "ContentGuard Guard GuardAction GuardChain",
+    "agents.comparing": "acompare compare",
+    "agents.compose": "compose pipe",
+    "agents.functions": "version",
+    "agents.lists": "keep majority",
+    "agents.parallel": "ParallelAgent",
+    "agents.pipeline": "Pipeline parallel step",
+    "agents.plan": "Plan",
+    "agents.predicates": "when",
+    "agents.registering": "register",
+    "agents.state": "Memory Store",
+    "agents.steps": "Step from_agent from_memory from_parallel from_parallel_all from_prev from_start from_step",
+    "agents.team": "AgentTeam TeamAgent",
+    "agents.watching": "Session",
+    "client.batch": "Batch delete_older_than list_batches open_batch",
+    "client.comparing.comparison": "Comparison open_comparison",
+    "client.run": "Run",
+    "flow.envelope": "Envelope",
+    "flow.events": "Event",
+    "models.engine": "LLMEngine",
+    "runtime.stage_context": "idempotency_key",
+}
+
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
 def _import_late(name: str) -> Any:
-    """The durable side is imported on first use, since Celery and SQLAlchemy are slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    modules = {"Run": "client.run", "register": "agents.registering"}
-    modules |= dict.fromkeys(["Comparison", "open_comparison"], "client.comparing.comparison")
-    return getattr(import_module(f"{__name__}.{modules.get(name, 'client.batch')}"), name)
+    home = next((module for module, names in _HOMES.items() if name in names.split()), "errors")
+    return globals().setdefault(name, getattr(import_module(f"{__name__}.{home}"), name))
 
 
 if not TYPE_CHECKING:  # or a type checker would allow any name to be imported

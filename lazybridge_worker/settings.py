@@ -14,6 +14,8 @@ SECRET_NAME = re.compile(r"(?i)(api_?key|(^|_)(secret(_\w*key)?|password)|(auth|
 NAMED_PASSWORD = re.compile(r"""(?i)(password ?= ?)('(?:[^'\\]|\\.)*'|\S+)""")  # in a URL's query or a libpq string
 AFTER_SCHEME = re.compile(r"(?i)(?:(?<=http)|(?<=https))(://[^/:@\s]*:\d+/\S*)|://\S+")
 SHORTEST_SECRET = 8
+PROGRAM_SETTING = "LAZYBRIDGE_PROGRAM"  # a command passes it to its own worker processes
+THIS_PROGRAM = os.environ.get(PROGRAM_SETTING) or os.urandom(8).hex()  # the place of what is kept in memory
 
 _secrets: set[str] = set()
 _unshown: set[str] = set()

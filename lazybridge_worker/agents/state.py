@@ -16,8 +16,9 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.options import Count, Must, checked
 from lazybridge_worker.runtime.direct import MemoryKeyValues
 from lazybridge_worker.runtime.stage_context import KeyValues, current_stage
-from lazybridge_worker.runtime.stages import THIS_PROGRAM, FunctionStage
+from lazybridge_worker.runtime.stages import FunctionStage
 from lazybridge_worker.runtime.threads import invoke
+from lazybridge_worker.settings import THIS_PROGRAM
 
 VALUE, OUTPUT, TURNS = "value ", "output ", "turns "  # what a shelf's keys start with
 Location = Annotated[str | os.PathLike[str], Must("a file's path or a URL", secret=True)]

@@ -13,7 +13,8 @@ from lazybridge_worker.cli import set_up_process
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import forgiving, start_logging
 from lazybridge_worker.errors import LazyBridgeError
-from lazybridge_worker.runtime.stages import PROGRAM_SETTING, import_sdks
+from lazybridge_worker.runtime.stages import import_sdks
+from lazybridge_worker.settings import PROGRAM_SETTING
 
 REPLACE_ME = 75
 
@@ -52,7 +53,8 @@ class Parent:
 def work(parent: Parent, targets: list[Target]) -> int:
     flows = [target.load() for target in targets]
     for flow in flows:
-        import_sdks(flow)  # while the parent reads the input
+        import_sdks(flow)
+    import lazybridge_worker.queue.worker  # noqa: F401 (all are imported while the parent reads the input)
     from lazybridge_worker.cli.in_process import serve
 
     orders = parent.orders()

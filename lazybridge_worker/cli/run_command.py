@@ -1,6 +1,6 @@
 """`run` and `resume`: check everything, start the batch, see it through, and write its results.
 
-The client is imported only after the workers are spawned, so that their imports and its overlap.
+What is slow to import is imported only after the workers are spawned, so that they start meanwhile.
 """
 
 from __future__ import annotations
@@ -13,22 +13,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lazybridge_worker.cli import views
 from lazybridge_worker.cli.detaching import Background
 from lazybridge_worker.cli.signals import Stopping
 from lazybridge_worker.cli.supervisor import Supervisor
 from lazybridge_worker.cli.target import Target, followed
 from lazybridge_worker.cli.terminal import Exit, print_json, reserve_stdout, say, start_logging
 from lazybridge_worker.codec import digest
-from lazybridge_worker.display.progress import showing_progress
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.runtime.stages import check_engines, check_shareable
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.batch import Batch, Command
     from lazybridge_worker.client.launch import Limits
     from lazybridge_worker.client.status import Status
+    from lazybridge_worker.flow.flow import Flow
 
 TEND_SECONDS = 0.25
 
@@ -49,6 +46,7 @@ class Rows:
 
 
 def dry_run(target: Target, rows: Rows, as_json: bool, redo: list[str] | None, redo_rows: str | None) -> None:
+    from lazybridge_worker.cli import views
     from lazybridge_worker.client.batch import check_limit
     from lazybridge_worker.client.estimate import estimate
     from lazybridge_worker.client.intake import Intake
@@ -171,6 +169,8 @@ class BatchCommand:
         return Exit.SOME_FAILED if status.failed else Exit.DONE
 
     def _conclude(self, batch: Batch, status: Status, before: Status | None) -> None:
+        from lazybridge_worker.cli import views
+
         with redirect_stdout(self._stdout):
             if self._output:
                 batch.export(self._output, explode=bool(self._explode))
@@ -208,6 +208,8 @@ class BatchCommand:
         return batch
 
     def _detach(self, name: str, log: Path) -> None:
+        from lazybridge_worker.cli import views
+
         assert self._background
         while not self._workers.tend():
             pass
@@ -223,6 +225,8 @@ class BatchCommand:
             say(f"Flower is at http://127.0.0.1:{self._flower_port}")
 
     def _wait(self, batch: Batch) -> None:
+        from lazybridge_worker.display.progress import showing_progress
+
         def read_status() -> Status:
             status = batch.status()
             return replace(status, unserved=[]) if self._worker_count else status  # they are only starting
@@ -238,6 +242,8 @@ class BatchCommand:
 
 
 def _check_for_workers(flow: Flow, workers: int) -> None:
+    from lazybridge_worker.runtime.stages import check_engines, check_shareable
+
     if workers:
         check_engines(flow)
     if workers != 1:

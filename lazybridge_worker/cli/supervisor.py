@@ -17,7 +17,7 @@ from select import select
 from typing import Any, Self
 
 from lazybridge_worker.errors import LazyBridgeError
-from lazybridge_worker.runtime.stages import PROGRAM_SETTING, THIS_PROGRAM
+from lazybridge_worker.settings import PROGRAM_SETTING, THIS_PROGRAM
 
 MOST_FAILED_STARTS = 5
 

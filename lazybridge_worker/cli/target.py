@@ -1,5 +1,7 @@
 """Finding the pipeline that `file.py:name` or `package.module:name` names."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
@@ -8,14 +10,13 @@ from functools import cache, reduce
 from importlib import import_module, machinery, util
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazybridge_worker.agents.agent import Agent
-from lazybridge_worker.agents.composable import Composable
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.runtime.stage_context import importing_target
 from lazybridge_worker.tracking.ownership import is_own_file, users_line_of
+
+if TYPE_CHECKING:
+    from lazybridge_worker.flow.flow import Flow
 
 VERSUS, SCORED_BY = " vs ", " scored by "
 _BETWEEN = re.compile(rf"(:[\w.]+)({VERSUS}|{SCORED_BY})")
@@ -24,11 +25,11 @@ _BETWEEN = re.compile(rf"(:[\w.]+)({VERSUS}|{SCORED_BY})")
 class Target(NamedTuple):
     source: str  # a file's absolute path, or a module's name
     name: str
-    others: tuple["Target", ...] = ()  # it is compared with these, and written "A vs B scored by C"
-    scorer: "Target | None" = None
+    others: tuple[Target, ...] = ()  # it is compared with these, and written "A vs B scored by C"
+    scorer: Target | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Target":
+    def parse(cls, text: str) -> Target:
         if len(parts := _split(text)) > 1:
             first, *others = map(cls.parse, parts[::2])
             scorer = others.pop() if parts[-2] == SCORED_BY else None
@@ -61,6 +62,9 @@ class Target(NamedTuple):
         return comparison_flow(nodes, self.scorer.load().node if self.scorer else None)
 
     def _load_alone(self) -> Flow:
+        from lazybridge_worker.agents.agent import Agent
+        from lazybridge_worker.agents.composable import Composable
+
         module = self._import()
         try:
             found = reduce(getattr, self.name.split("."), module)
@@ -84,6 +88,8 @@ class Target(NamedTuple):
         return os.path.relpath(self.source) if self._is_file else self.source
 
     def _import(self) -> ModuleType:
+        from lazybridge_worker.runtime.stage_context import importing_target
+
         if self._is_file and not os.path.isfile(self.source):
             raise UsageError(f"Cannot import {self._shown}: there is no such file. Check the path.")
         importing = importing_target.set(True)

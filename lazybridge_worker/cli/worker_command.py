@@ -1,17 +1,21 @@
-"""The `worker` command."""
+"""The `worker` command. What is slow to import is imported only after its processes are spawned."""
+
+from __future__ import annotations
 
 import logging
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from lazybridge_worker.cli.signals import interrupt_on_signals
 from lazybridge_worker.cli.supervisor import Supervisor
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import Exit, start_logging
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.runtime.stages import check_engines
+
+if TYPE_CHECKING:
+    from lazybridge_worker.flow.flow import Flow
 
 TEND_SECONDS = 0.25
 
@@ -52,6 +56,8 @@ def work(targets: Sequence[Target], slots: int, processes: int, queues: Sequence
 
 
 def _check(flows: Sequence[Flow], queues: Sequence[str]) -> None:
+    from lazybridge_worker.runtime.stages import check_engines
+
     known = sorted({queue for flow in flows for queue in flow.queues})
     for queue in queues:
         if queue not in known:

@@ -9,11 +9,13 @@ from celery.concurrency.base import BasePool
 from celery.exceptions import WorkerShutdown
 from celery.worker import WorkController
 from celery.worker.consumer import Consumer
+from kombu.asynchronous.timer import Timer
 
 from lazybridge_worker import forking
 from lazybridge_worker.queue.canvas import Courier
 
 RECONNECT_SECONDS = 0.5
+LISTEN_SECONDS = 0.025  # nothing can wake kombu from its wait, so stopping takes up to this long
 STOP_SECONDS = 15  # longer than its connections' timeouts
 
 
@@ -21,6 +23,7 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
     """What the stock worker reports of the pool. Its tasks are run by `Executor`."""
 
     task_join_will_block = False
+    Timer = Timer  # it has no thread, which would have to wake before the worker could stop
 
 
 class Control:
@@ -31,9 +34,12 @@ class Control:
         class ControlOnly(Consumer):  # type: ignore[misc]
             def loop(self, _: Any, connection: Any, *others: Any) -> None:
                 starting.close()
+                schedule = iter(self.timer)
                 while not stopping.is_set():
+                    if due := next(schedule)[1]:
+                        self.timer.apply_entry(due)
                     with suppress(TimeoutError):
-                        connection.drain_events(timeout=0.1)
+                        connection.drain_events(timeout=LISTEN_SECONDS)
                 raise WorkerShutdown(0)
 
             def ensure_connected(self, connection: Any) -> Any:
@@ -50,7 +56,6 @@ class Control:
                 stopping.wait(RECONNECT_SECONDS)
 
         def serve() -> None:
-            self._app.conf.worker_timer_precision = 0.1  # stopping waits for the timer's thread to wake
             quiet = {"without_gossip": True, "without_mingle": True, "use_eventloop": False}
             with starting:
                 starting.enter_context(forking.starting.entered())  # until Celery has made its imports

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -30,6 +28,7 @@ from lazybridge_worker.runtime.file_room import room_on
 from lazybridge_worker.runtime.loop import await_on_shared_loop
 from lazybridge_worker.runtime.stage_context import StageContext
 from lazybridge_worker.runtime.threads import invoke
+from lazybridge_worker.settings import THIS_PROGRAM
 
 CHARACTERS_PER_TOKEN = 4
 # Of a Request. Its messages and files name each file by the digest of its content.
@@ -46,8 +45,6 @@ SEEN_BY_THE_MODEL = (
     "body",
     "api",
 )
-PROGRAM_SETTING = "LAZYBRIDGE_PROGRAM"  # a command passes it to its own worker processes
-THIS_PROGRAM = os.environ.get(PROGRAM_SETTING) or secrets.token_hex(8)  # the place of what is kept in memory
 
 _limits: WeakKeyDictionary[Flow, dict[int, tuple[float | None, float | None]]] = WeakKeyDictionary()
 

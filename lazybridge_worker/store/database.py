@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import tempfile
 import threading
 import weakref
@@ -10,7 +11,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from pathlib import Path
 from typing import Any, Protocol
 
-from sqlalchemy import Connection, NullPool, String, column, create_engine, inspect, make_url, select, table
+from sqlalchemy import Column, Connection, MetaData, NullPool, String, Table, create_engine, inspect, make_url, select
 from sqlalchemy.exc import DBAPIError
 
 from lazybridge_worker import forking
@@ -18,7 +19,7 @@ from lazybridge_worker.errors import StoreRefused, StoreUnavailable, UsageError
 from lazybridge_worker.settings import redact
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.sqlite import SqliteFile
-from lazybridge_worker.store.tables import identities
+from lazybridge_worker.store.tables import identities, metadata
 from lazybridge_worker.urls import split_url
 
 REVISION = "0003"
@@ -27,6 +28,7 @@ MOST_CONNECTIONS, MOST_IDLE = 25, 5
 KEYWORDS = re.compile(r"""["'\s]*\w+\s*=""")  # as in libpq's `host=db password=...`
 NOT_A_PATH = re.compile(r"(?i)://|^postgres(ql)?:|^[^/]*:.*@|password\s*=")
 
+_versions = Table(VERSION_TABLE, MetaData(), Column("version_num", String(32), primary_key=True))  # as Alembic has it
 _databases: weakref.WeakSet["Database"] = weakref.WeakSet()
 _open_at_fork: set[Path] = set()
 
@@ -79,13 +81,10 @@ class Database:
     def _open(self) -> str:
         with self.engine.connect() as connection:
             if (found := _revision(connection)) != REVISION:  # the usual case waits for no busy worker
-                from lazybridge_worker.store.migrations import upgrade  # Alembic is slow to import
-
                 connection.rollback()
                 with self._backend.turn_to_write(), connection.begin():
                     self._backend.begin_migration(connection.connection.driver_connection, is_new=not found)
-                    if _revision(connection) != REVISION:
-                        upgrade(connection, VERSION_TABLE)
+                    _bring_up_to_date(connection)
             return str(connection.scalar(select(identities.c.id)))
 
     def writing(self) -> AbstractContextManager[Transaction]:
@@ -169,9 +168,21 @@ def _backend_at(address: str) -> Backend:
     return SqliteFile(Path(path).expanduser().absolute())
 
 
+def _bring_up_to_date(connection: Connection) -> None:
+    """A new store is made as it is declared, since Alembic is slow to import and its history is slow to repeat."""
+    if not (found := _revision(connection)):
+        for schema in _versions.metadata, metadata:
+            schema.create_all(connection, checkfirst=False)
+        connection.execute(_versions.insert().values(version_num=REVISION))
+        connection.execute(identities.insert().values(id=secrets.token_hex(6)))
+    elif found != REVISION:
+        from lazybridge_worker.store.migrations import upgrade
+
+        upgrade(connection, VERSION_TABLE)
+
+
 def _revision(connection: Connection) -> str:
-    version = select(column("version_num", String)).select_from(table(VERSION_TABLE))
-    found = (inspect(connection).has_table(VERSION_TABLE) and connection.scalar(version)) or ""
+    found = (inspect(connection).has_table(VERSION_TABLE) and connection.scalar(select(_versions))) or ""
     if found > REVISION:
         raise UsageError(
             f"This store has format {found}, from a newer release; this one knows up to {REVISION}. "

@@ -66,7 +66,7 @@ def startup(options):
 
     print("\nStart-up, in seconds")
     for title, measure in {
-        "import lazybridge_worker": lambda: timed(quietly, sys.executable, "-c", "import lazybridge_worker"),
+        "importing Agent": lambda: timed(quietly, sys.executable, "-c", "from lazybridge_worker import Agent"),
         "--help": lambda: timed(quietly, *COMMAND, "--help"),
         "run, 10 rows of functions": lambda: ten_rows("trivial"),
         "run, 10 rows of model calls": lambda: ten_rows("model"),

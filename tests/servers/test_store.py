@@ -3,14 +3,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
-from sqlalchemy import text
+from sqlalchemy import inspect, text
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.store.database import REVISION, VERSION_TABLE, Database
 from lazybridge_worker.store.entries import StoredKeyValues
-from lazybridge_worker.store.migrations import scripts
+from lazybridge_worker.store.migrations import scripts, upgrade
 from lazybridge_worker.store.spool import Spool
 from lazybridge_worker.store.tables import metadata
 
@@ -22,11 +21,38 @@ def database(store_url):
     database.close()
 
 
+def schema_of(connection):
+    """All but what only a migration leaves: the defaults that filled old rows, and some constraints' names."""
+    tables, facts = inspect(connection), set()
+    for table in tables.get_table_names():
+        found = [
+            *(
+                (each["name"], each["type"], each["nullable"], each.get("autoincrement"))
+                for each in tables.get_columns(table)
+            ),
+            *(each["column_names"] for each in tables.get_unique_constraints(table)),
+            *(each["sqltext"] for each in tables.get_check_constraints(table)),
+            tables.get_pk_constraint(table)["constrained_columns"],
+        ]
+        for index in tables.get_indexes(table):
+            if "duplicates_constraint" not in index:
+                found.append(index | {"dialect_options": list(map(str, index.get("dialect_options", {}).values()))})
+        if connection.dialect.name == "sqlite":
+            spelled = connection.scalar(text("SELECT sql FROM sqlite_master WHERE name = :name"), {"name": table})
+            found.append([word for word in ("AUTOINCREMENT", "WITHOUT ROWID") if word in spelled])
+        facts |= {(table, repr(fact)) for fact in found}
+    return facts
+
+
 def test_the_migrations_give_the_declared_schema(database):
-    with database.engine.connect() as connection:
+    with database.engine.begin() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-        assert compare_metadata(context, metadata) == []
         assert context.get_current_revision() == scripts.get_current_head() == REVISION
+        declared = schema_of(connection)
+        metadata.drop_all(connection)
+        connection.execute(text(f"DROP TABLE {VERSION_TABLE}"))
+        upgrade(connection, VERSION_TABLE)
+        assert schema_of(connection) == declared
 
 
 def test_processes_that_start_at_once_share_one_store(store_url):
