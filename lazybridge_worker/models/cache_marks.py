@@ -10,9 +10,7 @@ from lazybridge_worker.models.cache_terms import CacheTerms
 from lazybridge_worker.models.dialect import Json
 
 BYTES_PER_TOKEN = 3  # on the low side: a prefix that turns out too short to cache costs nothing
-LONGEST_LINE = (
-    200  # characters given up, so that a prefix does not end in words that are alike by chance
-)
+LONGEST_LINE = 200  # characters given up, so that a prefix does not end in words that are alike by chance
 SETTINGS = ("model", "thinking", "reasoning", "reasoning_effort", "output_config", "text", "response_format")
 OWN_MARKS = {"cache_control", "prompt_cache_breakpoint", "prompt_cache_options"}
 TEXTS = {"text", "input_text"}

@@ -5,11 +5,13 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from tests.bench.memory import PeakMemory
 from tests.bench.workload import IN_FLIGHT, PAUSE_SECONDS, expected, path_in, prompt
 
+THREADS = 64
 COMMAND = [sys.executable, "-m", "lazybridge_worker"]
 
 
@@ -41,11 +43,15 @@ def measure(workload, on_postgres=False, templated=False):
 
     store = workload.postgres if on_postgres else path_in(workload, "ours.db")
     os.environ.update(LAZYBRIDGE_STORE_URL=store, LAZYBRIDGE_BROKER_URL=workload.redis, LAZYBRIDGE_LOCAL_WORKER="off")
-    pipeline = pipelines.model if workload.calls_model else pipelines.templated if templated else pipelines.trivial
+    pipeline = getattr(pipelines, workload.kind if workload.calls_model else "templated" if templated else "trivial")
     with fleet(pipeline.name, workload.processes):
         run_batch(pipeline, range(-300, 0))  # enough to reach every worker
         if workload.kind == "single":
             return {"median_ms": 1000 * statistics.median(_one(pipeline, number) for number in range(workload.prompts))}
+        if workload.kind == "submits":
+            return _from_threads(pipeline, workload.prompts)
+        if workload.kind == "large":
+            return _large(pipeline, workload.prompts)
         with PeakMemory(os.getpid()) as memory:
             began = time.time()
             run_batch(pipeline, range(workload.prompts))
@@ -59,6 +65,22 @@ def _one(pipeline, number):
     began = time.perf_counter()
     assert pipeline.submit(prompt(number)).result(30).text() == expected(number)
     return time.perf_counter() - began
+
+
+def _from_threads(pipeline, count):
+    began = time.time()
+    with ThreadPoolExecutor(THREADS) as pool:
+        runs = list(pool.map(pipeline.submit, map(prompt, range(count))))
+    accepted = time.time() - began
+    assert all(run.result(60).text() == expected(number) for number, run in enumerate(runs))
+    return {"accepted": accepted, "seconds": time.time() - began}
+
+
+def _large(pipeline, count):
+    texts, began = [f"{number:08d}".ljust(10**6, "x") for number in range(count)], time.time()
+    results = pipeline.batch(texts, progress=False).results()
+    assert all(result.text() == f"c(b(a({text})))" for text, result in zip(texts, results, strict=True))
+    return {"seconds": time.time() - began}
 
 
 def _redis_mb(url):

@@ -12,7 +12,7 @@ from typing import TypedDict
 
 import uvloop
 
-from tests.bench.workload import IN_FLIGHT, MODEL, PAUSE_SECONDS, STAGES, async_stage, expected, path_in, prompt
+from tests.bench.workload import IN_FLIGHT, MODEL, PAUSE_SECONDS, STAGES, Answer, async_stage, path_in, prompt
 
 
 @asynccontextmanager
@@ -48,13 +48,19 @@ async def lazybridge(workload, shard, durable=True):
 
     provider, store = OnAiohttp(model=MODEL), Store(db=path_in(workload, f"lazybridge{shard}.db"))
     steps = [Step(target(name), name=name) for name in STAGES]
+    if workload.kind == "judged":  # it takes a verdict that starts with "approved", as the stand-in's then does
+        typed = Agent(
+            LLMEngine(MODEL, provider=provider, system="b"), output=Answer, verify=target("approved"), name="b"
+        )
+        steps = [steps[0], Step(typed, name="b")]
     plain = Agent(Plan(*steps), name="chain")
 
     async def run(number):
         if not durable:
             return (await plain.run(prompt(number))).text()
         plan = Plan(*steps, store=store, checkpoint_key=str(number), resume=True)
-        return (await Agent(plan, name="chain").run(prompt(number))).text()
+        result = await Agent(plan, name="chain").run(prompt(number))
+        return result.payload.text if workload.kind == "judged" else result.text()
 
     yield run
 
@@ -137,7 +143,7 @@ async def _share(peer, workload, shard, ready, reports):
                 if workload.kind == "single":
                     await asyncio.sleep(PAUSE_SECONDS)
                 began = time.perf_counter()
-                assert await run(number) == expected(number)
+                assert await run(number) == workload.expected(number)
                 took.append(time.perf_counter() - began)
 
         began = time.time()

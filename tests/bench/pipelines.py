@@ -6,7 +6,7 @@ import os
 from lazybridge_worker import Agent, AgentTeam, LLMEngine, Pipeline, Plan, Step, TeamAgent, step
 from lazybridge_worker.flow.values import FREE
 from lazybridge_worker.models.base import Engine, Reply, ToolCall
-from tests.bench.workload import MODEL, STAGES
+from tests.bench.workload import MODEL, STAGES, Answer, Verdict
 
 
 async def a(text):
@@ -55,10 +55,14 @@ class ToolCaller(Engine):
 
 
 trivial = Agent.chain(a, b, c, name="trivial")
-model = Agent.chain(
-    *(Agent(LLMEngine(MODEL, system=name, base_url=os.environ.get("OPENAI_BASE_URL")), name=name) for name in STAGES),
-    name="model",
-)
+
+
+def asking(name, **options):
+    return Agent(LLMEngine(MODEL, system=name, base_url=os.environ.get("OPENAI_BASE_URL")), name=name, **options)
+
+
+model = Agent.chain(*map(asking, STAGES), name="model")
+judged = Agent.chain(asking("a"), asking("b", output=Answer, verify=asking("c", output=Verdict)), name="judged")
 one_call = Agent(LLMEngine(MODEL, system="a"), name="one_call")
 blocking = Agent.chain(lambda text: f"a({text})", lambda text: f"b({text})", lambda text: f"c({text})")
 parallel = Agent.parallel(a, b, c)
@@ -77,6 +81,7 @@ tools = Agent(ToolCaller(), tools=[a, b, c])
 
 EXPECTED = {
     "parallel": lambda text: "\n\n".join(f"[{name}]\n{name}({text})" for name in STAGES),
+    "judged": lambda text: Answer(text=f"a({text})").model_dump_json(),
     "templated": lambda text: f"c(Step b(Step a(Step {text}.).).)",
     "verify": lambda text: f"c(b(a({text} again)))",
 }

@@ -32,13 +32,17 @@ TITLES = {
 def once(name, workload, postgres, delay_ms=0):
     with ExitStack() as stack:
         folder, redis = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(RedisServer())
-        standin = stack.enter_context(StandIn(latency=0.5))
+        standin = stack.enter_context(StandIn(workload.latency))
+        standin.configure(schemas="obeyed")
         urls = [stack.enter_context(delayed(url, delay_ms)) for url in (redis.url, postgres.new_database())]
         placed = replace(workload, folder=folder, redis=urls[0], postgres=urls[1])
         command = [sys.executable, "-m", "tests.bench.contender", name, json.dumps(asdict(placed))]
         env = {**os.environ, **standin.env, "DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false"}
         figures = json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
-        assert standin.stats()["repeated"] == 0
+        bill = standin.stats()
+        assert bill["repeated"] == 0
+        rows = bill["calls"] / len(STAGES)
+        assert not workload.calls_model or 0 <= rows - workload.prompts <= 300, (name, rows)  # with those that warm up
     return {**figures, "rate": workload.prompts * len(STAGES) / figures.get("seconds", 1)}
 
 
@@ -82,6 +86,32 @@ def one_process(options):
 def model(options):
     """Three model calls of 0.5 s, 1,000 in flight."""
     return print_rates("Model calls", medians([*DURABLE, "no_durability"], Workload("model", options.prompts), options))
+
+
+def fast_model(options):
+    """Three model calls of 50 ms, where the processor is the limit."""
+    workload = Workload("model", options.prompts, latency=0.05)
+    print_rates("Model calls of 50 ms", medians([*DURABLE, "no_durability"], workload, options))
+
+
+def judged(options):
+    """Model calls of 50 ms: a draft, a typed output, and a model that judges it."""
+    names = [*(name for name in DURABLE if name != "plain_celery"), "no_durability"]
+    print_rates(
+        "A typed output and a judge", medians(names, Workload("judged", options.prompts, latency=0.05), options)
+    )
+
+
+def submits(options):
+    """Trivial chains, each submitted by itself from 64 threads."""
+    print(f"\nSubmits from threads{'':18}{'taken/s':>9}{'done/s':>9}")
+    for name, each in medians(DURABLE[:2], Workload("submits", options.prompts), options).items():
+        print(f"{TITLES[name]:38}{options.prompts / each['accepted']:9,.0f}{options.prompts / each['seconds']:9,.0f}")
+
+
+def large(options):
+    """Trivial stages on 200 prompts of 1 MB."""
+    print_rates("Hand-offs of 1 MB", medians(DURABLE[:2], Workload("large", 200), options))
 
 
 def network(options):
