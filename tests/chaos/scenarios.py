@@ -14,6 +14,7 @@ import psutil
 from lazybridge_worker.runtime.reconciler import SWEEP_SECONDS
 from tests.chaos.broker_scenarios import BROKER_SCENARIOS
 from tests.chaos.rig import CALLS_A_ROW, SLOTS, Rig, Scenario
+from tests.chaos.stock_scenarios import STOCK_SCENARIOS
 from tests.chaos.store_scenarios import STORE_SCENARIOS
 from tests.support import fleet_pipelines as pipelines
 from tests.support.fleet import PATIENCE_SECONDS, queues
@@ -207,5 +208,6 @@ SCENARIOS = (
     Scenario("provider 500s and cut replies", fail_at_the_provider, is_quick=False),
     Scenario("malformed messages", send_malformed_messages),
     *STORE_SCENARIOS,
+    *STOCK_SCENARIOS,
     *BROKER_SCENARIOS,
 )

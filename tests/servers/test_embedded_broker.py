@@ -205,7 +205,7 @@ def test_waiting_clients_are_woken(broker):
 
 def test_a_client_that_left_while_waiting_takes_no_message(broker):
     client = connect(broker.url)
-    leaver = client.connection_pool.get_connection()
+    leaver = client.connection_pool.make_connection()
     leaver.send_command("BRPOP", "q", 0)
     assert client.brpop("none", 0.05) is None
     leaver.disconnect()

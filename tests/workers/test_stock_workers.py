@@ -1,7 +1,6 @@
 """`register`: a stock `celery worker` runs the stages beside its app's own tasks, with the same promises."""
 
 import json
-import os
 import signal
 import sys
 from contextlib import closing
@@ -16,15 +15,12 @@ from lazybridge_worker import Agent, UsageError, register
 from lazybridge_worker.client import deployment
 from lazybridge_worker.runtime.stages import check_engines
 from tests.support import fleet_pipelines as pipelines
-from tests.support.fleet import Fleet, queues
+from tests.support.fleet import PATIENCE_SECONDS, Fleet, queues
 from tests.support.fleet_pipelines import chained, effects, numbered
 from tests.support.servers import free_port
+from tests.support.stock import CELERY, PROJECT, stock_worker
 from tests.support.waiting import wait_until
 from tests.workers.test_flower import LOGIN, get
-
-PROJECT = "tests.support.celery_project"
-PATIENCE_SECONDS = 20
-CELERY = sys.executable, "-m", "celery", "-A", PROJECT
 
 
 @pytest.fixture(autouse=True)
@@ -53,17 +49,6 @@ def fleet(tmp_path):
         yield fleet
 
 
-def stock_worker(fleet, *options, **settings):
-    command = *CELERY, "worker", "--loglevel=INFO", "--without-mingle"
-    settings = {
-        "PROJECT_RESULTS": os.environ["PROJECT_BROKER"],
-        "C_FORCE_ROOT": "1",
-        "LAZYBRIDGE_LOCAL_WORKER": "on",
-        **settings,
-    }
-    return fleet.start(*command, f"--hostname={len(fleet.processes)}@stock", *options, **settings)
-
-
 def result_of(redis_server, sent):
     with redis_server.client() as redis:
 
@@ -89,7 +74,7 @@ def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_
     def arrivals():
         return sum(count for effect, count in effects().items() if effect[:2] == ("wait_at_gate", "wait"))
 
-    worker = stock_worker(fleet, "--concurrency=2", "--max-tasks-per-child=4").ready()
+    worker = stock_worker(fleet, redis_server, "--concurrency=2", "--max-tasks-per-child=4").ready()
     wait_until(lambda: batch.status().done == len(rows) and arrivals() == 1, PATIENCE_SECONDS)
     ((claimant,),) = fleet.query("SELECT worker FROM lazybridge_ticket")
     (child,) = [child for child in psutil.Process(worker.pid).children() if claimant.startswith(f"{child.pid}.")]
@@ -98,7 +83,7 @@ def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_
     assert result_of(redis_server, project.add.delay(1, 2)) == 3
 
     worker.kill()
-    worker = stock_worker(fleet, "--pool=solo").ready()
+    worker = stock_worker(fleet, redis_server, "--pool=solo").ready()
     wait_until(lambda: arrivals() == 3, PATIENCE_SECONDS)
     worker.signal(signal.SIGTERM)
     wait_until(lambda: "Warm shutdown" in worker.log)
@@ -112,12 +97,17 @@ def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_
 def test_a_task_that_holds_the_only_slot_gets_its_result_and_time_limits_cut_no_model_call(
     project, fleet, standin, redis_server
 ):
-    worker = stock_worker(fleet, "--concurrency=1", "--soft-time-limit=1", "--task-events").ready()
-    assert texts(project.limited.batch(["dawdle", "[[slow:1.5]]"], progress=False)) == [
+    worker = stock_worker(fleet, redis_server, "--concurrency=1", "--soft-time-limit=1.5").ready()
+    assert texts(project.limited.batch(["dawdle", "[[slow:2]]"], progress=False)) == [
         "SoftTimeLimitExceeded",
-        "a([[slow:1.5]])",
+        "a([[slow:2]])",
     ]
     assert standin.stats()["calls"] == 1
+
+    revoked = project.gated.submit("wait")
+    wait_until(lambda: any(effect[0] == "wait_at_gate" for effect in effects()), PATIENCE_SECONDS)
+    project.app.control.revoke(*fleet.tickets(), terminate=True)
+    assert revoked.result(PATIENCE_SECONDS).error.type == "Revoked"
 
     asked = project.ask.apply_async(["x"], soft_time_limit=PATIENCE_SECONDS)
     assert result_of(redis_server, asked) == [pipelines.joined("x").text(), "X"]
@@ -134,7 +124,7 @@ def test_a_task_that_holds_the_only_slot_gets_its_result_and_time_limits_cut_no_
 def test_a_threads_worker_shares_a_batch_with_ours_and_its_stages_show_in_the_apps_flower(project, fleet, redis_server):
     address = "--address=127.0.0.1", f"--port={(port := free_port())}", f"--basic-auth={LOGIN}"
     flower = fleet.start(*CELERY, "flower", *address)
-    stock = stock_worker(fleet, "--pool=threads", "--concurrency=3", "--queues=work", "--task-events")
+    stock = stock_worker(fleet, redis_server, "--pool=threads", "--concurrency=3", "--queues=work", "--task-events")
     ours = fleet.worker(f"{pipelines.MODULE}:placed", "--queue=gpu", LAZYBRIDGE_BROKER_URL=redis_server.url)
     stock.ready(), ours.ready()
     wait_until(lambda: "Connected to" in flower.log, PATIENCE_SECONDS)
@@ -166,7 +156,7 @@ def test_registering_changes_no_setting_and_a_broker_that_is_not_redis_is_refuse
             register(*arguments)
 
 
-def test_a_worker_that_lacks_a_key_does_not_start(project, fleet):
-    worker = stock_worker(fleet, OPENAI_API_KEY="", OPENAI_BASE_URL="")
+def test_a_worker_that_lacks_a_key_does_not_start(project, fleet, redis_server):
+    worker = stock_worker(fleet, redis_server, OPENAI_API_KEY="", OPENAI_BASE_URL="")
     assert worker.wait() == 2
     assert "OPENAI_API_KEY" in worker.log and "Traceback" not in worker.log
