@@ -228,6 +228,22 @@ def report(
     say(f"Wrote {output}.")
 
 
+@app.command(short_help="Approve, correct or reject the drafts that wait for a person.")
+def review(
+    batch: BatchName,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="SHEET", help="Write them to a .xlsx, .csv or .tsv file.")
+    ] = None,
+    sheet: Annotated[
+        str | None, Option("--apply", metavar="SHEET", help="Record a filled-in sheet's decisions.")
+    ] = None,
+) -> None:
+    """Go through the drafts that wait for a person, here or in a sheet for a colleague."""
+    from lazybridge_worker.cli import review_command
+
+    raise Exit(review_command.review(batch, output, sheet))
+
+
 @app.command()
 def pause(batch: BatchName) -> None:
     """Start no more calls until the batch is resumed."""

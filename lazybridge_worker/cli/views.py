@@ -36,8 +36,9 @@ def show(view: RenderableType) -> None:
     console.file.flush()
 
 
-def command(verb: str, name: str) -> str:
-    return f"lazybridge-worker {verb} {'-- ' if name.startswith('-') else ''}{shlex.quote(name)}"
+def command(verb: str, name: str, *options: str) -> str:
+    words = [*options, "--", name] if name.startswith("-") else [name, *options]
+    return f"lazybridge-worker {verb} {shlex.join(words)}"
 
 
 def listing(batches: Sequence[Status], submitted: Mapping[str, int]) -> RenderableType:
@@ -75,8 +76,13 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
         )
     if output != "-":
         lines.append(f"Results are in {output}" if output else f"To save: {command('export', status.name)} -o FILE")
-    if status.state == "paused":
+    asking = [group for group in status.waits if group.for_person]
+    if status.state == "paused" and not (status.only_waits_left and asking == status.waits):
         lines.append(f"Paused. {status.reason}")
+    if asking:
+        places = ", ".join(f"{counted(group.rows, 'row')} at {group.stage}" for group in asking)
+        lines.append(f"Waiting for a person: {places}.")
+        lines.append(f"To decide: {command('review', status.name)}  (with -o SHEET.xlsx, in a spreadsheet)")
     if status.state == "active" and not has_own_workers:
         lines.append(f"Running workers go on with it. To stop them: {command('pause', status.name)}")
     elif status.state != "finished" or status.failed:

@@ -1,6 +1,7 @@
 """What a batch and a submitted run have in common: being waited for, steered, and turned into Envelopes."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -8,6 +9,7 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+from lazybridge_worker.client import sheets
 from lazybridge_worker.client.deployment import Deployment, hosts
 from lazybridge_worker.client.launch import Launch
 from lazybridge_worker.client.records import check_not_replaced
@@ -69,6 +71,16 @@ class Handle:
     def awaiting(self) -> AsyncIterator[Waiting]:
         """The async form of `waiting`."""
         return Drafts(self._database, self._batch, self._go_on).stream()
+
+    def write_sheet(self, path: str | os.PathLike[str]) -> int:
+        """Write those drafts to a .csv, .tsv or .xlsx file to fill in, if there are any. Returns how many."""
+        return sheets.write_sheet(self._database, path, self.waiting())
+
+    def apply_sheet(self, path: str | os.PathLike[str]) -> sheets.Applied:
+        """Record a sheet's decisions. If a line cannot be read, it raises UsageError and records none."""
+        applied = sheets.apply_sheet(self._database, self._id, path)
+        self._go_on()
+        return applied
 
     def _go_on(self) -> None:
         """After a decision, for a batch that this program started, and whose pipeline it may have stopped serving."""

@@ -150,7 +150,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
         borrowed=sum(tally.borrowed for tally in tallied),
         detoured=sum(detours.values()),
         detours=_by_fault(detours),
-        only_waits_left=bool(batch.waits) and 0 < left == runs.count(tx, batch, total, RunState.WAITING),
+        only_waits_left=bool(batch.waits and left and not running) and _all_have_started(tx, batch, total),
     )
 
 
@@ -195,6 +195,10 @@ def _error_group(tx: Transaction, batch: BatchRow, cause: CauseCount) -> ErrorGr
             error.stage or batch.pipeline, error.type, cause.rows, cause.first + 1, error.message, error.where
         )
     return None
+
+
+def _all_have_started(tx: Transaction, batch: BatchRow, total: int) -> bool:
+    return batch.loaded >= total and not (batch.tickets_stale or runs.pending(tx, batch, total, 1))
 
 
 def _waits(tx: Transaction, batch: BatchRow) -> list[WaitGroup]:

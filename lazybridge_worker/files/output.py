@@ -79,6 +79,7 @@ def write_records(
     records: Iterable[Row],
     types: Mapping[str, ColumnType] | None = None,
     selected: Collection[str] = (),
+    keeps_fuller: bool = True,
 ) -> None:
     """Stream `records` to a file in the format of its extension, or as JSONL to standard output for "-".
 
@@ -99,8 +100,13 @@ def write_records(
             yield record
 
     write = partial(write_parquet, declared=types or {}) if extension == ".parquet" else _WRITERS[extension]
+
+    def keep(draft: Path) -> None:
+        if keeps_fuller:
+            keep_if_fuller(real, extension, draft, done, selected)
+
     try:
-        with replacing(real, lambda draft: keep_if_fuller(real, extension, draft, done, selected)) as file:
+        with replacing(real, keep) as file:
             write(file, columns, counted())
     except OSError as error:
         raise LazyBridgeError(

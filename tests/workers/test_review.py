@@ -1,0 +1,62 @@
+"""`review`, and rows that wait for a person across processes."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from lazybridge_worker import open_batch
+from lazybridge_worker.client.status import read_status
+from lazybridge_worker.runtime.faults import NO_TRIES
+from lazybridge_worker.runtime.writes import Release, Wait
+from lazybridge_worker.store import batches
+from lazybridge_worker.store.database import Database
+from tests.support.cli import column, write_prompts
+from tests.support.crowd import Crowd
+from tests.support.waiting import wait_until
+
+pytest_plugins = ["tests.support.cli"]
+
+ASKING = """
+from lazybridge_worker import Agent, approval
+
+def write(text, context):
+    return f"\\x1b[2J{text}" + "!" * ("Louder" in context)
+
+flow = Agent.chain(write, approval(), str.upper)
+"""
+
+
+def test_rows_wait_through_a_restart_and_go_on_by_themselves_under_a_worker(cli, monkeypatch):
+    Path("asking.py").write_text(ASKING)
+    Path("editor.py").write_text("import sys\nopen(sys.argv[1], 'w').write('mine\\n')")
+    monkeypatch.setenv("VISUAL", f"{sys.executable} editor.py")
+    write_prompts("a", "b", "c", "d")
+    said = cli("run asking.py:flow in.txt -o out.jsonl --name b", status=4).stderr
+    assert "4 rows at approval" in said and "lazybridge-worker review b" in said
+    assert column("status") == ["waiting"] * 4
+
+    worker = cli.start("worker asking.py:flow --processes 0")
+    review = cli("review b", stdin="what\na\nr\nLouder\ne\ny\nq\n")
+    assert "| \\x1b[2Ja" in review.stdout and "\x1b" not in review.stdout
+    batch = open_batch("b")
+    worker.until(lambda: [item.text[4:] for item in batch.waiting()] == ["b!", "d"])
+    for item in batch.waiting():
+        item.approve()
+    wait_until(lambda: batch.status().state == "finished")
+    assert [record["output"] for record in batch.records()] == ["\x1b[2JA", "\x1b[2JB!", "MINE", "\x1b[2JD"]
+
+
+def test_status_reads_no_more_for_many_waiting_rows_than_for_few(store_url):
+    def work(size):
+        crowd = Crowd(database, size)
+        for last in False, True:
+            calls = crowd.claimed(size) if last else crowd.calls
+            crowd.write(*(Release(*about, Wait("Ask first."), NO_TRIES, 0) for about in calls))
+        for _ in range(2):  # PostgreSQL steps over the old versions of rows once, and then marks them
+            with database.reading() as tx, crowd.counting(tx, "status"):
+                status = read_status(database, tx, batches.get(tx, crowd.id))
+        assert (status.only_waits_left, status.waits[0].rows) == (True, 3 * size)
+        return crowd.work["status"][1]
+
+    with closing(Database(store_url)) as database:
+        assert work(10) + 50 > work(500)
