@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 from functools import cached_property
 from os import PathLike
 from types import EllipsisType
@@ -55,6 +56,7 @@ class BatchOptions(TypedDict, total=False):
     max_cost: float | EllipsisType | None
     rpm: float | None
     tpm: float | None
+    by: str | datetime | timedelta | None
 
 
 class Composable(Lowerable, Generic[Payload]):
@@ -148,6 +150,7 @@ class Composable(Lowerable, Generic[Payload]):
         max_cost: float | EllipsisType | None = ...,
         rpm: float | None = None,
         tpm: float | None = None,
+        by: str | datetime | timedelta | None = None,
     ) -> Batch:
         """Run it durably on strings, dicts or a file's rows. Under the same name, it pays only for what has changed.
 
@@ -165,6 +168,7 @@ class Composable(Lowerable, Generic[Payload]):
             max_cost: US dollars, for all that the batch ever spends. Left out, it stays as it was; None lifts it.
             rpm: Requests a minute.
             tpm: Tokens a minute.
+            by: Finish by then, as in "12h" or "08:00", at half price through the providers' batch APIs where it can.
         """
         from lazybridge_worker.client.batch import read_input, start_batch
         from lazybridge_worker.client.redo import RedoRequest
@@ -175,6 +179,7 @@ class Composable(Lowerable, Generic[Payload]):
             "concurrency": concurrency,
             "rpm": rpm,
             "tpm": tpm,
+            "by": by,
             **({} if max_cost is ... else {"max_cost": max_cost}),
         }
         again = RedoRequest.of(redo, redo_rows)
@@ -195,7 +200,7 @@ class Composable(Lowerable, Generic[Payload]):
         rows: str | int | Iterable[int] | None = None,
         **limits: Unpack[LimitOptions],
     ) -> Batch:
-        """Continue a batch from its stored rows. Takes `concurrency`, `max_cost`, `rpm` and `tpm`.
+        """Continue a batch from its stored rows. Takes `concurrency`, `max_cost`, `rpm`, `tpm` and `by`.
 
         `redo` names stages to run again, for all rows or for `rows`.
         """

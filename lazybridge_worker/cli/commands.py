@@ -1,6 +1,5 @@
 """The commands and their options."""
 
-import re
 from dataclasses import asdict
 from typing import Annotated, Literal
 
@@ -12,7 +11,6 @@ from lazybridge_worker.cli.terminal import print_json, say, start_logging
 from lazybridge_worker.errors import UsageError
 
 FLOWER_PORT = 5555
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 TARGET_HELP = "file.py:name or package.module:name."
 OUTPUT_HELP = "A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file, or - for JSONL on standard output."
 
@@ -33,6 +31,8 @@ Workers = Annotated[int, Option(metavar="N", min=0, help="Local worker processes
 MaxCost = Annotated[
     str | None, Option(metavar="USD", help="Pause on spending this much in all. It stays until `none`.")
 ]
+BY_FORMS = "12h, 3d, 08:00, a date and time, or `none`."
+By = Annotated[str | None, Option(metavar="TIME", help=f"Finish by then, at half price through batch APIs: {BY_FORMS}")]
 Rpm = Annotated[float | None, Option(metavar="N", help="Requests a minute, over all workers.")]
 Tpm = Annotated[float | None, Option(metavar="N", help="Tokens a minute, over all workers.")]
 WithFlower = Annotated[bool, Option("--flower", help="Run Flower on 127.0.0.1 while the batch runs.")]
@@ -75,6 +75,7 @@ def run(
     redo: RedoStages = None,
     redo_rows: RedoRows = None,
     max_cost: MaxCost = None,
+    by: By = None,
     rpm: Rpm = None,
     tpm: Tpm = None,
     flower: WithFlower = False,
@@ -91,7 +92,7 @@ def run(
     pipeline, rows = Target.parse(target), run_command.Rows(source, column, limit, fresh, name, attach)
     if dry_run:
         return run_command.dry_run(pipeline, rows, as_json, redo, redo_rows)
-    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
+    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost) | _deadline(by)
     command = run_command.BatchCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, explode)
     raise Exit(command.run(pipeline, rows, output, workers, limits))
 
@@ -107,6 +108,7 @@ def resume(
     redo: RedoStages = None,
     redo_rows: RedoRows = None,
     max_cost: MaxCost = None,
+    by: By = None,
     rpm: Rpm = None,
     tpm: Tpm = None,
     flower: WithFlower = False,
@@ -117,7 +119,7 @@ def resume(
     """Continue a batch, retrying its failed rows. What is not given stays as it was."""
     from lazybridge_worker.cli.run_command import BatchCommand
 
-    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
+    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost) | _deadline(by)
     raise Exit(
         BatchCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, explode).resume(
             batch, target, output, workers, limits
@@ -148,6 +150,7 @@ def compare(
     redo: RedoStages = None,
     redo_rows: RedoRows = None,
     max_cost: MaxCost = None,
+    by: By = None,
     rpm: Rpm = None,
     tpm: Tpm = None,
     flower: WithFlower = False,
@@ -169,7 +172,7 @@ def compare(
     rows = Rows(source, column, limit, fresh, name, attach)
     if dry_run:
         return compare_command.dry_run(target, rows, sample, seed, as_json, redo, redo_rows)
-    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost)
+    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost) | _deadline(by)
     command = compare_command.CompareCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, None)
     raise Exit(command.compare(target, rows, sample, seed, output, workers, limits))
 
@@ -254,11 +257,22 @@ def pause(batch: BatchName) -> None:
 
 
 @app.command()
+def deadline(batch: BatchName, by: Annotated[str, Argument(metavar="TIME", help=BY_FORMS)]) -> None:
+    """Change a running batch's --by."""
+    from lazybridge_worker.client.batch import open_batch
+    from lazybridge_worker.flow.display import shown_time
+
+    (found := open_batch(batch)).finish_by(_deadline(by)["by"])
+    at = found.status().deadline
+    say(f"{batch} is to finish by {shown_time(at)}." if at else f"{batch} has no deadline, so its calls go live.")
+
+
+@app.command()
 def cancel(batch: BatchName) -> None:
     """Give up the unfinished rows, keeping all that was paid for."""
-    from lazybridge_worker.client.batch import open_batch
+    from lazybridge_worker.cli.run_command import open_to_stop
 
-    (found := open_batch(batch)).cancel()
+    (found := open_to_stop(batch)).cancel()
     say(f"{batch} is {found.status().state}.")
 
 
@@ -270,10 +284,11 @@ def delete(
     ] = None,
 ) -> None:
     """Remove a batch with its checkpoints and results."""
-    from lazybridge_worker.client.batch import delete_older_than, open_batch
+    from lazybridge_worker.cli.run_command import open_to_stop
+    from lazybridge_worker.client.batch import delete_older_than
 
     if batch is not None and older_than is None:
-        open_batch(batch).delete()
+        open_to_stop(batch).delete()
         say(f"Deleted {batch}.")
     elif older_than is not None and batch is None:
         say(f"Batches and submitted runs deleted: {delete_older_than(_seconds(older_than)):,}")
@@ -323,7 +338,13 @@ def _budget(max_cost: str | None) -> dict[str, object]:
         raise UsageError(f"--max-cost is {max_cost!r}. Give US dollars, such as 2.50, or none.") from None
 
 
+def _deadline(by: str | None) -> dict[str, str | None]:
+    return {} if by is None else {"by": None if by.strip().lower() == "none" else by}
+
+
 def _seconds(age: str) -> float:
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age):
-        return float(match[1]) * UNIT_SECONDS[match[2]]
+    from lazybridge_worker.runtime.deadlines.deadline import seconds_in
+
+    if (seconds := seconds_in(age)) is not None:
+        return seconds
     raise UsageError(f"--older-than is {age!r}. Give a number and one of s, m, h, d or w, such as 30d.")

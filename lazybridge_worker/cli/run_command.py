@@ -241,6 +241,20 @@ class BatchCommand:
                         return
 
 
+def open_to_stop(name: str) -> Batch:
+    """With its pipeline if it has calls at a provider, since that may hold the keys, and reads the replies."""
+    from lazybridge_worker.client import deployment as deployments
+    from lazybridge_worker.client.batch import Batch, open_batch
+
+    batch = open_batch(name)
+    if (status := batch.status()).at_provider or (status.batched_calls and status.state != "finished"):
+        start_logging("WARNING")
+        with suppress(UsageError):
+            if target := followed(batch.as_started().command.get("target"), batch.project().target):
+                return Batch(deployments.current(), batch._as_started, Target.parse(target).load())
+    return batch
+
+
 def _check_for_workers(flow: Flow, workers: int) -> None:
     from lazybridge_worker.runtime.stages import check_engines, check_shareable
 

@@ -13,7 +13,16 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from lazybridge_worker.display.progress import STATE_STYLES, counted, duration, error_lines, plain, rows_of, table
+from lazybridge_worker.display.progress import (
+    STATE_STYLES,
+    counted,
+    deadline_lines,
+    duration,
+    error_lines,
+    plain,
+    rows_of,
+    table,
+)
 from lazybridge_worker.display.traces import ending_of, facts_of, texts_of, title_of
 from lazybridge_worker.flow.display import dollars
 
@@ -68,7 +77,7 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
         has_other_rows = is_limited and before and before.total > status.total  # whose calls the tallies hold too
         reuse = "" if has_other_rows else f", {reused:,} reused{borrowed}"
         lines.append(f"{counted(new, 'new call')}{reuse}. {cost}.")
-    lines += error_lines(status)
+    lines += deadline_lines(status) + error_lines(status)
     if status.detoured:
         faults = ", ".join(f"{fault} ({rows:,})" for fault, rows in status.detours.items())
         lines.append(
@@ -105,10 +114,12 @@ def estimate(found: Estimate) -> RenderableType:
     for stage in found.stages:
         stages.add_row(plain(stage.name), f"{stage.calls:,}", dollars(stage.cost_usd))
     cost = "an unknown cost" if found.cost_usd is None else f"about {dollars(found.cost_usd)}"
+    saves = found.batch_cost_usd is not None and found.batch_cost_usd != found.cost_usd
     return Group(
         plain(f"Dry run of {found.name}: {counted(found.rows, 'row')}. Nothing was spent."),
         *map(plain, found.causes),
         plain(f"It would reuse {counted(found.reused, 'call')} and make {found.calls:,}, at {cost}.", "bold"),
+        *([plain(f"With --by, through batch APIs: about {dollars(found.batch_cost_usd)}.", "bold")] if saves else []),
         *([Padding(stages, (1, 0), expand=False)] if found.stages else []),
         plain(found.basis),
     )

@@ -34,6 +34,7 @@ from lazybridge_worker.files import check_output, to_frames, write_records
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.options import Amount, Count, check_names, check_values, checked
+from lazybridge_worker.runtime.deadlines.deadline import By, Deadline
 from lazybridge_worker.runtime.rows import spec_of
 from lazybridge_worker.store import batches, runs, tickets
 from lazybridge_worker.store.batches import BatchRow
@@ -138,10 +139,16 @@ class Batch(Handle):
     def resume(
         self, *, redo: Stages | None = None, rows: RowChoice | None = None, **limits: Unpack[LimitOptions]
     ) -> "Batch":
-        """Continue, retrying failed rows. Takes any of `concurrency`, `max_cost`, `rpm` and `tpm` to change."""
+        """Continue, retrying failed rows. Takes any of `concurrency`, `max_cost`, `rpm`, `tpm` and `by`."""
         if self._flow is None:
             raise UsageError(f"Resuming needs the pipeline. Call pipeline.resume({self.name!r}).")
         return resume_batch(self._flow, self.name, limits, redo=RedoRequest.of(redo, rows))
+
+    def finish_by(self, by: By | None) -> None:
+        """Set or change its deadline while it runs. None lifts it, and what is at a provider then goes live."""
+        from lazybridge_worker.client.deadlines import change
+
+        self._change(lambda changes, batch: change(changes.tx, batch.row, by, Deadline.of(batch.row).asked))
 
     def __repr__(self) -> str:
         return f"Batch({self.name!r})"

@@ -18,6 +18,7 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.mapping import ASSUMED_ITEMS, Map
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.values import Outcome
+from lazybridge_worker.models.batch_api import batch_cost
 from lazybridge_worker.runtime.rows import planner_of_row, run_id_in, seed_of
 from lazybridge_worker.runtime.setting_aside import stale_keys, with_those_round
 from lazybridge_worker.runtime.stages import CHARACTERS_PER_TOKEN, ModelCall
@@ -35,6 +36,7 @@ class StageEstimate:
     calls: int = 0
     cost_usd: float | None = 0.0
     measured: bool = False  # its replies' length comes from this batch's earlier calls
+    batch_cost_usd: float | None = 0.0
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Estimate:
     basis: str = ""
     stages: list[StageEstimate] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)  # why stages would run again
+    batch_cost_usd: float | None = 0.0  # with a deadline that leaves time for every batch API
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -74,9 +77,10 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
             return Outcome(call.prompt.text, key=call.key, guessed=True)
         tokens = min(past.get(label, ASSUMED_OUTPUT_TOKENS), stage.engine.max_tokens or sys.maxsize)
         total = stages.setdefault(label, StageEstimate(label or flow.name, measured=label in past))
-        cost = stage.engine.cost(stage.input_tokens(call.prompt), tokens)
+        read = stage.input_tokens(call.prompt)
         total.calls += 1
-        total.cost_usd = None if cost is None or total.cost_usd is None else total.cost_usd + cost
+        total.cost_usd = _total([total.cost_usd, stage.engine.cost(read, tokens)])
+        total.batch_cost_usd = _total([total.batch_cost_usd, batch_cost(stage.engine, read, tokens)])
         return Outcome("?" * (tokens * CHARACTERS_PER_TOKEN), key=call.key, guessed=True)
 
     def answer(call: Call, keys_in_use: set[str], run_id: int) -> Outcome:
@@ -101,15 +105,17 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
                         calls = planner.feed([answer(call, in_use, run_id_in(seed)) for call in calls])
                     found.reused += sum(call.usage.calls for call in planner.trail.calls)
     found.stages = list(stages.values())
-    costs = [stage.cost_usd for stage in found.stages]
-    found.calls, found.cost_usd = (
-        sum(stage.calls for stage in found.stages),
-        None if None in costs else sum(filter(None, costs)),
-    )
+    found.calls = sum(stage.calls for stage in found.stages)
+    found.cost_usd = _total([stage.cost_usd for stage in found.stages])
+    found.batch_cost_usd = _total([stage.batch_cost_usd for stage in found.stages])
     found.basis = _basis(found.stages, list(functions), rerun.is_left_to_fleet)
     if found.stages and any(type(node) is Map for node in flow.nodes):
         found.basis += f" A list that is not made yet is taken to have {ASSUMED_ITEMS} items, all of which are kept."
     return found
+
+
+def _total(costs: Sequence[float | None]) -> float | None:
+    return None if None in costs else sum(filter(None, costs))
 
 
 def _with_checkpoints(

@@ -26,7 +26,7 @@ from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.rows import planner_for, task_of
 from lazybridge_worker.runtime.stage_context import current_stage
 from lazybridge_worker.runtime.waiting import expire
-from lazybridge_worker.store import batches, checkpoints, waits
+from lazybridge_worker.store import batches, checkpoints, submissions, waits
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.results import Result
 from lazybridge_worker.store.runs import RunRow
@@ -109,9 +109,19 @@ class Handle:
     def cancel(self) -> None:
         """Give up the rows that are not finished. Their checkpoints are kept, in case it is started again."""
         self._change(control.cancel)
+        with self._database.reading() as tx:
+            batch = self._batch(tx)
+        if batch.deadline and batch.state == BatchState.CANCELLED:
+            from lazybridge_worker.client.deadlines import stop_at_provider
+
+            stop_at_provider(self._database, self._id, self._flow)
 
     def delete(self) -> None:
         """Remove its rows, checkpoints and results."""
+        with self._database.reading() as tx:
+            is_at_provider = bool(submissions.still_open(tx, self._id))
+        if is_at_provider:
+            self.cancel()
         with self._database.writing() as tx:
             batches.delete(tx, self._id)
 

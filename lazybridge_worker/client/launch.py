@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from time import time
 from typing import Annotated, Any, TypedDict
 
 from pydantic import Field
@@ -28,6 +29,7 @@ from lazybridge_worker.options import Must, Positive, check_values
 from lazybridge_worker.runtime import control
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.control import Start
+from lazybridge_worker.runtime.deadlines.deadline import By, moment_of
 from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.loop import shared_loop
@@ -53,6 +55,7 @@ class LimitOptions(TypedDict, total=False):
     max_cost: float | None
     rpm: float | None
     tpm: float | None
+    by: By | None
 
 
 @dataclass(frozen=True)
@@ -61,21 +64,27 @@ class Limits:
     max_cost: Positive | None = None  # US dollars, for all that the batch has ever spent
     rpm: Positive | None = None
     tpm: Positive | None = None
+    by: Any = None  # a deadline, as it was given; `...` keeps the batch's own
 
     def __post_init__(self) -> None:
         check_values("The batch", vars(self), Limits)
+        if self.by is not None and self.by is not ...:
+            moment_of(self.by, time())
 
     @classmethod
     def of(cls, batch: BatchRow) -> "Limits":
-        return cls(batch.concurrency, batch.max_cost, batch.rpm, batch.tpm)
+        return cls(batch.concurrency, batch.max_cost, batch.rpm, batch.tpm, ... if batch.deadline else None)
 
     def check(self, flow: Flow) -> None:
         if self.max_cost:
             check_prices(flow)
 
-    def apply(self, batch: BatchRow) -> None:
-        for name, value in vars(self).items():
-            setattr(batch, name, value)
+    def apply(self, tx: Transaction, batch: BatchRow, fresh: bool) -> None:
+        batch.concurrency, batch.max_cost, batch.rpm, batch.tpm = self.concurrency, self.max_cost, self.rpm, self.tpm
+        if self.by is not None or batch.deadline:
+            from lazybridge_worker.client import deadlines
+
+            deadlines.start(tx, batch, self.by, fresh)
 
 
 OF_A_TASK = Limits(MOST_CONCURRENCY)
@@ -132,7 +141,7 @@ class Launch:
         rerun = self._rerun(name, redo, intake.spool, limit)
         spec["causes"] = rerun.causes
         started = self._transact(lambda tx: self._lock(tx, name, False), begin)
-        stored = started.loaded
+        stored = self._told_of_deadline(started).loaded
         for digests in intake.files.in_groups() if stored < total else ():  # before any row that needs them
             with self._deployment.database.writing() as tx:
                 _hold(tx, _lock_existing(tx, started), intake.files, digests)
@@ -162,7 +171,7 @@ class Launch:
             self._start(changes, batch, spec, reading, limits, self._asked(row.digest, row.total, None, False))
 
         describe_older_replies(self._deployment.database, self._flow, found)
-        return self._transact(lambda tx: _lock_existing(tx, found), begin)
+        return self._told_of_deadline(self._transact(lambda tx: _lock_existing(tx, found), begin))
 
     def task(
         self,
@@ -229,6 +238,14 @@ class Launch:
         tell(rerun.causes)
         return rerun
 
+    def _told_of_deadline(self, started: BatchRow) -> BatchRow:
+        if started.deadline:
+            from lazybridge_worker.client.deadlines import plan_of
+
+            with self._deployment.database.reading() as tx:
+                tell(list(plan_of(tx, self._flow, started)))
+        return started
+
     def _asked(self, rows_digest: str, total: int, row_limit: int | None, fresh: bool) -> Start:
         return Start(self._flow.hash, rows_digest, total, self._owner, row_limit, fresh, self._by_command)
 
@@ -249,7 +266,7 @@ class Launch:
             spec["all_labels"] = self._flow.all_labels
         spec["reading"], spec["earlier_readings"] = reading._asdict(), earlier
         batch.row.spec, batch.row.pipeline = as_json(spec), self._flow.name
-        limits.apply(batch.row)
+        limits.apply(changes.tx, batch.row, asked.fresh)
         control.start(changes, batch, asked)
 
     def _find_earlier_runs(self, name: str, intake: Intake) -> None:

@@ -5,13 +5,15 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lazybridge_worker.codec import loads
+from lazybridge_worker.runtime.deadlines.deadline import Deadline
 from lazybridge_worker.runtime.rows import spec_of
-from lazybridge_worker.store import results, runs, tallies, tickets, waits, workers
+from lazybridge_worker.store import handovers, results, runs, submissions, tallies, tickets, waits, workers
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.runs import CauseCount
 from lazybridge_worker.store.sql import Transaction
-from lazybridge_worker.store.states import BatchState, RunState
+from lazybridge_worker.store.states import BatchState, RunState, SubmissionState
+from lazybridge_worker.store.submissions import Submission
 from lazybridge_worker.store.tallies import TallyRow
 from lazybridge_worker.store.tickets import TicketCount
 
@@ -56,6 +58,18 @@ class WaitGroup:
 
 
 @dataclass
+class ProviderBatch:
+    """Calls that have been sent to a batch API together."""
+
+    model: str
+    server: str
+    calls: int
+    state: str  # sending, in doubt, running, cancelling, or ended if only its files are left to delete
+    since: float
+    id: str | None  # the provider's
+
+
+@dataclass
 class Status:
     """A batch or a submitted run at one moment."""
 
@@ -89,6 +103,12 @@ class Status:
     failed_rows: list[int] = field(default_factory=list)  # the numbers of the first thousand, counting from 1
     skipped: int = 0  # rows that `keep` or `Skip` dropped, which are neither done nor failed
     borrowed: int = 0  # replies taken from other batches since the last edit
+    deadline: float | None = None  # this and the next are Unix times
+    live_from: float | None = None  # when what is left at a provider is to go live
+    at_provider: list[ProviderBatch] = field(default_factory=list)
+    provider_notes: list[str] = field(default_factory=list)  # why a batch API last turned calls down
+    batched_calls: int = 0  # of `calls`, through a batch API
+    saved_usd: float = 0.0  # by that
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -120,7 +140,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
     stopped = _waits(tx, batch) if batch.waits else []
     for stage in stages if stopped else ():
         stage.waiting += sum(group.rows for group in stopped if group.stage == stage.name)
-    return Status(
+    status = Status(
         name=batch.name,
         pipeline=batch.pipeline,
         state=str(state),
@@ -152,6 +172,36 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
         detours=_by_fault(detours),
         only_waits_left=bool(batch.waits and left and not running) and _all_have_started(tx, batch, total),
     )
+    if batch.deadline:
+        _add_deadline(tx, batch, status)
+    return status
+
+
+def _add_deadline(tx: Transaction, batch: BatchRow, status: Status) -> None:
+    deadline, saving = Deadline.of(batch), submissions.saving(tx, batch.id)
+    status.deadline, status.live_from = deadline.at or None, deadline.live_from or None
+    status.batched_calls, status.saved_usd = int(saving.calls or 0), round(saving.dollars or 0, 10)
+    routes = submissions.routes_of(tx, batch.id)
+    status.provider_notes = [note for route in routes.values() if (note := loads(route.room).get("trouble"))]
+    for each in submissions.still_open(tx, batch.id):
+        where = loads(routes[each.route].destination)
+        model, state = where["api"]["model"], _state_of(each)
+        status.at_provider.append(
+            ProviderBatch(model, where["server"], each.lines, state, each.sealed_at, each.provider_id)
+        )
+    if batch.handed_over:
+        status.seconds_left = None  # the pace so far says nothing of the provider's
+        away = {label or batch.pipeline: count for label, count in handovers.count_by_stage(tx, batch.id).items()}
+        for stage in status.stages:
+            stage.running += away.get(stage.name, 0)
+
+
+def _state_of(submission: Submission) -> str:
+    if submission.has_ended:
+        return "ended"
+    if submission.state == SubmissionState.SUBMITTED:
+        return "cancelling" if submission.stopped_at else "running"
+    return "in doubt" if submission.state == SubmissionState.SUBMITTING and submission.troubled_at else "sending"
 
 
 def _stages(

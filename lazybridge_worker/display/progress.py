@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING
 
 from rich.console import Console, Group, RenderableType
@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lazybridge_worker.errors import LazyBridgeError
-from lazybridge_worker.flow.display import dollars, printable
+from lazybridge_worker.flow.display import dollars, printable, shown_time
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.status import ErrorGroup, StageStatus, Status
@@ -28,6 +28,7 @@ LINE_SECONDS = 10
 UNSERVED_SECONDS = 3  # for less than this, a worker may only be starting
 LONGEST_ERROR = 200
 MOST_SPANS = 20
+MOST_PROVIDER_BATCHES = 5
 STAGE_FIGURES = ("done", "running", "waiting", "failed", "rejected", "latency", "tokens", "cost")
 STATE_STYLES = {"active": "cyan", "finished": "green", "paused": "yellow", "cancelled": "red"}
 
@@ -120,7 +121,7 @@ def status_view(status: Status) -> RenderableType:
     stages = table(["stage"], STAGE_FIGURES)
     for stage in status.stages:
         stages.add_row(plain(stage.name), *figures_of(stage))
-    notes = [plain(line, "red") for line in error_lines(status)]
+    notes = [*map(plain, deadline_lines(status)), *(plain(line, "red") for line in error_lines(status))]
     if notice := notice_of(status):
         notes.append(plain(notice, "yellow"))
     return Group(title, bar, Text(rows_of(status)), Text(pace_of(status)), "", stages, *([""] if notes else []), *notes)
@@ -157,6 +158,26 @@ def rows_of(status: Status) -> str:
         others[word] = status.running + status.waiting
     counts = (f"{count:,} {word}" for word, count in others.items() if count)
     return ", ".join([f"{status.done:,} of {counted(status.total, 'row')} done", *counts])
+
+
+def deadline_lines(status: Status) -> list[str]:
+    lines = []
+    if status.batched_calls:
+        saved = f", which saved {dollars(status.saved_usd)}" if status.saved_usd else ""
+        share = f" ({status.saved_usd / (status.saved_usd + status.cost_usd):.0%})" if saved and status.cost_usd else ""
+        lines.append(f"{counted(status.batched_calls, 'call')} went through batch APIs{saved}{share}.")
+    if status.deadline and status.live_from and status.state in ("active", "paused"):
+        lines.append(
+            f"To finish by {shown_time(status.deadline)}. What is left at {shown_time(status.live_from)} goes live."
+        )
+    away = [each for each in status.at_provider if each.state != "ended"]
+    for each in away[:MOST_PROVIDER_BATCHES]:
+        since = f"{shown_time(each.since)}, {duration(max(1, time() - each.since))} ago"
+        state = f"{each.id} is {each.state}" if each.id else each.state
+        lines.append(f"At the provider: {counted(each.calls, 'call')} to {each.model} since {since} ({state}).")
+    if others := away[MOST_PROVIDER_BATCHES:]:
+        lines.append(f"And {sum(each.calls for each in others):,} more, in {len(others):,} other batches.")
+    return [*lines, *(f"A batch API turned calls down. {note}" for note in status.provider_notes)]
 
 
 def error_lines(status: Status) -> list[str]:
@@ -200,7 +221,9 @@ def duration(seconds: float) -> str:
 def pace_of(status: Status) -> str:
     budget = f" of {dollars(status.max_cost)}" if status.max_cost else ""
     parts = [counted(status.calls, "call"), f"cost {dollars(status.cost_usd)}{budget}"]
-    if status.rows_per_second:
+    if away := sum(each.calls for each in status.at_provider if each.state != "ended"):
+        parts.append(f"{away:,} at the provider")
+    elif status.rows_per_second:
         parts.append(f"{status.rows_per_second:,.1f} rows/s")
     if status.seconds_left:
         parts.append(f"{duration(max(1, status.seconds_left))} left")

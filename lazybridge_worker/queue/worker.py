@@ -49,6 +49,7 @@ class Fetcher:
         self._running: set[asyncio.Task[None]] = set()
         self._slot_freed = asyncio.Event()
         self._fetching: list[asyncio.Task[None]] = []
+        self._reconciler = Reconciler(self.runner, self)
         self._sweeping: asyncio.Task[None] | None = None
 
     async def announce(self) -> None:
@@ -58,7 +59,7 @@ class Fetcher:
         await self.runner.writer.transact(self.runner.heartbeat.announce)
         if not self._fetching:
             self._fetching = [spawn(self._fetch()), spawn(self._fetch_claimed())]
-            self._sweeping = spawn(Reconciler(self.runner, self).run())
+            self._sweeping = spawn(self._reconciler.run())
             self._begin()
 
     def follow(self, demand: Sequence[Demand]) -> None:
@@ -95,6 +96,7 @@ class Fetcher:
             self._broker.push(self._bell, b"")
             self._broker.push(self._inbox, b"")
             await cancel(self._sweeping)
+            await self._reconciler.finish()
             await asyncio.gather(*self._fetching)
         if self._running:
             await asyncio.wait(self._running)
@@ -249,7 +251,7 @@ def run_stage(
     try:
         delivered = wait(runner.deliver(handoff, flow, link, then))
     except Postponed as postponed:
-        raise Retry("held in the store", when=round(postponed.seconds, 1)) from None
+        raise Retry(str(postponed), when=round(postponed.seconds, 1)) from None
     if delivered is None:
         raise Ignore
     outcome, following = delivered

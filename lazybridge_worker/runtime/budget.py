@@ -44,7 +44,19 @@ def reserve(batch: BatchRow, quote: Quote | None, evidence: Evidence, held: floa
         return Park()
     if _is_all_reserved(batch, held):
         return Retry()
-    return likely * (MARGIN + DOUBT / (evidence.calls + 1) ** 2) if evidence.calls else batch.max_cost
+    return with_margin(quote, evidence) if evidence.calls else batch.max_cost
+
+
+def with_margin(quote: Quote | None, evidence: Evidence) -> float:
+    return likely_cost(quote, evidence) * (MARGIN + DOUBT / (evidence.calls + 1) ** 2)
+
+
+def usual_tokens(max_tokens: int | None) -> int:
+    return min(ASSUMED_OUTPUT_TOKENS, max_tokens or ASSUMED_OUTPUT_TOKENS)
+
+
+def why_paused(batch: BatchRow) -> str:
+    return f"It has reached its budget of ${batch.max_cost or 0:g}. Raise --max-cost (max_cost= in Python) to continue."
 
 
 def is_spent(batch: BatchRow) -> bool:
@@ -52,7 +64,7 @@ def is_spent(batch: BatchRow) -> bool:
 
 
 def _is_all_reserved(batch: BatchRow, held: float = 0) -> bool:
-    reserved = round(batch.reserved - held, 10)
+    reserved = round(batch.reserved + batch.promised - held, 10)
     return batch.max_cost is not None and reserved > 0 and batch.spent + reserved >= batch.max_cost
 
 

@@ -4,16 +4,17 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from time import monotonic
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.errors import PassingFault, PlanPaused, Refusal, StageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call, Inline, Link
 from lazybridge_worker.flow.values import FREE, Outcome
+from lazybridge_worker.models.base import Reply
 from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.attempt import WaitForPermit, after_tries, attempt, circumstances, failure_from, given_up
 from lazybridge_worker.runtime.budget import Quote
@@ -34,7 +35,10 @@ from lazybridge_worker.runtime.stage_context import KeyValues, StageContext
 from lazybridge_worker.runtime.stages import ExecutableStage, ModelCall, limits_among, stated_limits
 from lazybridge_worker.runtime.trackers import track
 from lazybridge_worker.runtime.writer import Writer
-from lazybridge_worker.runtime.writes import Fault, ReadInner, Reserve, Try, Wait
+from lazybridge_worker.runtime.writes import Fault, HandOver, ReadInner, Reserve, Try, Wait
+
+if TYPE_CHECKING:
+    from lazybridge_worker.runtime.deadlines.door import Door, Outlook
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +47,15 @@ log = logging.getLogger(__name__)
 class Postponed(Exception):
     """The stage gives up its claim and its slot. The store says when it is due again."""
 
-    then: Retry | Park | Wait = Retry()  # noqa: RUF009 (a named tuple is immutable)
+    then: Retry | Park | Wait | HandOver = Retry()  # noqa: RUF009 (a named tuple is immutable)
 
     @property
     def seconds(self) -> float:
         return self.then.seconds if isinstance(self.then, Retry) else 0
+
+    def __str__(self) -> str:
+        """As Flower shows it."""
+        return "handed over to the provider's batch API" if isinstance(self.then, HandOver) else "held in the store"
 
 
 class Facilities(NamedTuple):
@@ -60,6 +68,7 @@ class Facilities(NamedTuple):
     new_attempt: Callable[[], str]
     read_file: Callable[[str], bytes]
     caches: WorkerCaches
+    outlook: Callable[[], "Outlook"]  # for batches with deadlines
 
 
 class CallMaker:
@@ -71,6 +80,7 @@ class CallMaker:
         self.tries = tries_of(grant.ticket).by_call(self.recorder.key) if grant.ticket.tries else {}
         self.backoff = 0.0  # the seconds of its timeout that a postponement is to use
         self.stops: list[Postponed | PlanPaused] = []  # of the calls inside its stage
+        self.model_calls_inside = 0  # under way
         self._facilities, self._writer, self._flow, self._link = facilities, facilities.writer, flow, link
         self._batch, self._inner = grant.batch, grant.inner
         self._permits: set[asyncio.Future[None]] = set()
@@ -79,6 +89,12 @@ class CallMaker:
     @cached_property
     def reservations(self) -> Reservations:
         return Reservations()
+
+    @cached_property
+    def _door(self) -> "Door":
+        from lazybridge_worker.runtime.deadlines.door import Door
+
+        return Door(self._facilities.outlook(), self._writer, self.recorder, self._flow, self._link)
 
     @property
     def has_budget(self) -> bool:
@@ -103,6 +119,8 @@ class CallMaker:
             made.report = tracked.report()
             if found := await self._find(call, stage, made):
                 return found, made
+            if batch.deadline and (collected := await self._by_deadline(call, stage, made)):
+                return collected, made
         if self.has_budget:
             made.reserved = await self._reserve(call, name, caller)
         if self.halted:
@@ -125,6 +143,7 @@ class CallMaker:
     async def call_inside(self, call: Call, caller: Caller | None = None) -> Outcome:
         """Make and commit one of a tool loop's calls, or one that a function asked for."""
         due = DueCall(call.link, call.prompt, call.key, call.seconds_left, call.scope.setting.has_fallback)
+        self.model_calls_inside += bool(call.link.stage.model)
         try:
             outcome, made = await self.make(due, caller)
             paid = FREE if made.found_as else outcome.paid
@@ -135,6 +154,7 @@ class CallMaker:
             self.stops.append(stop)
             raise
         finally:
+            self.model_calls_inside -= bool(call.link.stage.model)
             self.reservations.end(call.key)
         self.tries.pop(call.key, None)
         if not batch:
@@ -159,6 +179,17 @@ class CallMaker:
             raise Postponed
         made.request = "" if found else question.request
         return found or None
+
+    async def _by_deadline(self, call: DueCall, stage: ModelCall, made: Try) -> Outcome | None:
+        """Its outcome from a provider's batch, or None if it is to be made live. Raises Postponed to hand it over."""
+        way = await self._door.admit(call, self._batch, made, lambda: self.model_calls_inside)
+        if isinstance(way, HandOver | Retry):
+            raise Postponed(way)
+        if isinstance(way, Reply):
+            return replace(stage.outcome_of(call.prompt, way), key=call.key)
+        if way.is_blamed:
+            self.tries[call.key] = replace(self.tries.get(call.key, NO_TRIES), blamed=True)
+        return None
 
     async def _reserve(self, call: DueCall, name: str, caller: Caller | None) -> float:
         quote = _quote(call)
@@ -186,6 +217,8 @@ class CallMaker:
 
     def _note_ending(self, call: DueCall, outcome: Outcome, context: StageContext, made: Try) -> None:
         made.began = self._writer.store_time(context.began)
+        if self._batch.deadline and outcome.usage.calls:
+            self._door.note_live_answer(call, self._batch)
         made.was_answered = bool(outcome.usage.calls) or not outcome.error
         made.shows_cost = made.was_answered or not isinstance(call.link.stage, ModelCall)
         if outcome.error and outcome.error.type == "TimeoutError" and (call.seconds_left or 0) > 0:
@@ -244,5 +277,5 @@ def _quote(call: DueCall) -> Quote | None:
     if not isinstance(stage := call.link.stage, ModelCall):
         return None
     engine, tokens = stage.engine, stage.input_tokens(call.prompt)
-    usual = min(budget.ASSUMED_OUTPUT_TOKENS, engine.max_tokens or budget.ASSUMED_OUTPUT_TOKENS)
+    usual = budget.usual_tokens(engine.max_tokens)
     return Quote(engine.cost(tokens, 0) or 0, engine.cost(tokens, usual) or 0)

@@ -62,6 +62,12 @@ class Changes:
         self._count(batch_id, ticket.state, 1)
         return ticket
 
+    def restore(self, ticket: Ticket) -> None:
+        """One that was put away while its stage was handed over."""
+        self._seen.add(ticket.id)
+        self.tickets[ticket.id] = self._unsaved[ticket.id] = ticket
+        self._count(ticket.batch_id, ticket.state, 1)
+
     def send(self, ticket: Ticket) -> None:
         self._move(ticket, TicketMove.SEND)
         ticket.due_at = self.tx.now

@@ -4,9 +4,10 @@ import secrets
 from typing import NamedTuple
 
 from lazybridge_worker.runtime.changes import Changes
+from lazybridge_worker.runtime.deadlines import handing
 from lazybridge_worker.runtime.faults import NO_TRIES
 from lazybridge_worker.runtime.locked_batch import LockedBatch
-from lazybridge_worker.store import checkpoints, replies, results, runs, tallies, tickets, waits
+from lazybridge_worker.store import checkpoints, lines, replies, results, runs, tallies, tickets, waits
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.states import BatchMove, TicketMove, TicketState
@@ -41,6 +42,8 @@ def start(changes: Changes, batch: LockedBatch, asked: Start) -> None:
     if asked.fresh:
         row.replies_after = replies.new_number(tx.now)
         replies.withdraw(tx, row, asked.row_limit)
+    if all_fresh and row.deadline:
+        lines.withdraw(tx, row.id)
     if row.input_version:
         _set_failures_aside(tx, row, row.total if edited else row.selected)
         if edited or row.row_limit or _has_paused_rows(tx, row):
@@ -105,6 +108,8 @@ def _interrupt(changes: Changes, batch: LockedBatch) -> None:
     for ticket in changes.track(tickets.of_batch(changes.tx, batch.row.id)):
         changes.supersede(ticket)
     waits.lift_opaque(changes.tx, batch.row)  # a person's draft stays until its run has been planned again
+    if batch.row.deadline:
+        handing.lift(changes.tx, batch)
     runs.interrupt_all(changes.tx, batch.row)
 
 

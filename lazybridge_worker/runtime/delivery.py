@@ -17,7 +17,7 @@ from lazybridge_worker.runtime.driver import drive
 from lazybridge_worker.runtime.faults import Park, Retry, Tries
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.recorder import DueCall
-from lazybridge_worker.runtime.writes import Following, Release, Try, Wait
+from lazybridge_worker.runtime.writes import Following, HandOver, Release, Try, Wait
 from lazybridge_worker.store import tickets
 
 
@@ -76,7 +76,7 @@ class Delivery:
         reasons = (failure_from(stop).message for stop in stops if not isinstance(stop, AwaitsDecision))
         return Wait(next(reasons, None), [stop for stop in stops if isinstance(stop, AwaitsDecision)])
 
-    async def release(self, then: Retry | Park | Wait) -> None:
+    async def release(self, then: Retry | Park | Wait | HandOver) -> None:
         tries = Tries.of_ticket(self.calls.tries, self._call.key)
         await self._writer.write(Release(*self._recorder.about, then, tries, self._seconds + self.calls.backoff))
         if isinstance(then, Retry) and then.seconds:  # or it would wait for the next sweep
@@ -99,4 +99,6 @@ def _length_of(stop: Postponed | PlanPaused) -> tuple[int, float]:
     """When several calls inside one stage are put off, the stage stops for the one that may last longest."""
     if isinstance(stop, PlanPaused):
         return 2, 0
+    if isinstance(stop.then, HandOver):  # or the others would wait for the provider too
+        return -1, 0
     return (1, bool(stop.then.reason)) if isinstance(stop.then, Park) else (0, stop.seconds)

@@ -16,6 +16,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime import budget, standstill, waiting
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant
+from lazybridge_worker.runtime.deadlines import handing
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.replays import Replays, RunReplay
 from lazybridge_worker.store import checkpoints, results, runs, tallies, tickets, waits
@@ -76,6 +77,7 @@ class Dispatch:
     def plan(self, parents: Mapping[int, str | None]) -> dict[int, RunReplay]:
         """Bring those runs up to date, and act on what they ask for. A parent is the ticket that led to that."""
         replays = self.replay(parents)
+        handing.pass_over(self.changes, replays)
         self.changes.read(_ticket_id(call, replay) for replay in replays for call in replay.newly_due)
         with_waits = {each.run.batch_id for each in replays if self.batches[each.run.batch_id].row.waits}
         waited = waits.of_runs(self.tx, list(with_waits), list(parents))
@@ -103,10 +105,20 @@ class Dispatch:
             batch = self.batches[batch_id]
             if flow := self._flow_of(row := batch.row):
                 self._send_held(batch)
+                if row.handed_over and handing.wake(self.changes, batch, _places(row)):
+                    self._send_held(batch)
                 self._start_runs(flow, batch)
                 if not (row.tickets_out or row.tickets_held) and row.loaded == row.total and not row.unchecked:
-                    standstill.settle(self.changes, batch)
+                    standstill.settle(self.changes, batch, window_is_full=_places(row) <= 0)
                     self._send_held(batch)
+
+    def end_those_done(self, replays: Iterable[RunReplay]) -> None:
+        """Pending runs whose checkpoints give a result, in a batch that starts nothing."""
+        for replay in replays:
+            if replay.planner.result:
+                replay.run.state = RunMove.START.after(replay.run.state)
+                self._end(replay, replay.planner.result)
+        self._save_ended()
 
     def claim_ahead(self, ticket: Ticket, link: Link, prompt: Prompt) -> None:
         """If this process has room for the call, claim it now, which saves its delivery a transaction."""
@@ -208,9 +220,7 @@ class Dispatch:
         if row.loaded < row.total and row.input_version > 1:  # a row could take the replies of one yet to be stored
             return
         while not batch.none_pending:
-            # Calls that are put off leave their room to others, but only so many: the window stays bounded.
-            in_window = row.tickets_out + row.tickets_held + row.tickets_parked
-            places = 2 * row.concurrency + SPARE_ROWS - in_window
+            places = _places(row)
             is_refused = row.tickets_parked >= row.concurrency and not budget.is_spent(row)
             wanted = min(batch.room, places, max(1, places - PROBES) if is_refused else places, together)
             if wanted <= 0:
@@ -257,6 +267,11 @@ class Dispatch:
             outcome.is_older = row.id < edited_at[row.run_id]
         for grant, key in zip(grants, keys, strict=True):
             grant.inner = inner[key]
+
+
+def _places(row: BatchRow) -> int:
+    """Calls that are put off leave their room to others, but only so many: the window stays bounded."""
+    return 2 * row.concurrency + SPARE_ROWS - row.tickets_out - row.tickets_held - row.tickets_parked
 
 
 def _ticket_id(call: Call, replay: RunReplay) -> str:

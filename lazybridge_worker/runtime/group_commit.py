@@ -8,6 +8,7 @@ from typing import Any
 from lazybridge_worker.runtime import budget, faults, standstill, waiting
 from lazybridge_worker.runtime.changes import tries_of
 from lazybridge_worker.runtime.claimant import Claimant
+from lazybridge_worker.runtime.deadlines import handing
 from lazybridge_worker.runtime.dispatch import Dispatch, Grant
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
 from lazybridge_worker.runtime.following import follow, settle
@@ -20,6 +21,8 @@ from lazybridge_worker.runtime.writes import (
     Commit,
     Fault,
     Find,
+    FindLine,
+    HandOver,
     ReadInner,
     Release,
     Reserve,
@@ -54,6 +57,7 @@ class GroupCommit:
         self._recorded = checkpoints.attempts(self._tx, list(keys))
         self._checkpoints: list[NewCheckpoint] = []
         self._waits: list[WaitWithDraft] = []
+        self._handed: list[handing.Handed] = []
         self._reports = CallReports()
         self._without_prompts: list[tuple[int, Grant]] = []
         self._to_plan: dict[int, str | None] = {}
@@ -72,6 +76,8 @@ class GroupCommit:
         checkpoints.add(self._tx, self._checkpoints)
         if self._waits:
             waiting.begin(self._changes, self._waits)
+        if any(batch.row.deadline for batch in self._changes.batches.values()):
+            self._write_lines(answers)
         found = take_replies(self._dispatch, finds)
         for index, find in finds.items():
             answers[index] = found.get(index, False)
@@ -115,6 +121,11 @@ class GroupCommit:
             case Alone() if mine:
                 self._changes.mark_alone(mine)
         return None
+
+    def _write_lines(self, answers: list[Any]) -> None:
+        finds = {at: write for at, write in enumerate(self._writes) if type(write) is FindLine and self._holds(write)}
+        for index, found in handing.write(self._changes, self._writes, finds, self._handed).items():
+            answers[index] = found
 
     def _holds(self, write: TicketWrite[Any]) -> bool:
         ticket = self._changes.tickets.get(write.ticket)
@@ -280,6 +291,9 @@ class GroupCommit:
         elif isinstance(then, Wait):
             self._waits += (begun := waiting.waits_for(self._tx, ticket, *then))
             self._close(ticket, plan_next=True) if begun else self._changes.release(ticket, 0, tries)
+        elif isinstance(then, HandOver):
+            self._handed.append((handing.put_away(ticket, tries), then))
+            self._close(ticket, plan_next=False)
         elif isinstance(then, Retry):
             self._changes.release(ticket, then.seconds, tries)
         elif then.reason:

@@ -5,18 +5,21 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from time import thread_time
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from lazybridge_worker.runtime import recovery, waiting
 from lazybridge_worker.runtime.claimant import Peers
 from lazybridge_worker.runtime.fleet_checks import FleetChecks
 from lazybridge_worker.runtime.handoff import Route
 from lazybridge_worker.runtime.runner import IN_TRANSIT_SECONDS, Runner
-from lazybridge_worker.store import batches, dependencies, tickets, waits, workers
+from lazybridge_worker.store import batches, dependencies, submissions, tickets, waits, workers
 from lazybridge_worker.store.batches import Demand
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.tickets import OwnClaim
 from lazybridge_worker.store.workers import WorkerRow
+
+if TYPE_CHECKING:
+    from lazybridge_worker.runtime.deadlines.tender import Tender
 
 SWEEP_SECONDS = 0.5
 
@@ -51,6 +54,8 @@ class Reconciler:
         self._runner, self._queues = runner, queues
         self._missing: set[tuple[str, float]] = set()
         self._work_seconds, self._checks = 0.0, FleetChecks(runner)
+        self._tender: Tender | None = None
+        self._has_deadlines = False
 
     async def run(self) -> None:
         while True:
@@ -59,6 +64,11 @@ class Reconciler:
             except Exception:
                 log.exception("A sweep failed")
             await asyncio.sleep(max(SWEEP_SECONDS, min(5, 10 * self._work_seconds)))  # a long backlog is slow to read
+
+    async def finish(self) -> None:
+        """Once `run` has been cancelled."""
+        if self._tender:
+            await self._tender.stop()
 
     async def sweep(self) -> None:
         runner = self._runner
@@ -103,8 +113,23 @@ class Reconciler:
         in_use = {each.flow for each in found.demand if each.owner == owner}
         runner.flows.drop_all_but(in_use | {flow.hash for flow in runner.in_hand.values()})
         self._queues.follow(found.demand)
+        if self._has_deadlines or any(each.has_deadline for each in found.demand):
+            await self._tend_deadlines(flows)
         if timed := [key for key, flow in list(runner.flows.by_hash.items()) if flow.has_timed_approvals]:
             await runner.writer.transact(lambda tx: waiting.expire(tx, waits.batches_with_overdue(tx, timed)))
+
+    async def _tend_deadlines(self, flows: list[str]) -> None:
+        from lazybridge_worker.runtime.deadlines.tender import Tender
+
+        runner, writer = self._runner, self._runner.writer
+        self._tender = self._tender or Tender(
+            runner.database, writer.transact, runner.heartbeat.worker, runner.outlook, writer.refill
+        )
+        owners = await writer.transact(lambda tx: submissions.batches_to_tend(tx, flows))
+        tended = [batch for batch, owner in owners.items() if runner.heartbeat.offer.owner in (None, owner)]
+        self._has_deadlines = bool(tended)
+        for batch_id in tended:
+            await self._tender.tend(batch_id, runner.flow_of, runner.heartbeat.trusts_leases)
 
     def _orphans(self, tx: Transaction, demand: Sequence[Demand], living: Sequence[WorkerRow]) -> dict[int, str]:
         """Submitted runs that nobody is left to do, with their owners. A program with their flow takes them up."""

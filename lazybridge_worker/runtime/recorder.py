@@ -46,7 +46,8 @@ class Recorder:
         if made and made.request and not outcome.error:
             number = new_number(self._writer.store_time(monotonic()))
             checkpoint = findable(checkpoint, self._handoff.batch_id, made.request, number, outcome.usage.output_tokens)
-        return Commit(*self.about, checkpoint, self._link.label, paid, outcome, made, following)
+        billed = FREE if made and made.is_billed else paid
+        return Commit(*self.about, checkpoint, self._link.label, billed, outcome, made, following)
 
     async def record(self, commit: Commit) -> BatchRow | None:
         """The batch, if the delivery is to go on."""

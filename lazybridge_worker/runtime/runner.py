@@ -1,10 +1,10 @@
 """A worker's side of a message: claim its ticket, have it delivered, and give the claim up or hand the text on."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from time import monotonic
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from lazybridge_worker.errors import PlanPaused
 from lazybridge_worker.flow.flow import Flow
@@ -29,6 +29,9 @@ from lazybridge_worker.store import entries, files
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
 
+if TYPE_CHECKING:
+    from lazybridge_worker.runtime.deadlines.door import Outlook
+
 IN_TRANSIT_SECONDS = 1.0  # a message this young may not have reached the broker, or may be on its way from there
 
 
@@ -41,7 +44,7 @@ class Sender(Protocol):
 class Runner:
     def __init__(self, database: Database, sender: Sender, free_slots: Callable[[], int]) -> None:
         self.database, self.heartbeat, self.flows = database, Heartbeat(database), ServedFlows()
-        self.writer = Writer(database, self.heartbeat, self._flow_of, self.claimant, self.send)
+        self.writer = Writer(database, self.heartbeat, self.flow_of, self.claimant, self.send)
         self.limiters = RateLimiters(self._share)
         self.in_hand: dict[str, Flow] = {}  # tickets whose messages have come
         self.deliveries: dict[str, Delivery] = {}  # those of them that are claimed
@@ -57,7 +60,14 @@ class Runner:
             lambda: f"{prefix}.{next(attempts)}",
             partial(files.read, database),
             WorkerCaches(self.writer),
+            lambda: self.outlook,
         )
+
+    @cached_property
+    def outlook(self) -> "Outlook":
+        from lazybridge_worker.runtime.deadlines.door import Outlook
+
+        return Outlook()
 
     def claimant(self) -> Claimant:
         free_slots = -(2**31) if self._stopping else self._free_slots()
@@ -153,7 +163,7 @@ class Runner:
         finally:
             self._isolation.leave()
 
-    def _flow_of(self, batch: BatchRow) -> Flow | None:
+    def flow_of(self, batch: BatchRow) -> Flow | None:
         return self.flows.get(batch.flow, batch.id)
 
     async def _share(self, name: str, edit: Edit) -> Any:

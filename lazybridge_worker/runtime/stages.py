@@ -152,14 +152,17 @@ class ModelCall(ExecutableStage):
                 context.on_text(context.streamed, text)
                 context.streamed += len(text)
 
-        engine, request = self.engine, self.request(prompt)
+        request = self.request(prompt)
         if self.cache_terms:
             request.marks = context.cache.marks() if context.cache else self._standing_marks(prompt, request)
         reply = await await_on_shared_loop(self._ask(request, context, on_text if context.on_text else None))
         if context.cache:
             context.cache.billed = reply.cached
-        outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, engine.model, engine.provider)
-        if reply.said is not None and request.body and not prompt.data:
+        return self.outcome_of(prompt, reply)
+
+    def outcome_of(self, prompt: Prompt, reply: Reply) -> Outcome:
+        outcome = Outcome(reply.text, "", reply.error, reply.usage, 0.0, self.engine.model, self.engine.provider)
+        if reply.said is not None and not prompt.data and self.request(prompt).body:
             _answer_with_calls(outcome, reply)
         elif reply.said is not None:
             outcome.data = ToolsWanted(said=reply.said, calls=[call[:] for call in reply.tool_calls])

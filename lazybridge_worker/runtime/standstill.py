@@ -4,17 +4,20 @@ from collections import defaultdict
 from dataclasses import replace
 
 from lazybridge_worker.codec import loads
+from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.changes import Changes, tries_of
 from lazybridge_worker.runtime.faults import rows_are_to_blame
 from lazybridge_worker.runtime.locked_batch import ROWS_WAIT, LockedBatch
-from lazybridge_worker.store import runs, tickets, waits
+from lazybridge_worker.store import runs, submissions, tickets, waits
 from lazybridge_worker.store.tickets import Ticket
 
 UNEXPLAINED = "Its calls are refused, row after row. Check the account, the engine's settings and the prompts."
 
 
-def settle(changes: Changes, batch: LockedBatch) -> None:
+def settle(changes: Changes, batch: LockedBatch, window_is_full: bool) -> None:
     tx, row = changes.tx, batch.row
+    if row.deadline and not window_is_full and (row.handed_over or submissions.still_open(tx, row.id)):
+        return  # a provider has work of it
     changes.save_tickets()
     pending = [] if batch.none_pending else runs.pending(tx, row, row.total, 1)
     can_start_more = any(run.position < row.selected for run in pending)
@@ -23,7 +26,7 @@ def settle(changes: Changes, batch: LockedBatch) -> None:
     elif not batch.is_active:
         return
     elif row.tickets_parked:
-        _judge_parked(changes, batch, can_start_more)
+        _judge_parked(changes, batch, can_start_more or bool(row.handed_over))
     elif can_start_more:
         return
     elif row.waits:
@@ -39,10 +42,7 @@ def _judge_parked(changes: Changes, batch: LockedBatch, window_is_full: bool) ->
     for ticket in changes.track(tickets.parked(changes.tx, row.id)):
         tries = tries_of(ticket)
         if not tries.reason:
-            return batch.pause(
-                f"It has reached its budget of ${row.max_cost or 0:g}. "
-                "Raise --max-cost (max_cost= in Python) to continue."
-            )
+            return batch.pause(budget.why_paused(row))
         alike[tries.stage, tries.likeness].append(ticket)
         rows_refused[tries.likeness].add(ticket.run_id)
     for (stage, likeness), refused in alike.items():

@@ -1,7 +1,7 @@
 """What a delivery asks its worker's writer to record. Each is safe to repeat, since a commit's reply can be lost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from lazybridge_worker.errors import StageError
@@ -14,6 +14,7 @@ from lazybridge_worker.runtime.faults import Circumstances, Decision, Park, Retr
 from lazybridge_worker.runtime.replies import Question
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.checkpoints import NewCheckpoint
+from lazybridge_worker.store.lines import LineHead, NewLine
 from lazybridge_worker.tracking.tracker import CallReport
 
 Answer = TypeVar("Answer")
@@ -58,6 +59,21 @@ class Find(TicketWrite[Outcome | Literal[False]]):
 
 
 @dataclass(slots=True)
+class FoundLine:
+    line: LineHead | None
+    stage_has_answers: bool  # some line of the call's stage has come back
+    result: str = ""  # the provider's, if its line is answered
+
+
+@dataclass(slots=True)
+class FindLine(TicketWrite[FoundLine]):
+    """Looks for the call's line in a provider's batch, or takes a spare one that asks the same."""
+
+    key: str
+    request: str
+
+
+@dataclass(slots=True)
 class Try:
     """One try at one call."""
 
@@ -70,6 +86,8 @@ class Try:
     report: CallReport | None = None  # what it depended on, in a batch
     request: str = ""  # what its reply is to be found by
     found_as: str = ""  # the attempt that recorded it, if the store had the reply
+    line: int = 0  # that it had in a provider's batch, which its commit deletes
+    is_billed: bool = False  # already, when that line was collected
     unbilled: Quote | None = None  # set if it may be billed, at a cost that nobody stated
 
 
@@ -121,8 +139,17 @@ class Wait(NamedTuple):
 
 
 @dataclass(slots=True)
+class HandOver:
+    """All the calls of one stage that are to wait for a provider's batch API."""
+
+    new: list[NewLine] = field(default_factory=list)
+    routes: dict[str, str] = field(default_factory=dict)  # their destinations, by name
+    awaited: list[int] = field(default_factory=list)  # lines that the store has already
+
+
+@dataclass(slots=True)
 class Release(TicketWrite[None]):
-    then: Retry | Park | Wait
+    then: Retry | Park | Wait | HandOver
     tries: Tries
     seconds: float  # of its timeout, used up by now
 

@@ -1,0 +1,82 @@
+"""Tending batches that have deadlines. Every worker that serves one does, so any of them can collect."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from time import monotonic, thread_time
+
+from lazybridge_worker.codec import loads
+from lazybridge_worker.errors import StageError
+from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.runtime.changes import Changes
+from lazybridge_worker.runtime.deadlines.door import Outlook
+from lazybridge_worker.runtime.deadlines.errands import Errand, Means, Transact
+from lazybridge_worker.runtime.deadlines.sealing import Review
+from lazybridge_worker.runtime.loop import cancel, spawn
+from lazybridge_worker.store import batches, files, workers
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.database import Database
+from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.submissions import RouteRow, Submission
+
+MOST_ERRANDS = 4  # at once in one worker, which bounds its memory
+PACING_SHARE = 0.02  # of the time: counting a huge batch's work is slow
+
+
+class Tender:
+    def __init__(
+        self, database: Database, transact: Transact, worker: str, outlook: Outlook, refill: Callable[[list[int]], None]
+    ) -> None:
+        self._database, self._worker, self._outlook, self._refill = database, worker, outlook, refill
+        self._means = Means(transact, outlook.senders, partial(files.read, database), set())
+        self._errands: dict[int, tuple[Errand, asyncio.Task[StageError | None]]] = {}
+        self._paced: dict[int, tuple[str | None, float]] = {}  # each batch's deadline as it was left, and until when
+
+    async def tend(self, batch_id: int, flow_of: Callable[[BatchRow], Flow | None], trusts_leases: bool = True) -> None:
+        """Start whatever is due for the batch."""
+        in_hand, call_seconds = set(self._errands), self._outlook.call_seconds(batch_id)
+        most = MOST_ERRANDS - len(in_hand)
+
+        def work(tx: Transaction) -> tuple[list[Submission], list[Submission], dict[str, RouteRow], bool]:
+            changes = Changes(tx, batches.lock(tx, [batch_id]))
+            if not (batch := changes.batches.get(batch_id)):
+                return [], [], {}, False
+            review = Review(tx, batch)
+            if flow := flow_of(batch.row):
+                self._outlook.senders.meet(flow)
+                if batch.is_active:
+                    self._pace(review, flow, batch.row, call_seconds)
+            review.stop_what_is_no_use()
+            living = {each.id for each in workers.roll_call(self._database, tx, trusts_leases)[0]} - {self._worker}
+            due = review.claim_due(self._worker, living, in_hand, most)
+            sealed = review.seal(self._outlook.senders, self._worker, most - len(due))
+            changes.save()
+            return due, sealed, review.routes, review.has_woken
+
+        due, sealed, routes, has_woken = await self._means.transact(work)
+        for submission in *due, *sealed:
+            errand = Errand(self._means, submission, loads(routes[submission.route].destination), submission in sealed)
+            self._errands[submission.id] = errand, (task := spawn(errand.run()))
+            task.add_done_callback(partial(self._ended, submission))
+        if has_woken:
+            self._refill([batch_id])
+
+    async def faults(self) -> list[StageError]:
+        """Those that the errands under way end with."""
+        return list(filter(None, await asyncio.gather(*(task for _, task in self._errands.values()))))
+
+    async def stop(self) -> None:
+        """A batch that is being created is seen through, so that it need not be searched for."""
+        ending = (task if errand.is_creating else cancel(task) for errand, task in self._errands.values())
+        await asyncio.gather(*ending, return_exceptions=True)
+
+    def _pace(self, review: Review, flow: Flow, row: BatchRow, call_seconds: float | None) -> None:
+        left_as, until = self._paced.get(row.id, (None, 0))
+        if row.deadline != left_as or monotonic() >= until:
+            began = thread_time()
+            review.set_pace(flow, call_seconds)
+            self._paced[row.id] = row.deadline, monotonic() + (thread_time() - began) / PACING_SHARE
+
+    def _ended(self, submission: Submission, _task: object) -> None:
+        del self._errands[submission.id]
+        self._refill([submission.batch_id])
