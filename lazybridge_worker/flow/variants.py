@@ -24,8 +24,9 @@ class Variants(Node):
     def __init__(self, variants: Mapping[str, Node], scorer: Node | None, marks: Mapping[Stage, str]) -> None:
         """`marks` tell apart stages that have one signature, but are not known to do the same."""
         self.variants, self.scorer, self._marks = variants, scorer, marks
-        steps = [Named(name, node) for name, node in variants.items()]
-        steps += [Named(score_label(name), scorer) for name in variants] if scorer else []
+        steps = []  # in the order that they run in, by which a deadline shares out its time
+        for name, node in variants.items():
+            steps += [Named(name, node), *([Named(score_label(name), scorer)] if scorer else [])]
         super().__init__(*steps, shape=list(marks.values()))
         self._once = {name: used_once(node) for name, node in variants.items()}
         self._given = {name: _labels_by_name(name, node) for name, node in variants.items()}  # to the scorer
