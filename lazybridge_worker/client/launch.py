@@ -42,6 +42,7 @@ from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction, as_json
 from lazybridge_worker.store.states import BatchState, RunState
 
+FIRST_ROWS = 100  # are sent from here, at once. The workers that claim them start the others.
 MOST_CONCURRENCY = 100_000
 Concurrency = Annotated[int, Field(gt=0, le=MOST_CONCURRENCY), Must(f"a whole number from 1 to {MOST_CONCURRENCY:,}")]
 
@@ -298,7 +299,7 @@ class Launch:
             if runner:
                 for row in active:
                     runner.flows.prefer(flow, row.id, row.started_at)
-            dispatch.fill(row.id for row in active)
+            dispatch.fill((row.id for row in active), FIRST_ROWS)
             outgoing = dispatch.close()
         shared_loop().call_soon_threadsafe(runner.send if runner else self._courier.send, outgoing)
         return rows

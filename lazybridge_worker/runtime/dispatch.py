@@ -99,7 +99,7 @@ class Dispatch:
                 wanted.append((flow, batch, run))
         return self.replays.current(self.tx, wanted)
 
-    def fill(self, batch_ids: Iterable[int]) -> None:
+    def fill(self, batch_ids: Iterable[int], most_starts: int = MOST_STARTS) -> None:
         """Fill those batches' room with held calls, and then with new rows."""
         for batch_id in set(batch_ids) & self.batches.keys():
             batch = self.batches[batch_id]
@@ -107,7 +107,7 @@ class Dispatch:
                 self._send_held(batch)
                 if row.handed_over and handing.wake(self.changes, batch, _places(row)):
                     self._send_held(batch)
-                self._start_runs(flow, batch)
+                self._start_runs(flow, batch, most_starts)
                 if not (row.tickets_out or row.tickets_held) and row.loaded == row.total and not row.unchecked:
                     standstill.settle(self.changes, batch, window_is_full=_places(row) <= 0)
                     self._send_held(batch)
@@ -214,9 +214,9 @@ class Dispatch:
             else:  # a worker that was given up for dead has recorded it after all
                 self.changes.close(ticket)
 
-    def _start_runs(self, flow: Flow, batch: LockedBatch) -> None:
+    def _start_runs(self, flow: Flow, batch: LockedBatch, most_starts: int) -> None:
         row, starts = batch.row, 0
-        together = 1 if flow.has_items else MOST_STARTS  # one row's items may take all the room
+        together = 1 if flow.has_items else most_starts  # one row's items may take all the room
         if row.loaded < row.total and row.input_version > 1:  # a row could take the replies of one yet to be stored
             return
         while not batch.none_pending:
@@ -225,7 +225,7 @@ class Dispatch:
             wanted = min(batch.room, places, max(1, places - PROBES) if is_refused else places, together)
             if wanted <= 0:
                 return
-            if starts >= MOST_STARTS:
+            if starts >= most_starts:
                 return self._outgoing.more.append(row.id)
             if row.tickets_stale:
                 self.changes.save_tickets()

@@ -148,6 +148,8 @@ class GroupCommit:
         if not batch.is_active:
             self._changes.release(ticket, 0, tries_of(ticket))
             return Retry()
+        if batch.row.total > 1:  # whoever started it sent only the first rows
+            self._to_fill.add(claim.batch_id)
         return self._dispatch.grant(ticket, None, claim.has_inner_calls)
 
     def _reserve(self, reserve: Reserve, ticket: Ticket) -> float | Retry | Park:

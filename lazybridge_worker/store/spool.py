@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import cached_property
 from hashlib import sha256
+from itertools import chain, islice
 from typing import Any
 
 from lazybridge_worker import forking
@@ -29,6 +30,7 @@ READ = """
     WHERE position >= ? ORDER BY position
 """
 CHUNK_ROWS, CHUNK_BYTES = 10_000, 1_500_000
+FIRST_CHUNK_ROWS = 200  # work begins once these are stored
 
 
 class Spool:
@@ -59,7 +61,8 @@ class Spool:
                 self._file.execute(NUMBER_REPEATS)
                 self._numbered = True
             rows = self._file.execute(READ, [start])
-        chunks = _chunked((identity(sample, content, repeat), cells) for content, repeat, cells in rows)
+        identified = ((identity(sample, content, repeat), cells) for content, repeat, cells in rows)
+        chunks = chain(_chunked(islice(identified, FIRST_CHUNK_ROWS)), _chunked(identified))
         while chunk := _next_chunk(chunks):
             yield chunk
 
