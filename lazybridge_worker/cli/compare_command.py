@@ -6,12 +6,9 @@ from collections.abc import Mapping
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from lazybridge_worker.cli import views
 from lazybridge_worker.cli.run_command import BatchCommand, Rows
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import Exit, print_json, reserve_stdout, say
-from lazybridge_worker.display.comparison import comparison_view
-from lazybridge_worker.display.progress import counted
 from lazybridge_worker.flow.flow import Flow
 
 if TYPE_CHECKING:
@@ -39,6 +36,7 @@ def dry_run(
     redo: list[str] | None,
     redo_rows: str | None,
 ) -> None:
+    from lazybridge_worker.cli import views
     from lazybridge_worker.client.comparing.running import in_every_variant
     from lazybridge_worker.client.estimate import estimate
     from lazybridge_worker.client.redo import RedoRequest
@@ -78,7 +76,10 @@ class CompareCommand(BatchCommand):
             )
 
     def _conclude(self, batch: Batch, status: Status, before: Status | None) -> None:
+        from lazybridge_worker.cli import views
         from lazybridge_worker.client.comparing.running import read_comparison
+        from lazybridge_worker.display.comparison import comparison_view
+        from lazybridge_worker.display.progress import counted
 
         comparison = read_comparison(batch)
         with redirect_stdout(self._stdout):

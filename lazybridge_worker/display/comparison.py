@@ -67,7 +67,7 @@ def _figures(comparison: Comparison, variant: VariantFigures) -> Iterator[tuple[
         for name, share in sorted(variant.field_agreement.items(), key=lambda each: each[1].value)[:MOST_FIELDS]:
             yield f"  on {name}", interval_text(share, True)
     yield "cost a row", small_dollars(variant.cost_per_row)
-    yield "time a row", duration(variant.seconds_per_row or 0)
+    yield "time a row", "unknown" if variant.seconds_per_row is None else duration(variant.seconds_per_row)
     yield f"cost of {counted(comparison.input_rows, 'row')}", dollars(variant.projected_cost)
 
 

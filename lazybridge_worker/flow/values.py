@@ -130,6 +130,7 @@ class Outcome:
     inner: tuple[InnerCall, ...] = ()
     own_usage: Usage | None = None  # not stored. Set if `usage` has inner calls', which were billed as they were made.
     items: Sequence[Item] | None = None  # of a map, dropped ones too. Only a run's result keeps them.
+    batched: bool = False  # it came through a provider's batch API, so at that price, and was not timed
     is_older: bool = False  # not stored. An inner call from before the last edit, which may no longer be made.
 
     @property
@@ -165,6 +166,8 @@ class Outcome:
             packed["model"], packed["provider"] = self.model, self.provider
         if self.data is not None:
             packed["data"] = self.data
+        if self.batched:
+            packed["batched"] = True
         if self.detours:
             packed["detours"] = self.detours
         if self.inner:

@@ -186,7 +186,7 @@ class CallMaker:
         if isinstance(way, HandOver | Retry):
             raise Postponed(way)
         if isinstance(way, Reply):
-            return replace(stage.outcome_of(call.prompt, way), key=call.key)
+            return replace(stage.outcome_of(call.prompt, way), key=call.key, batched=True)
         if way.is_blamed:
             self.tries[call.key] = replace(self.tries.get(call.key, NO_TRIES), blamed=True)
         return None

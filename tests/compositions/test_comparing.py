@@ -6,6 +6,7 @@ import json
 import secrets
 import tracemalloc
 from datetime import date
+from pathlib import Path
 
 import pandas
 import pytest
@@ -217,6 +218,20 @@ def test_the_budget_covers_the_scorer_and_a_comparison_cut_short_names_no_winner
     whole = compare(variants, rows, score=judge, max_cost=1)
     assert (whole.paid_calls, whole["new"].verdict, whole["new"].cost_per_row) == (150, "better", cost_of(2))
     assert "The task was:\nq" in judge.calls[0].system
+
+
+def test_one_deadline_covers_the_variants_and_the_scorer_and_batched_replies_are_not_timed(standin, monkeypatch):
+    monkeypatch.setenv("LAZYBRIDGE_BATCH_LAG", "0.3")
+    monkeypatch.setattr("lazybridge_worker.runtime.reconciler.SWEEP_SECONDS", 0.02)
+    monkeypatch.setattr("lazybridge_worker.runtime.deadlines.pacing.FIRST_POLL_SECONDS", 0.02)
+    draft, old, new, judge = (LLMEngine("gpt-5-mini", system=name) for name in ("draft", "old", "new", "judge"))
+    variants = {"old": Agent.chain(draft, old), "new": Agent.chain(draft, new)}
+    result = compare(variants, ROWS, score=Agent.chain(judge, len), by="3d")
+    bill = standin.stats()
+    assert (bill["calls"], bill["batched"], result.paid_usd) == (30, 30, pytest.approx(bill["dollars"]))
+    assert (result["new"].cost_per_row, result["new"].seconds_per_row) == (pytest.approx(bill["dollars"] / 15), None)
+    result.report("report.html")
+    assert "batch API" in Path("report.html").read_text()
 
 
 def test_a_scorer_takes_columns_and_steps_and_equal_answers_get_one_score():

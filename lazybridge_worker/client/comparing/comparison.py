@@ -81,6 +81,8 @@ class Comparison:
             said.append(
                 f"The scorer gave no score for {whose}. Rows left out of every variant's score for that: {unscored:,}."
             )
+        if batched := ", ".join(each.name for each in self.variants if each.batched_calls):
+            said.append(f"Replies to {batched} came through a batch API. They count at its prices, and were not timed.")
         if self.unpaired_rows:
             said.append(f"Rows left out, since not every batch has them: {self.unpaired_rows:,}.")
         if self.total_rows < self.input_rows and not (self._source.is_random or self.unpaired_rows):

@@ -21,7 +21,7 @@ Verdict = Literal["better", "worse", "could be noise", "unfinished"]
 class StageFigures:
     name: str
     cost_per_row: float | None
-    seconds_per_row: float
+    seconds_per_row: float | None
 
 
 @dataclass
@@ -42,6 +42,7 @@ class VariantFigures:
     field_agreement: dict[str, Interval] = field(default_factory=dict)  # for typed outputs
     cost_per_row: float | None = None  # alone, with shared and stored replies at their first price; None if unknown
     seconds_per_row: float | None = None  # in its calls, likewise. Calls that run side by side are added up.
+    batched_calls: int = 0  # through a provider's batch API. They are at its prices, and leave the time unknown.
     projected_cost: float | None = None  # for the whole input
     stages: list[StageFigures] = field(default_factory=list)
     errors: list[ErrorGroup] = field(default_factory=list)  # the commonest causes
@@ -79,6 +80,7 @@ class VariantTally:
         self.counts, self.scores, self.differences = Counter[str | None](), Sums(), Sums()
         self.costs: dict[str, float | None] = defaultdict(float)
         self.seconds: dict[str, float] = defaultdict(float)
+        self.batched = Counter[str]()  # by stage
         self.errors, self.score_errors = Errors(), Errors()
         self.field_misses = Counter[str]()  # among the rows that both answered
 
@@ -87,10 +89,11 @@ class VariantTally:
         self.counts.update([row.status, paired.rank(index), "changed" if paired.changed(index) else None])
         self.errors.add(row.outcome.failure, row.number)
         self.score_errors.add(row.score_error, row.number)
-        for stage, cost, seconds in row.expenses:
+        for stage, cost, seconds, is_batched in row.expenses:
             stage = stage if stage in self.costs or len(self.costs) < MOST_KINDS else "others"
             self.costs[stage] = total_cost([self.costs[stage], cost])
             self.seconds[stage] += seconds
+            self.batched[stage] += is_batched
         if is_scored:
             self.scores.add(row.score)
             self.differences.add(row.score, first.score)
@@ -148,9 +151,11 @@ class Tally:
         if not rows:
             return found
         for stage, cost in tally.costs.items():
-            found.stages.append(StageFigures(stage or name, cost and cost / rows, tally.seconds[stage] / rows))
+            seconds = None if tally.batched[stage] else tally.seconds[stage] / rows
+            found.stages.append(StageFigures(stage or name, cost and cost / rows, seconds))
+        found.batched_calls = tally.batched.total()
         found.cost_per_row = total_cost(stage.cost_per_row for stage in found.stages)
-        found.seconds_per_row = sum(tally.seconds.values()) / rows
+        found.seconds_per_row = None if found.batched_calls else sum(tally.seconds.values()) / rows
         found.projected_cost = found.cost_per_row and found.cost_per_row * input_rows
         if self.scored:
             scores = tally.scores.given(self.failure_score)

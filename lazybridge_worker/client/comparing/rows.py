@@ -21,6 +21,7 @@ class Expense(NamedTuple):
     stage: str
     cost_usd: float | None
     seconds: float
+    is_batched: bool  # through a provider's batch API, and so not timed
 
 
 @dataclass
@@ -100,11 +101,14 @@ def total_cost(costs: Iterable[float | None]) -> float | None:
 def expenses_of(rows: Iterable[CheckpointRow]) -> dict[str, Expense]:
     """Of one run's stages, by the ends of their keys. A reply that was taken from the store counts as if paid for."""
     costs, seconds, labels = defaultdict[str, list[float | None]](list), defaultdict[str, float](float), {}
+    batched = set[str]()
     for row in rows:
         if checkpoints.VOID in row.key:
             continue
         mark, packed = (row.parent or row.key)[-KEY_END:], loads(row.outcome)
         outcome = Outcome.unpack(packed)
+        if outcome.batched:
+            batched.add(mark)
         if row.parent is None:  # its usage and time cover those of the calls inside it
             labels[mark] = row.label
             costs[mark].append(outcome.usage.cost_usd)
@@ -112,4 +116,6 @@ def expenses_of(rows: Iterable[CheckpointRow]) -> dict[str, Expense]:
         if original := packed.get(checkpoints.ORIGINAL):
             costs[mark] += [original["cost_usd"], -(outcome.usage.cost_usd or 0)]
             seconds[mark] += original["seconds"]
-    return {mark: Expense(label, total_cost(costs[mark]), seconds[mark]) for mark, label in labels.items()}
+    return {
+        mark: Expense(label, total_cost(costs[mark]), seconds[mark], mark in batched) for mark, label in labels.items()
+    }

@@ -65,7 +65,7 @@ class _Keeping:
         if not (reply := reply_for(sender, question, line, lines.contents(tx, [line.id])[line.id])):
             return None
         lines.delete(tx, [line.id])
-        outcome = replace(stage.outcome_of(call.prompt, reply), key=call.key)
+        outcome = replace(stage.outcome_of(call.prompt, reply), key=call.key, batched=True)
         checkpoint = checkpoints.new(run_id, label, call.prompt, outcome, reply.usage, f"line.{line.id}", 0, None)
         self._reports.add(row.id, run_id, report := track(self._flow, stage, row, label, call.prompt).report())
         checkpoint["basis"], tally = report.basis, self._dispatch.tallies[row.id, label]
