@@ -5,9 +5,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PACKAGE := .venv/.package-installed
 TOOLS := .venv/.tools-installed
 PEERS := .venv/.peers-installed
+OLD_CELERY := .venv/old-celery
+NEW_PYTHON ?= python3.14
 MODEL_SERVER := .venv-model/.installed
 
-.PHONY: help demo test lint format bench chaos real-model lock tools bytecode
+.PHONY: help demo test old-celery new-python lint format bench chaos real-model lock tools bytecode
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -17,6 +19,15 @@ demo: $(PACKAGE) bytecode ## Run the demonstration, which needs no API key
 
 test: $(TOOLS) bytecode ## Run the tests; ARGS="-k name" picks some
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+old-celery: $(OLD_CELERY)/.installed bytecode ## Run a few real workers on the oldest Celery that is allowed
+	PYTHONPATH=$(CURDIR)/$(OLD_CELERY) $(BIN)/pytest --numprocesses 2 tests/workers/test_stock_workers.py -k "only_slot or flower"
+
+new-python: $(TOOLS) ## Check that keys are the same on the newest Python; NEW_PYTHON=PATH says where that is
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --clear --python $(NEW_PYTHON) .venv-new
+	$(BIN)/uv pip install --quiet --python .venv-new/bin/python --constraint requirements-dev.txt --editable . pytest pytest-timeout
+	.venv-new/bin/pytest --noconftest tests/compositions/test_keys.py tests/unit/test_fingerprint.py
 
 lint: $(TOOLS) ## Check style, formatting, types and the layers of imports
 	$(BIN)/ruff check
@@ -63,6 +74,10 @@ $(TOOLS): pyproject.toml requirements-dev.txt | $(BIN)/python
 $(PEERS): $(TOOLS)
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) --group bench
+	@touch $@
+
+$(OLD_CELERY)/.installed: $(TOOLS)
+	$(INSTALL) --no-deps --upgrade --target $(OLD_CELERY) celery==5.5.0 kombu==5.5.2 redis==5.2.1
 	@touch $@
 
 $(MODEL_SERVER):

@@ -15,6 +15,9 @@ def measure(name, workload):
         return import_module("tests.bench.ours").measure(workload, templated=True)
     if name == "plain_celery":
         return import_module("tests.bench.plain_celery").measure(workload)
+    module, _, pool = name.partition("_on_")
+    if module in ("stock", "plain_celery"):
+        return import_module(f"tests.bench.{module}").measure(workload, pool)
     peers = import_module("tests.bench.peers")
     return peers.measure(getattr(peers, name), workload)
 

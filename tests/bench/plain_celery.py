@@ -10,7 +10,7 @@ from functools import cache
 import redis
 from celery import Celery, chain
 
-from tests.bench.workload import IN_FLIGHT, MODEL, STAGES, expected, messages, prompt
+from tests.bench.workload import IN_FLIGHT, MODEL, STAGES, STOCK_POOLS, expected, messages, prompt
 
 app = Celery("plain", set_as_current=False)
 
@@ -61,12 +61,13 @@ def _run(server, workload, numbers):
                 del keys[number]
 
 
-def measure(workload):
+def measure(workload, pool="gevent"):
+    slots = STOCK_POOLS.get(pool, IN_FLIGHT // workload.processes)
     configure(workload.redis)
     server = redis.Redis.from_url(workload.redis)
     server.config_set("appendonly", "yes")
-    command = [sys.executable, "-m", "celery", "-A", __name__, "worker", "--pool=gevent", "--without-gossip"]
-    command += ["--without-mingle", "--without-heartbeat", f"--concurrency={IN_FLIGHT // workload.processes}"]
+    command = [sys.executable, "-m", "celery", "-A", __name__, "worker", f"--pool={pool}", "--without-gossip"]
+    command += ["--without-mingle", "--without-heartbeat", f"--concurrency={slots}"]
     options = {
         "env": {**os.environ, "PLAIN_CELERY_URL": workload.redis, "C_FORCE_ROOT": "1"},
         "stdout": subprocess.DEVNULL,

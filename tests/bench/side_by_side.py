@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 
 from lazybridge_worker.testing.standin import StandIn
 from tests.bench.delay import delayed
-from tests.bench.workload import STAGES, Workload
+from tests.bench.workload import STAGES, STOCK_POOLS, Workload
 from tests.support.servers import PostgresServer, RedisServer
 
 DURABLE = ["ours", "ours_on_postgres", "lazybridge", "dbos", "langgraph", "plain_celery"]
@@ -25,6 +25,10 @@ TITLES = {
     "dbos": "DBOS on PostgreSQL",
     "langgraph": "LangGraph, a SQLite file each",
     "plain_celery": "plain Celery on gevent",
+    "plain_celery_on_prefork": "plain Celery on prefork",
+    "plain_celery_on_threads": "plain Celery on threads",
+    "stock_on_prefork": "registered, on stock prefork",
+    "stock_on_threads": "registered, on stock threads",
     "no_durability": "asyncio and the SDK, no durability",
 }
 
@@ -112,6 +116,13 @@ def submits(options):
 def large(options):
     """Trivial stages on 200 prompts of 1 MB."""
     print_rates("Hand-offs of 1 MB", medians(DURABLE[:2], Workload("large", 200), options))
+
+
+def stock(options):
+    """Registered stages on two stock Celery workers, against plain Celery's tasks on the same pools."""
+    for kind, pool in ("trivial", "prefork"), ("trivial", "threads"), ("model", "threads"):
+        figures = medians([f"stock_on_{pool}", f"plain_celery_on_{pool}"], Workload(kind, options.prompts), options)
+        print_rates(f"{kind.capitalize()} stages, {STOCK_POOLS[pool]} slots in each worker", figures)
 
 
 def network(options):

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 STAGES = ("a", "b", "c")
 MODEL = "gpt-4o-mini"
 IN_FLIGHT = 1000
+STOCK_POOLS = {"prefork": 2, "threads": 100}  # with the slots of each worker
 PAUSE_SECONDS = 0.02  # between single chains, so that each finds the system idle
 
 

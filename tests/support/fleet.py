@@ -86,7 +86,8 @@ class Fleet:
         """With a temporary folder of its own, it cannot see others' lock files: on PostgreSQL it is another machine."""
         home = self.folder / f"process-{len(self.processes)}"
         home.mkdir()
-        env = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(home), **settings}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # which may hold another Celery
+        env = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(home), **settings}
         self.processes.append(Process([str(word) for word in command], home, env, cwd))
         return self.processes[-1]
 

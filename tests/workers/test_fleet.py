@@ -221,10 +221,12 @@ def test_the_embedded_store_is_private_to_its_owner(fleet, monkeypatch):
 def test_an_api_key_in_an_error_reaches_neither_the_store_nor_redis_nor_the_log(fleet, standin, redis_server):
     key = standin.env["OPENAI_API_KEY"]
     with redis_server.client() as client, redis_server.client() as watcher, watcher.monitor() as monitor:
+        (listener := client.pubsub()).psubscribe("*")  # or no events would be sent
         worker = fleet.worker(f"{MODULE}:careless").ready()
         failure = careless.submit("task").result(PATIENCE_SECONDS).error
         worker.signal(signal.SIGTERM)
         assert worker.wait() == 0, worker.log
+        listener.close()
         client.echo("the end")
         commands = "\n".join(iter(lambda: monitor.next_command()["command"], "ECHO the end"))
     stored = b"".join(path.read_bytes() for path in Path(".lazybridge").glob("store.db*") if path.is_file())

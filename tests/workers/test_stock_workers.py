@@ -7,6 +7,7 @@ from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
+import celery
 import psutil
 import pytest
 from celery import Celery
@@ -98,6 +99,7 @@ def test_a_task_that_holds_the_only_slot_gets_its_result_and_time_limits_cut_no_
     project, fleet, standin, redis_server
 ):
     worker = stock_worker(fleet, redis_server, "--concurrency=1", "--soft-time-limit=1.5").ready()
+    assert f"@stock v{celery.__version__} " in worker.log
     assert texts(project.limited.batch(["dawdle", "[[slow:2]]"], progress=False)) == [
         "SoftTimeLimitExceeded",
         "a([[slow:2]])",
