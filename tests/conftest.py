@@ -1,14 +1,24 @@
+import gc
 import os
 import socket
 import sys
 
 import pytest
 
+from lazybridge_worker.cli import YOUNG_OBJECTS
 from lazybridge_worker.models.providers import VENDORS
 from lazybridge_worker.testing.standin import StandIn
 from tests.support.servers import PostgresServer, RedisServer
 
 SKIPS_FAIL = os.environ.get("LAZYBRIDGE_TEST_REQUIRE_SERVERS") == "1"
+
+
+def pytest_configure():
+    gc.set_threshold(YOUNG_OBJECTS // 10)  # every library is loaded here, which makes a full collection slow
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def fail_if_skipped(report):

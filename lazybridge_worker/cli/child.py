@@ -1,5 +1,6 @@
 """A supervised process. Its arguments are its socket's number, its role and, for a worker, its targets."""
 
+import gc
 import json
 import os
 import signal
@@ -91,6 +92,7 @@ def main(descriptor: str, role: str, *targets: str) -> int:
         return 1
     finally:
         parent.close()
+        gc.freeze()  # as in the command itself
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One official SDK client for each API, address and key. The SDKs are slow to import, so that waits for a call."""
 
+import gc
 import json
 import os
 import platform
@@ -20,15 +21,27 @@ from lazybridge_worker.models.repeating import Repeater
 CONNECT_SECONDS = 30
 
 
+def import_sdk(name: str) -> Any:
+    """It makes thousands of classes and no garbage, so collections meanwhile would only take time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        import_module("aiohttp")
+        return import_module(name)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 class Client:
     """Bytes in and bytes out: the SDKs' typed layer costs CPU and rejects what compatible servers send."""
 
     def __init__(self, dialect: Dialect, address: Address) -> None:
+        sdk, is_cloud = import_sdk(dialect.sdk), address.provider in CLOUDS
         import aiohttp
         import httpx2
 
         platform.platform()  # or the SDK would first ask in a thread, holding a lock that a forked child inherits
-        sdk, is_cloud = import_module(dialect.sdk), address.provider in CLOUDS
         options = {
             "default_headers": _headers(dialect.sdk, address, sdk.Omit()),
             "default_query": dict(parse_qsl(address.url.query)),

@@ -1,11 +1,11 @@
 """The sockets under the SDKs: many at once, and kept alive through long calls."""
 
-import resource
 import socket
 from functools import partial
 from typing import Any
 
-MAX_CONNECTIONS = 10_000
+from lazybridge_worker.open_files import MAX_CONNECTIONS, allow_many_connections
+
 # A NAT forgets a connection that is silent for a few minutes, as one is while a model thinks.
 KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 30, "TCP_KEEPCNT": 5}  # macOS has the second
 
@@ -43,11 +43,3 @@ def _kept_alive(address: tuple[Any, ...]) -> socket.socket:
         if hasattr(socket, name):
             made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return made
-
-
-def allow_many_connections() -> None:
-    """Each call in flight is an open file, and a shell often allows 256 or 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, MAX_CONNECTIONS)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,6 +20,7 @@ from lazybridge_worker.models.answers import Answers
 from lazybridge_worker.models.base import CacheMark, Caching, Engine, Exchange, Reply, Request, ToolResult, ToolSpec
 from lazybridge_worker.models.cache_marks import Outline
 from lazybridge_worker.models.calls import MISSHAPEN
+from lazybridge_worker.models.clients import import_sdk
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.models.media import file_tokens
 from lazybridge_worker.runtime.carrying import carry_stages_into_threads
@@ -234,7 +234,7 @@ def import_sdks(flow: Flow) -> None:
     """Now, and not on the event loop at the first call."""
     for engine in engines_of(flow):
         if isinstance(engine, LLMEngine):
-            import_module(engine.sdk)
+            import_sdk(engine.sdk)
 
 
 def check_prices(flow: Flow) -> None:

@@ -28,7 +28,7 @@ import uvloop
 
 from lazybridge_worker import codec
 from lazybridge_worker.errors import LazyBridgeError, UsageError
-from lazybridge_worker.models.connections import allow_many_connections
+from lazybridge_worker.open_files import allow_many_connections
 from lazybridge_worker.testing.standin_batches import MOVES, BatchBehaviour
 from lazybridge_worker.testing.standin_dialects import Json
 from lazybridge_worker.testing.standin_server import Behaviour, Server

@@ -3,6 +3,7 @@
 A failure comes back in an Envelope or stays in the store, and raises nothing. So the exit status alone proves little.
 """
 
+import gc
 import json
 import runpy
 import sys
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lazybridge_worker import Envelope, Run, UsageError, list_batches
+from lazybridge_worker.cli import YOUNG_OBJECTS
 
 
 def instances_of(watched):
@@ -38,8 +40,10 @@ def troubles(envelopes, runs):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(YOUNG_OBJECTS)
     program, report = map(Path, sys.argv[1:])
     sys.argv, sys.path[0] = [str(program)], str(program.parent)
     envelopes, runs = instances_of(Envelope), instances_of(Run)
     runpy.run_path(str(program), run_name="__main__")
     report.write_text(json.dumps(dict(troubles(envelopes, runs))))
+    gc.freeze()  # or ending would take a third of the time

@@ -90,6 +90,7 @@ class RedisServer(_Server):
     """Keeps nothing, so it restarts empty. With `tls`, `url` names the throwaway `certificate` to trust."""
 
     program = shutil.which("redis-server") or shutil.which("valkey-server")
+    stop_signal = signal.SIGKILL  # it would notice any other only at its next tick
 
     def __init__(self, password=None, tls=False):
         super().__init__()
