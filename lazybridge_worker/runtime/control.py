@@ -4,7 +4,7 @@ import secrets
 from typing import NamedTuple
 
 from lazybridge_worker.runtime.changes import Changes
-from lazybridge_worker.runtime.deadlines import handing
+from lazybridge_worker.runtime.deadlines import waking
 from lazybridge_worker.runtime.faults import NO_TRIES
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.store import checkpoints, lines, replies, results, runs, tallies, tickets, waits
@@ -109,7 +109,7 @@ def _interrupt(changes: Changes, batch: LockedBatch) -> None:
         changes.supersede(ticket)
     waits.lift_opaque(changes.tx, batch.row)  # a person's draft stays until its run has been planned again
     if batch.row.deadline:
-        handing.lift(changes.tx, batch)
+        waking.lift(changes.tx, batch)
     runs.interrupt_all(changes.tx, batch.row)
 
 

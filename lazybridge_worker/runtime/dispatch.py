@@ -16,7 +16,7 @@ from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime import budget, standstill, waiting
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant
-from lazybridge_worker.runtime.deadlines import handing
+from lazybridge_worker.runtime.deadlines import waking
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.replays import Replays, RunReplay
 from lazybridge_worker.store import checkpoints, results, runs, tallies, tickets, waits
@@ -77,7 +77,7 @@ class Dispatch:
     def plan(self, parents: Mapping[int, str | None]) -> dict[int, RunReplay]:
         """Bring those runs up to date, and act on what they ask for. A parent is the ticket that led to that."""
         replays = self.replay(parents)
-        handing.pass_over(self.changes, replays)
+        waking.pass_over(self.changes, replays)
         self.changes.read(_ticket_id(call, replay) for replay in replays for call in replay.newly_due)
         with_waits = {each.run.batch_id for each in replays if self.batches[each.run.batch_id].row.waits}
         waited = waits.of_runs(self.tx, list(with_waits), list(parents))
@@ -105,7 +105,7 @@ class Dispatch:
             batch = self.batches[batch_id]
             if flow := self._flow_of(row := batch.row):
                 self._send_held(batch)
-                if row.handed_over and handing.wake(self.changes, batch, _places(row)):
+                if row.handed_over and waking.wake(self.changes, batch, _places(row)):
                     self._send_held(batch)
                 self._start_runs(flow, batch, most_starts)
                 if not (row.tickets_out or row.tickets_held) and row.loaded == row.total and not row.unchecked:
