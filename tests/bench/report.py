@@ -22,7 +22,8 @@ def report(options):
         "batch": (options.rows, run_command("trivial", "in.jsonl", flight, "--workers=2")),
         "comparison": (options.rows // 10, [*COMMAND, "compare", *compared, "in.jsonl", "--name=b", flight]),
     }
-    for kind, (rows, command) in commands.items():
+    for kind in options.only or commands:
+        rows, command = commands[kind]
         with scratch():
             write_rows("in.jsonl", (f"{number:08d} ".ljust(options.length, "x") for number in range(rows)))
             quietly(*command)

@@ -219,6 +219,19 @@ def test_maps_judges_attachments_and_rows_without_an_answer_are_shown(opened):
     assert "image/png, 8x6" in trace_of(page, 1).inner_text()
 
 
+def test_what_weakens_a_comparison_is_said_first(opened):
+    def length(text):
+        return len(text) / (len(text) - 8)  # which fails on the fifth row
+
+    variants = {"old": echo("old", cost_usd=None), "new": echo("new")}
+    page = opened(compare(variants, ["x" * number for number in (1, 2, 4, 5, 3)], score=length, **QUIET))
+    assert "no score" in page.inner_text("header + .notice") and filtered(page, "unscored") == [5]
+    assert page.locator(".chart .point text").all_text_contents() == ["new"] and "left out" in page.inner_text(".plot")
+
+    page = opened(compare({"a": echo("a"), "b": echo("b")}, ["x", "y"], max_cost=0.001, **QUIET))
+    assert "unfinished" in page.inner_text("header + .notice") and filtered(page, "unfinished") == [1, 2]
+
+
 def test_a_page_that_cannot_hold_every_row_says_so_and_has_the_useful_ones(opened, monkeypatch):
     async def before(text):
         return "0" if text == "150" else text
