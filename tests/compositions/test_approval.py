@@ -1,6 +1,7 @@
 """approval(): nothing passes that a person has not approved, and a decision belongs to the draft that was shown."""
 
 import asyncio
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -221,6 +222,26 @@ def test_of_two_people_at_once_one_decides(store_url, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         (winner,) = filter(None, pool.map(decide, [next(open_batch("b").waiting()) for _ in range(4)], "wxyz"))
     assert outputs(batch) == [("done", winner)]
+
+
+def test_decisions_that_race_with_workers_and_restarts_lose_no_row(store_url, monkeypatch):
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
+    write = writer()
+    flow = Agent.chain(str.split, Agent.map(Agent.chain(write, approval(), str.upper)))
+    rows = [" ".join(f"{row}{item}" for item in "abc") for row in range(8)]
+    batch, chance = flow.batch(rows, concurrency=3), random.Random(1)
+
+    def decide_some():
+        for item in batch.waiting():
+            if chance.random() < 0.5:
+                item.reject("No.") if item.text.endswith("b v1") else item.approve()
+            elif chance.random() < 0.1:
+                batch.resume()
+        return batch.status().state == "finished"
+
+    wait_until(decide_some)
+    assert [result.payload for result in batch.results()] == [[f"{n}A V1", f"{n}B V2", f"{n}C V1"] for n in range(8)]
+    assert (len(write.engine.requests), batch.status().waits) == (32, [])
 
 
 def test_an_edit_keeps_the_waits_and_decisions_of_drafts_that_stay_the_same():

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from lazybridge_worker.runtime import budget, recovery
+from lazybridge_worker.runtime import budget, recovery, waiting
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.group_commit import GroupCommit
 from lazybridge_worker.store import waits
@@ -22,7 +22,7 @@ def nothing(*_):
 
 
 BUGS = {
-    "a counter has drifted": (waits, "lift_all", nothing),
+    "a counter has drifted": (waiting, "begin", lambda changes, added: waits.add(changes.tx, added)),
     "a row is stuck": (Changes, "take_over", Changes.close),
     "the batch is stuck": (recovery, "is_missing", nothing),
     "a reply is in the bill twice": (GroupCommit, "_commit_late", GroupCommit._keep_for_its_cost),
