@@ -60,6 +60,8 @@ class Pages:
             size += sum(len(run.result or "") for run, _ in read)  # which lists its items
             self._size = max(1, min(PAGE_ROWS, 2 * len(read) + 16, PAGE_BYTES * len(read) // size))
             self.position += len(read)
+        else:  # it is waiting for one row, and need not read those behind it each time
+            self._size = 1
         return read
 
 

@@ -13,6 +13,7 @@ def create_app(broker_url: str) -> Any:
     app = Celery("lazybridge", broker=broker_url.partition("?")[0], set_as_current=False, fixups=[])
     app.conf.update(
         accept_content=["json"],
+        task_always_eager=False,  # Celery asks for each link, and finds a default only after a long search
         task_ignore_result=True,
         worker_send_task_events=True,
         worker_hijack_root_logger=False,
