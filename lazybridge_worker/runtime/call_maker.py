@@ -19,7 +19,7 @@ from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.attempt import WaitForPermit, after_tries, attempt, circumstances, failure_from, given_up
 from lazybridge_worker.runtime.budget import Quote
 from lazybridge_worker.runtime.changes import tries_of
-from lazybridge_worker.runtime.dispatch import Grant
+from lazybridge_worker.runtime.claimant import Grant
 from lazybridge_worker.runtime.drafts import AwaitsDecision
 from lazybridge_worker.runtime.durable_caching import WorkerCaches
 from lazybridge_worker.runtime.durable_calls import Caller, DurableCalls

@@ -1,11 +1,23 @@
-"""The worker in whose process a transaction is made, and what it has room to claim."""
+"""The worker in whose process a transaction is made, what it has room to claim, and what a claim gives it."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.tickets import Ticket
 from lazybridge_worker.store.workers import Offer
+
+
+@dataclass(slots=True)
+class Grant:
+    """A claimed ticket, with all that its call needs."""
+
+    ticket: Ticket
+    batch: BatchRow
+    prompt: Prompt | None  # unless its message has it
+    inner: list[Outcome] = field(default_factory=list)  # the calls already made inside its stage
 
 
 class Peers:

@@ -11,7 +11,7 @@ from lazybridge_worker.flow.scope import PlanSetting, Scope
 from lazybridge_worker.flow.values import FREE, Outcome
 from lazybridge_worker.runtime.attempt import failure_from
 from lazybridge_worker.runtime.call_maker import CallMaker, Facilities, Postponed
-from lazybridge_worker.runtime.dispatch import Grant
+from lazybridge_worker.runtime.claimant import Grant
 from lazybridge_worker.runtime.drafts import AwaitsDecision
 from lazybridge_worker.runtime.driver import drive
 from lazybridge_worker.runtime.faults import Park, Retry, Tries

@@ -15,7 +15,7 @@ from lazybridge_worker.flow.node import Call, Inline, Link
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.runtime import budget, standstill, waiting
 from lazybridge_worker.runtime.changes import Changes
-from lazybridge_worker.runtime.claimant import Claimant
+from lazybridge_worker.runtime.claimant import Claimant, Grant
 from lazybridge_worker.runtime.deadlines import waking
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.replays import Replays, RunReplay
@@ -31,16 +31,6 @@ SPARE_ROWS = 20  # in the window beyond twice the concurrency, so that a few bad
 PROBES = 10  # of those, for rows from all over a batch whose next rows are all refused
 
 FlowOf = Callable[[BatchRow], Flow | None]  # a batch's flow, if this process has it
-
-
-@dataclass(slots=True)
-class Grant:
-    """A claimed ticket, with all that its call needs."""
-
-    ticket: Ticket
-    batch: BatchRow
-    prompt: Prompt | None  # unless its message has it
-    inner: list[Outcome] = field(default_factory=list)  # the calls already made inside its stage
 
 
 class Sending(NamedTuple):

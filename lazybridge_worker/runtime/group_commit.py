@@ -7,9 +7,9 @@ from typing import Any
 
 from lazybridge_worker.runtime import budget, faults, standstill, waiting
 from lazybridge_worker.runtime.changes import tries_of
-from lazybridge_worker.runtime.claimant import Claimant
+from lazybridge_worker.runtime.claimant import Claimant, Grant
 from lazybridge_worker.runtime.deadlines import handing
-from lazybridge_worker.runtime.dispatch import Dispatch, Grant
+from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
 from lazybridge_worker.runtime.following import follow, settle
 from lazybridge_worker.runtime.setting_aside import CallReports, is_outrun

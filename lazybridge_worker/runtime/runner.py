@@ -13,9 +13,9 @@ from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.runtime.attempt import failure_from
 from lazybridge_worker.runtime.call_maker import Facilities, Postponed
 from lazybridge_worker.runtime.changes import GUILTY, SUSPECT
-from lazybridge_worker.runtime.claimant import Claimant, Peers
+from lazybridge_worker.runtime.claimant import Claimant, Grant, Peers
 from lazybridge_worker.runtime.delivery import Delivery
-from lazybridge_worker.runtime.dispatch import Grant, Outgoing
+from lazybridge_worker.runtime.dispatch import Outgoing
 from lazybridge_worker.runtime.durable_caching import WorkerCaches
 from lazybridge_worker.runtime.faults import NO_TRIES, Retry
 from lazybridge_worker.runtime.handoff import Handoff

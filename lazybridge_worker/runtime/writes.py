@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from lazybridge_worker.errors import StageError
 from lazybridge_worker.flow.node import Link
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.budget import Quote
+from lazybridge_worker.runtime.claimant import Grant
 from lazybridge_worker.runtime.drafts import AwaitsDecision
 from lazybridge_worker.runtime.faults import Circumstances, Decision, Park, Retry, Tries
 from lazybridge_worker.runtime.replies import Question
@@ -15,9 +16,6 @@ from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.checkpoints import NewCheckpoint
 from lazybridge_worker.store.lines import LineHead, NewLine
 from lazybridge_worker.tracking.tracker import CallReport
-
-if TYPE_CHECKING:
-    from lazybridge_worker.runtime.dispatch import Grant  # noqa: F401
 
 Answer = TypeVar("Answer")
 
@@ -32,7 +30,7 @@ class TicketWrite(Generic[Answer]):
 
 
 @dataclass(slots=True)
-class Claim(TicketWrite["Grant | Retry"]):
+class Claim(TicketWrite[Grant | Retry]):
     """Answered with Retry if the batch is not active."""
 
     needs_prompt: bool
@@ -46,7 +44,7 @@ class Reserve(TicketWrite[float | Retry | Park]):
     held: float = 0  # by the functions that this call is inside
 
 
-class ReadInner(TicketWrite["Grant"]):
+class ReadInner(TicketWrite[Grant]):
     """Asks for the calls already made inside its stage. It waits for a function's first, since most make none."""
 
 
