@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from lazybridge_worker.client.batch import Batch, delete_older_than, list_batches, open_batch
     from lazybridge_worker.client.comparing.comparison import Comparison, open_comparison
     from lazybridge_worker.client.run import Run
+    from lazybridge_worker.client.waiting import Waiting
     from lazybridge_worker.errors import (
         AccountFault,
         BatchPaused,
@@ -88,6 +89,7 @@ __all__ = [
     "StoreRefused",
     "TeamAgent",
     "UsageError",
+    "Waiting",
     "acompare",
     "approval",
     "compare",
@@ -135,6 +137,7 @@ _HOMES = {
     "client.batch": "Batch delete_older_than list_batches open_batch",
     "client.comparing.comparison": "Comparison open_comparison",
     "client.run": "Run",
+    "client.waiting": "Waiting",
     "flow.envelope": "Envelope",
     "flow.events": "Event",
     "models.engine": "LLMEngine",
