@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 from importlib import import_module
 
 from tests.bench.workload import Workload
@@ -13,6 +14,8 @@ def measure(name, workload):
         return import_module("tests.bench.ours").measure(workload, on_postgres=name != "ours")
     if name == "ours_templated":
         return import_module("tests.bench.ours").measure(workload, templated=True)
+    if name == "ours_in_process":
+        return import_module("tests.bench.ours").measure(replace(workload, processes=0))
     if name == "plain_celery":
         return import_module("tests.bench.plain_celery").measure(workload)
     module, _, pool = name.partition("_on_")

@@ -42,7 +42,8 @@ def measure(workload, on_postgres=False, templated=False):
     from tests.bench import pipelines
 
     store = workload.postgres if on_postgres else path_in(workload, "ours.db")
-    os.environ.update(LAZYBRIDGE_STORE_URL=store, LAZYBRIDGE_BROKER_URL=workload.redis, LAZYBRIDGE_LOCAL_WORKER="off")
+    os.environ.update(LAZYBRIDGE_STORE_URL=store, LAZYBRIDGE_BROKER_URL=workload.redis)
+    os.environ["LAZYBRIDGE_LOCAL_WORKER"] = "off" if workload.processes else "on"
     pipeline = getattr(pipelines, workload.kind if workload.calls_model else "templated" if templated else "trivial")
     with fleet(pipeline.name, workload.processes):
         run_batch(pipeline, range(-300, 0))  # enough to reach every worker

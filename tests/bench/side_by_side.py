@@ -19,6 +19,7 @@ TITLES = {
     "ours": "lazybridge_worker on SQLite",
     "ours_on_postgres": "lazybridge_worker on PostgreSQL",
     "ours_templated": "lazybridge_worker, templates, timeouts",
+    "ours_in_process": "lazybridge_worker, its own worker",
     "our_call": "lazybridge_worker, direct call",
     "lazybridge": "lazybridge, a SQLite file each",
     "lazybridge_call": "lazybridge, no checkpoints",
@@ -133,7 +134,7 @@ def network(options):
 
 def single(options):
     """One chain at a time on an idle system."""
-    names = ["ours", "ours_on_postgres", "dbos", "our_call", "lazybridge_call"]
+    names = ["ours", "ours_in_process", "ours_on_postgres", "dbos", "our_call", "lazybridge_call"]
     print(f"\nOne chain on an idle system\n{'':38}{'median ms':>9}")
     for name, each in medians(names, Workload("single", 100, processes=1), options).items():
         print(f"{TITLES[name]:38}{each['median_ms']:9.2f}", flush=True)
