@@ -21,7 +21,7 @@ test: $(TOOLS) bytecode ## Run the tests; ARGS="-k name" picks some
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 old-celery: $(OLD_CELERY)/.installed bytecode ## Run a few real workers on the oldest Celery that is allowed
-	PYTHONPATH=$(CURDIR)/$(OLD_CELERY) $(BIN)/pytest --numprocesses 2 tests/workers/test_stock_workers.py -k "only_slot or flower"
+	PYTHONPATH=$(CURDIR)/$(OLD_CELERY) $(BIN)/pytest --numprocesses 2 tests/workers/test_stock_workers.py -k "only_slot or with_ours"
 
 new-python: $(TOOLS) ## Check that keys are the same on the newest Python; NEW_PYTHON=PATH says where that is
 	$(INSTALL) uv

@@ -23,6 +23,7 @@ from lazybridge_worker.flow.values import Outcome
 from lazybridge_worker.queue.canvas import TASK, Courier, Returned, StageFailed
 from lazybridge_worker.queue.worker import LoopWorker, run_stage
 from lazybridge_worker.runtime import recovery
+from lazybridge_worker.runtime.deadlines.door import Outlook
 from lazybridge_worker.runtime.delivery import Delivery
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.loop import block_on, cancel, shared_loop, spawn, start
@@ -57,10 +58,12 @@ class StageRequest(Request):  # type: ignore[misc]
 class PoolRunner(Runner):
     """It offers no queue, so it claims only what the pool gives it. The main process does the reconciling."""
 
-    def __init__(self, database: Database, courier: Courier) -> None:
+    def __init__(self, database: Database, courier: Courier, reconciling: Runner | None) -> None:
+        """`reconciling` is the main process's runner, if this is that process."""
         super().__init__(database, courier, lambda: 0)
         self.courier, self._limits = courier, set[asyncio.Timeout]()
         self.revoked: set[str] = set()  # tickets
+        self.outlook = reconciling.outlook if reconciling else Outlook(is_tending=False)
 
     async def open(self) -> None:
         await self.writer.transact(self.heartbeat.announce)
@@ -157,6 +160,7 @@ class StagePool:
     def enter(self, **_: Any) -> None:
         if self._pid != os.getpid():
             self._pid, self._lock = os.getpid(), threading.Lock()
+            self.reconciling: Runner | None = None
             self._runner: PoolRunner | None = None
             self._helper: LoopWorker | None = None
 
@@ -197,7 +201,7 @@ class StagePool:
     def _open_runner(self) -> PoolRunner:
         with self._lock:
             if self._runner is None:
-                runner = PoolRunner(self.deployment.database, self.deployment.courier)
+                runner = PoolRunner(self.deployment.database, self.deployment.courier, self.reconciling)
                 for flow in self.flows:
                     runner.flows.add(flow, is_lent=False)
                 _wait(runner, runner.open())

@@ -160,6 +160,7 @@ class Stages(bootsteps.StartStopStep):  # type: ignore[misc]
                 self._feeder = Feeder(self.pool, partial(_pool_size, consumer))
             except LazyBridgeError as error:
                 raise _refusal(error) from None
+            self.pool.reconciling = self._feeder.runner
             block_on(self._feeder.announce())
             log.info("Serving the stages of %s", ", ".join(f"{flow.name} ({flow.hash})" for flow in self.pool.flows))
 

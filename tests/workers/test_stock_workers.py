@@ -36,6 +36,7 @@ def project(standin, redis_server, monkeypatch):
     """No LAZYBRIDGE_BROKER_URL is set, so all use the app's."""
     monkeypatch.setenv("PROJECT_BROKER", redis_server.url)
     monkeypatch.setenv("LAZYBRIDGE_LOCAL_WORKER", "off")
+    monkeypatch.setenv("LAZYBRIDGE_BATCH_LAG", "0.3")
     sys.modules.pop(PROJECT, None)
     project = import_module(PROJECT)
     for pipeline in (pipelines.chain, pipelines.joined):
@@ -65,6 +66,15 @@ def texts(batch):
     return [result.text() if result.ok else result.error.type for result in batch.results()]
 
 
+def calls_batched_by_a_deadline(project, standin):
+    """Of two rows' four calls, half of which are made by an agent inside a function."""
+    before = standin.stats()["calls"]
+    batch = project.nested.batch(["x", "y"], by="1h", progress=False)
+    assert texts(batch) == ["inner(a(x))", "inner(a(y))"]
+    assert standin.stats()["calls"] - before == 4
+    return standin.stats()["batched"]
+
+
 def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_recorded_call(
     project, fleet, standin, redis_server
 ):
@@ -82,6 +92,7 @@ def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_
     child.kill()
     wait_until(lambda: arrivals() == 2, PATIENCE_SECONDS)
     assert result_of(redis_server, project.add.delay(1, 2)) == 3
+    assert calls_batched_by_a_deadline(project, standin) == 2  # only a child knows the inner agent
 
     worker.kill()
     worker = stock_worker(fleet, redis_server, "--pool=solo").ready()
@@ -91,7 +102,7 @@ def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_
     Path("open").touch()
     assert worker.wait() == 0
     assert texts(batch) == ["wait", *rows]
-    assert (arrivals(), standin.stats()["calls"]) == (3, 1 + len(rows))
+    assert (arrivals(), standin.stats()["calls"]) == (3, 1 + len(rows) + 4)
     assert fleet.query("SELECT * FROM lazybridge_worker") == []
 
 
@@ -106,8 +117,8 @@ def test_a_task_that_holds_the_only_slot_gets_its_result_and_time_limits_cut_no_
     ]
     assert standin.stats()["calls"] == 1
 
-    revoked = project.gated.submit("wait")
-    wait_until(lambda: any(effect[0] == "wait_at_gate" for effect in effects()), PATIENCE_SECONDS)
+    revoked = pipelines.chain.submit("[[slow:60]]")
+    wait_until(lambda: standin.stats()["in_flight"], PATIENCE_SECONDS)
     project.app.control.revoke(*fleet.tickets(), terminate=True)
     assert revoked.result(PATIENCE_SECONDS).error.type == "Revoked"
 
@@ -123,7 +134,9 @@ def test_a_task_that_holds_the_only_slot_gets_its_result_and_time_limits_cut_no_
         assert len(redis.keys("celery-task-meta-*")) == 2, "a stage wrote to the app's result backend"
 
 
-def test_a_threads_worker_shares_a_batch_with_ours_and_its_stages_show_in_the_apps_flower(project, fleet, redis_server):
+def test_a_threads_worker_shares_a_batch_with_ours_and_its_stages_show_in_the_apps_flower(
+    project, fleet, standin, redis_server
+):
     address = "--address=127.0.0.1", f"--port={(port := free_port())}", f"--basic-auth={LOGIN}"
     flower = fleet.start(*CELERY, "flower", *address)
     stock = stock_worker(fleet, redis_server, "--pool=threads", "--concurrency=3", "--queues=work", "--task-events")
@@ -142,6 +155,7 @@ def test_a_threads_worker_shares_a_batch_with_ours_and_its_stages_show_in_the_ap
 
     rows = {("placed.anywhere", f"batch {batch.name!r} {row} {row!r}", f"'{stock.pid}'") for row in numbered(20)}
     wait_until(lambda: len(shown() & rows) >= 10)
+    assert calls_batched_by_a_deadline(project, standin) == 4
 
 
 def test_registering_changes_no_setting_and_a_broker_that_is_not_redis_is_refused():

@@ -52,9 +52,13 @@ def reply_for(sender: Sender, question: Question, line: LineHead, result: str) -
 class Outlook:
     """What one worker knows for its batches' deadlines."""
 
-    def __init__(self) -> None:
-        self.senders = Senders()
+    def __init__(self, is_tending: bool = True) -> None:
+        self.senders, self._is_tending = Senders(), is_tending
         self._seconds: MutableMapping[int, dict[bool, float]] = LRUCache(1000)
+
+    def can_send(self, flow: Flow, sender: Sender) -> bool:
+        """A process that leaves the tending to another can count only on the engines that the flow itself shows."""
+        return self._is_tending or sender is self.senders.meet(flow).get((sender.stage, ""))
 
     def note_live_call(self, batch_id: int, could_be_batched: bool, seconds: float) -> None:
         """With its wait for a permit, so the rate limits that were learned count too."""
@@ -123,6 +127,8 @@ class Door:
     def _by_a_new_line(
         self, call: DueCall, batch: BatchRow, sender: Sender, question: Question, made: Try
     ) -> Live | HandOver:
+        if not self._outlook.can_send(self._flow, sender):
+            return Live()
         work = rounds_of(self._flow).from_call(call.link.stage, self._link.stage)
         if not pacing.has_time(Deadline.of(batch), self._writer.store_time(monotonic()), work.rounds):
             return Live()
