@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
@@ -82,7 +83,7 @@ class CompareCommand(BatchCommand):
         from lazybridge_worker.display.progress import counted
 
         comparison = read_comparison(batch)
-        with redirect_stdout(self._stdout):
+        with redirect_stdout(sys.stderr if self._background else self._stdout):  # which is then its log
             print_json(comparison.to_dict()) if self._as_json else views.show(comparison_view(comparison))
         for warning in comparison.warnings if self._as_json else ():
             say(warning)

@@ -8,7 +8,8 @@ import pytest
 
 from lazybridge_worker import UsageError
 from lazybridge_worker.cli.target import Target, followed
-from tests.support.cli import CALL_COST, PIPELINE, calls, open_gate, write_prompts
+from tests.support.cli import CALL_COST, PATIENCE_SECONDS, PIPELINE, calls, open_gate, write_prompts
+from tests.support.waiting import wait_until
 
 pytest_plugins = ["tests.support.cli"]
 
@@ -33,7 +34,9 @@ def test_a_killed_comparison_resumes_and_the_winner_repays_nothing(cli, standin)
     killed.signal_group(signal.SIGKILL)
     open_gate()
 
-    found = json.loads(cli(f"{line} --json -o report.html").stdout)
+    cli(f"{line} --detach -o report.html")
+    wait_until(Path("report.html").exists, PATIENCE_SECONDS)
+    found = json.loads(cli(f"{line} --json").stdout)
     new = found["variants"][1]
     assert (new["verdict"], new["better"], found["paid_calls"], standin.stats()["calls"]) == ("better", 10, 30, 30)
     assert new["projected_cost"] == pytest.approx(30 * 2 * CALL_COST)
