@@ -8,13 +8,14 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from redis import OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
+from redis.exceptions import NoPermissionError
 
 from lazybridge_worker.codec import dumps, loads
-from lazybridge_worker.queue.connection import Address
+from lazybridge_worker.queue.connection import CLUSTER, Address, disconnect
 from lazybridge_worker.queue.line import Command, Line
 from lazybridge_worker.queue.outbox import Outbox
+from lazybridge_worker.queue.permissions import ALLOW, objection
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
-from lazybridge_worker.settings import redact
 
 BROKER_FAULTS = (RedisError, OSError)
 RETRY_SECONDS = 0.25
@@ -34,22 +35,31 @@ class Broker:
     """It lives on the shared loop, except `listening`. Its keys start with the store's id, so stores never mix."""
 
     def __init__(self, url: str, store_id: str) -> None:
-        self.store_id, self.prefix, self._address = store_id, f"lazybridge.{store_id}", Address(url)
-        self.url, self.redis = self._address.url, self._address.client()
+        self.store_id, self.prefix, self.address = store_id, f"lazybridge.{store_id}", Address(url)
+        self.url, self.redis = self.address.url, self.address.client()
         self._outbox, self._sending = Outbox(), self.line()
         self._notices: list[tuple[int, Any]] = []
         self._listeners: dict[int, list[Listener]] = {}
         self._sender = secrets.token_hex(4)
         self._flusher: asyncio.Task[None] | None = None
         self._subscriber: asyncio.Task[None] | None = None
-        self._reachable, self._was_full = True, False
+        self._reachable, self._was_full, self._refusals = True, False, set[str]()
+        self.losses = 0  # of a connection. After one, those that only listen connect again too.
 
     async def check(self, clock: Callable[[], Awaitable[float]]) -> None:
         try:
-            await asyncio.wait_for(self.emptied_at(clock), PATIENCE_SECONDS)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                if not (cause := await objection(self.address, self.line(), self.prefix)):
+                    await self.emptied_at(clock)
+                    return
         except (*BROKER_FAULTS, TypeError) as error:
-            await self.close()
-            raise self._address.refusal(error) from None
+            cause = f"{self.address.cause(error)}. Start it, or correct LAZYBRIDGE_BROKER_URL."
+            if isinstance(error, NoPermissionError):
+                cause = f"{self.address.cause(error)}. {ALLOW}"
+            elif "cluster mode" in str(error):
+                cause = CLUSTER
+        await self.close()
+        raise self.address.refusal(cause)
 
     async def emptied_at(self, clock: Callable[[], Awaitable[float]]) -> float:
         """When, by the store's clock, the broker was last found to have forgotten everything."""
@@ -71,12 +81,16 @@ class Broker:
             async with asyncio.timeout(PATIENCE_SECONDS):  # redis-py's own timeout costs a task for each command
                 yield
             self._reachable = True
+        except NoPermissionError as error:
+            if (cause := self.address.cause(error)) not in self._refusals:
+                self._refusals.add(cause)
+                log.warning("The broker refuses: %s. %s", cause, ALLOW)
         except BROKER_FAULTS as error:
             if self._reachable:
-                log.warning(
-                    "%s Work will be sent again from the store.", redact(f"The broker is out of reach: {error}")
-                )
+                cause = self.address.cause(error)
+                log.warning("The broker is out of reach: %s. Work will be sent again from the store.", cause)
             self._reachable = False
+            self.losses += not isinstance(error, OutOfMemoryError)
             if isinstance(error, ReadOnlyError):  # after a failover, only a new connection leads to the new primary
                 with suppress(*BROKER_FAULTS):
                     await self.redis.connection_pool.disconnect()
@@ -136,7 +150,7 @@ class Broker:
         if self._subscriber:
             await cancel(self._subscriber)
         with suppress(*BROKER_FAULTS):
-            await self.redis.aclose()
+            await disconnect(self.redis)
 
     def _tell(self, batch_id: int, news: Any) -> None:
         for listener in tuple(self._listeners.get(batch_id, ())):
@@ -150,7 +164,8 @@ class Broker:
             with suppress(*BROKER_FAULTS, ValueError, TypeError):
                 async with self.redis.pubsub(ignore_subscribe_messages=True) as channel:
                     await channel.subscribe(f"{self.prefix}.news")
-                    while True:
+                    losses = self.losses
+                    while losses == self.losses:
                         if message := await channel.get_message(timeout=5):
                             sender, notices = loads(message["data"])
                             for notice in notices if sender != self._sender else ():

@@ -1,8 +1,9 @@
-"""A stock Celery worker that runs no tasks. In a thread, it beats and answers `celery inspect` and Flower."""
+"""A stock Celery worker that runs no tasks. In a thread, it sends heartbeats and answers Celery's commands."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from copy import copy
 from typing import Any
 
 from celery.concurrency.base import BasePool
@@ -27,23 +28,34 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
 
 
 class Control:
-    def __init__(self, courier: Courier, hostname: str, concurrency: int, on_shutdown: Callable[[], None]) -> None:
-        self._app, self._stopping = courier.app, threading.Event()
-        stopping, starting = self._stopping, ExitStack()
+    def __init__(
+        self, courier: Courier, hostname: str, concurrency: int, handlers: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        self._stopping = threading.Event()
+        app, broker, stopping, starting = courier.app, courier.broker, self._stopping, ExitStack()
 
         class ControlOnly(Consumer):  # type: ignore[misc]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options)
+                (node,) = (step.box.node for step in self.steps if hasattr(step, "box"))
+                node.handlers, node.mailbox = handlers, copy(node.mailbox)
+                node.mailbox.producer_pool = None  # a pooled connection could still lead to the last primary
+
             def loop(self, _: Any, connection: Any, *others: Any) -> None:
                 starting.close()
                 schedule = iter(self.timer)
                 while not stopping.is_set():
                     if due := next(schedule)[1]:
                         self.timer.apply_entry(due)
+                    if broker.losses != self.losses:  # a connection that only listens would never find out
+                        raise ConnectionError
                     with suppress(TimeoutError):
                         connection.drain_events(timeout=LISTEN_SECONDS)
                 raise WorkerShutdown(0)
 
             def ensure_connected(self, connection: Any) -> Any:
                 while not stopping.is_set():
+                    self.losses = broker.losses
                     with suppress(Exception):
                         return connection.ensure_connection(max_retries=0)
                     starting.close()
@@ -51,35 +63,22 @@ class Control:
                 raise WorkerShutdown(0)
 
             def on_connection_error_after_connected(self, error: Exception) -> None:
+                """Celery's own would cancel running tasks, and log what the broker has logged already."""
                 starting.close()
-                super().on_connection_error_after_connected(error)
+                with suppress(Exception):
+                    self.connection.collect()
                 stopping.wait(RECONNECT_SECONDS)
 
         def serve() -> None:
+            app.amqp.queues.select([default := app.conf.task_default_queue])
+            app.amqp.queues.deselect([default])  # so that it declares none
             quiet = {"without_gossip": True, "without_mingle": True, "use_eventloop": False}
             with starting:
                 starting.enter_context(forking.starting.entered())  # until Celery has made its imports
-                worker = WorkController(
-                    self._app,
-                    hostname,
-                    pool_cls=AsyncioPool,
-                    consumer_cls=ControlOnly,
-                    concurrency=concurrency,
-                    **quiet,
-                )
-                worker.start()
-            if not stopping.is_set():  # as by `celery control shutdown`
-                on_shutdown()
+                own = {"pool_cls": AsyncioPool, "consumer_cls": ControlOnly, "concurrency": concurrency}
+                WorkController(app, hostname, **own, **quiet).start()
 
         self._thread = threading.Thread(target=serve, name="lazybridge-control", daemon=True)
-
-    def report_queues(self, added: Iterable[str], dropped: Iterable[str]) -> None:
-        queues = self._app.amqp.queues
-        for name in added:
-            queues.select_add(name)
-        for name in dropped:
-            queues.consume_from.pop(name, None)
-            queues.pop(name, None)
 
     def start(self) -> None:
         self._thread.start()

@@ -20,8 +20,8 @@ class Line:
         """The replies, after one round trip. A refusal is returned in its place."""
         connection = self._connection = self._connection or self._pool.get_available_connection()
         try:
-            if monotonic() - self._asked_at > IDLE_SECONDS:
-                await self._pool.ensure_connection(connection)
+            if not connection.is_connected or monotonic() - self._asked_at > IDLE_SECONDS:
+                await self._pool.ensure_connection(connection)  # sending would connect too, but ask no Sentinel
             self._asked_at = monotonic()
             await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
             return [await self._reply() for _ in commands]
@@ -36,6 +36,12 @@ class Line:
             if isinstance(reply, ResponseError):
                 raise reply
         return replies
+
+    async def hang_up(self) -> None:
+        if connection := self._connection:
+            self._connection = None
+            await connection.disconnect()
+            await self._pool.release(connection)
 
     async def _reply(self) -> Any:
         try:

@@ -68,7 +68,7 @@ class Greenlets:
 class ActiveTask:
     """As much of Celery's Request as `celery inspect` reads. It is shown no more of the text than Flower is."""
 
-    __slots__ = ("__weakref__", "_hostname", "_message", "id", "name", "time_start")
+    __slots__ = ("__weakref__", "_hostname", "_message", "eventer", "id", "name", "time_start")
 
     def __init__(self, message: TaskMessage, hostname: str) -> None:
         self.id, self.name, self.time_start = message.headers["id"], message.headers["shadow"], time.time()

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import urlencode
 
 from celery import bootsteps
 from celery.exceptions import WorkerShutdown
@@ -34,13 +35,17 @@ log = logging.getLogger(__name__)
 
 
 def broker_url_of(app: Any) -> str:
-    """Raises UsageError unless the app's URL alone leads to a Redis."""
-    url = app.conf.broker_write_url
-    is_plain = isinstance(url, str) and ";" not in url and not app.conf.broker_use_ssl
-    if not (is_plain and url.startswith(("redis://", "rediss://"))):
+    """Raises UsageError unless the app's broker is a Redis that a URL can name."""
+    url, options = app.conf.broker_write_url, app.conf.broker_transport_options
+    scheme = url.partition("://")[0] if isinstance(url, str) and not app.conf.broker_use_ssl else ""
+    if scheme == "sentinel":
+        login = (options.get("sentinel_kwargs") or {}).items()
+        named = {f"sentinel_{name}": value for name, value in login if value and name in ("username", "password")}
+        return f"{url}?{urlencode({'master_name': options.get('master_name', ''), **named})}"
+    if scheme not in ("redis", "rediss", "redis+socket") or ";" in url:
         raise UsageError(
-            "Stages travel through Redis, and the broker of the registered Celery app is not given by one "
-            "redis:// or rediss:// URL alone. Set LAZYBRIDGE_BROKER_URL to a Redis."
+            "Stages travel through Redis, and the broker of the registered Celery app is not given by a redis://, "
+            "rediss://, redis+socket:// or sentinel:// URL alone. Set LAZYBRIDGE_BROKER_URL to a Redis."
         )
     return str(url)
 

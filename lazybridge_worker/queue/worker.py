@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from celery.exceptions import Ignore, Retry
+from celery.worker import state
 
+from lazybridge_worker.errors import UsageError
 from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.broker import RETRY_SECONDS, advert_key
+from lazybridge_worker.queue.buttons import Buttons
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
 from lazybridge_worker.queue.control import Control
 from lazybridge_worker.queue.line import Line
@@ -39,6 +42,7 @@ class Fetcher:
     ) -> None:
         """With no `queues`, it takes all those that its flows name. With no `owner`, it does anyone's work."""
         self.slots, self._courier, self._broker, self._queues = slots, courier, courier.broker, queues
+        self._told_to_take: dict[str, bool] = {}  # by queue, since it started
         self.owner, self.runner = owner, self._new_runner(database)
         self.name = f"lazybridge.{self.runner.heartbeat.worker}"
         self.asked_to_stop = asyncio.Event()
@@ -65,10 +69,7 @@ class Fetcher:
     def follow(self, demand: Sequence[Demand]) -> None:
         """A worker with no owner also helps with the batches of those that have one."""
         self._demand, flows = demand, self.runner.flows.by_hash.copy()
-        taken = {
-            flow.hash: [queue for queue in flow.queues if not self._queues or queue in self._queues]
-            for flow in flows.values()
-        }
+        taken = {flow.hash: [queue for queue in flow.queues if self._takes(queue)] for flow in flows.values()}
         self.runner.heartbeat.offer = Offer(self.owner, taken)
         served = [Demand(flow, self.owner or "", submitted) for flow in flows for submitted in (True, False)]
         routes = {
@@ -76,12 +77,32 @@ class Fetcher:
             for each in (*served, *(demand if self.owner is None else ()))
             for queue in taken.get(each.flow, ())
         }
-        dropped = [self._routes.pop(route) for route in self._routes.keys() - routes]
+        for route in self._routes.keys() - routes:
+            del self._routes[route]
         added = {route: messages.queue_name(self._broker.prefix, route) for route in routes - self._routes.keys()}
         self._routes |= added
-        self._report_queues(added.values(), dropped)
         if added and self._fetching:
             self._broker.push(self._bell, b"")
+
+    @property
+    def queue_names(self) -> list[str]:
+        return list(self._routes.values())
+
+    def take_queue(self, name: str, takes: bool) -> str:
+        """Returns the queue's name in the pipeline. Flower knows it by one of its names in the broker."""
+        flows = self.runner.flows.by_hash.copy().values()
+        known = sorted({queue for flow in flows for queue in flow.queues})
+        routes = [Route(flow.hash, queue, "", now) for flow in flows for queue in flow.queues for now in (True, False)]
+        aliases = {messages.queue_name(self._broker.prefix, route): route.queue for route in (*routes, *self._routes)}
+        if (queue := aliases.get(name, name)) not in known:
+            raise UsageError(f"No stage of its pipelines uses the queue {name!r}. They use: {', '.join(known)}.")
+        self._told_to_take[queue] = takes
+        self.follow(self._demand)
+        self._broker.push(self._bell, b"")
+        return queue
+
+    def _takes(self, queue: str) -> bool:
+        return self._told_to_take.get(queue, not self._queues or queue in self._queues)
 
     def ask_to_stop(self) -> None:
         """From any thread, or a signal handler."""
@@ -183,9 +204,6 @@ class Fetcher:
     def _begin(self) -> None:
         """It has begun to fetch."""
 
-    def _report_queues(self, added: Iterable[str], dropped: Iterable[str]) -> None:
-        """For `celery inspect`."""
-
 
 class LoopWorker(Fetcher):
     """It runs the stages itself, on the shared loop."""
@@ -214,7 +232,8 @@ class Worker(LoopWorker):
         self, database: Database, courier: Courier, slots: int, queues: Collection[str], owner: str | None
     ) -> None:
         super().__init__(database, courier, slots, queues, owner)
-        self._control = Control(courier, self.name, slots, self.ask_to_stop)
+        buttons = Buttons(self, self._executor.events, courier.broker.address.shown)
+        self._control = Control(courier, self.name, slots, buttons.handlers())
 
     async def drain(self) -> None:
         self._control.ask_to_stop()
@@ -226,9 +245,6 @@ class Worker(LoopWorker):
 
     def _begin(self) -> None:
         self._control.start()
-
-    def _report_queues(self, added: Iterable[str], dropped: Iterable[str]) -> None:
-        self._control.report_queues(added, dropped)
 
 
 def run_stage(
@@ -255,6 +271,8 @@ def run_stage(
     if delivered is None:
         raise Ignore
     outcome, following = delivered
+    if following is None and handoff.ticket in state.revoked:  # Flower has been told so
+        raise Ignore
     if error := outcome.failure:
         shown = f"{error.type} {courier.preview(error.message)}".rstrip()
         log.info("batch %r row %d stage %r failed: %s", handoff.batch, handoff.row, link.label, shown)

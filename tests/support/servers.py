@@ -92,9 +92,10 @@ class RedisServer(_Server):
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     stop_signal = signal.SIGKILL  # it would notice any other only at its next tick
 
-    def __init__(self, password=None, tls=False):
+    def __init__(self, password=None, tls=False, settings=""):
+        """`settings` are more of the server's arguments."""
         super().__init__()
-        self.password, self.tls = password, tls
+        self.password, self.tls, self.settings = password, tls, settings
 
     @property
     def certificate(self):
@@ -123,11 +124,30 @@ class RedisServer(_Server):
         if self.tls:
             settings |= {"port": 0, "tls-port": self.port, "tls-auth-clients": "no"}
             settings |= {"tls-cert-file": self.certificate, "tls-key-file": "key.pem"}
-        return [self.program, *(word for name, value in settings.items() for word in (f"--{name}", str(value)))]
+        words = (word for name, value in settings.items() for word in (f"--{name}", str(value)))
+        return [self.program, *words, *self.settings.split()]
 
     def _answers(self):
         with suppress(redis.ConnectionError), self.client(retry=None) as client:
             return client.ping()
+
+
+class SentinelServer(RedisServer):
+    """It watches that primary, as `main`, and needs no other Sentinel's agreement."""
+
+    def __init__(self, primary, password=None):
+        super().__init__(password, settings="--sentinel")
+        self.primary = primary
+
+    def _prepare(self):
+        lines = [f"monitor main 127.0.0.1 {self.primary.port} 1", "down-after-milliseconds main 500"]
+        lines += [f"auth-pass main {self.primary.password}", "failover-timeout main 2000"]
+        (self.folder / "sentinel.conf").write_text("".join(f"sentinel {line}\n" for line in lines))
+
+    def _command(self):
+        program, *words = super()._command()
+        del words[words.index("--save") : words.index("--save") + 2]
+        return [program, "sentinel.conf", *words]
 
 
 class PostgresServer(_Server):

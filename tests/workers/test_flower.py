@@ -3,35 +3,25 @@ import os
 import socket
 import subprocess
 import sys
-from base64 import b64encode
-from contextlib import closing
-from http.client import HTTPConnection
 from urllib.parse import quote
 
 import pytest
 
 from tests.support.cli import calls, open_gate, write_prompts
 from tests.support.servers import RedisServer, free_port
+from tests.support.steering import LOGIN, ask_flower
 from tests.support.waiting import wait_until
 
 pytest_plugins = ["tests.support.cli"]
 
-LOGIN = "admin:flower-password"
 BROKER_PASSWORD = "broker-password"
-
-
-def get(port, path, login=LOGIN):
-    with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
-        connection.request("GET", path, headers={"Authorization": f"Basic {b64encode(login.encode()).decode()}"})
-        response = connection.getresponse()
-        return response.status, response.read().decode()
 
 
 def tasks_once(port, states):
     """By name and arguments, when they are in these states."""
 
     def listed():
-        tasks = json.loads(get(port, "/api/tasks")[1]).values()
+        tasks = json.loads(ask_flower(port, "/api/tasks")[1]).values()
         return sorted(task["state"] for task in tasks) == states and {(t["name"], t["args"]): t for t in tasks}
 
     return wait_until(listed)
@@ -51,11 +41,11 @@ def test_flower_and_celerys_own_commands_see_a_workers_stages_and_no_password(cl
         first, second = tasks["gated.gate", "batch 'b' row 1 'good'"], tasks["gated.strip", "batch 'b' row 1 'GOOD'"]
         assert (first["result"], second["parent_id"]) == ("'GOOD'", first["uuid"])
         assert "ValueError" in tasks["gated.gate", "batch 'b' row 2 'bad'"]["exception"]
-        assert get(port, "/tasks", "admin:wrong")[0] == 401
+        assert ask_flower(port, "/tasks", login="admin:wrong")[0] == 401
 
         worker = first["worker"]
         paths = "/metrics", "/workers", f"/worker/{quote(worker)}", "/broker", f"/task/{first['uuid']}", "/api/workers"
-        pages = {path: get(port, path) for path in paths}
+        pages = {path: ask_flower(port, path) for path in paths}
         assert {status for status, _ in pages.values()} == {200}
         assert not [path for path, (_, page) in pages.items() if BROKER_PASSWORD in page or "flower-password" in page]
         assert f'_bucket{{le="120.0",task="gated.strip",worker="{worker}"}} 1.0' in pages["/metrics"][1]
