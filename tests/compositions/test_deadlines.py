@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel
 from pytest import approx
 
-from lazybridge_worker import Agent, LLMEngine, UsageError, open_batch
+from lazybridge_worker import Agent, LLMEngine, UsageError, approval, open_batch
 from lazybridge_worker.testing.scripted import ScriptedModel
 from lazybridge_worker.testing.standin import StandIn
 from tests.support import media
@@ -298,3 +298,18 @@ def test_a_deadline_that_cannot_be_kept_to_is_refused_before_anything_is_stored(
         start(agent("a"), by=by)
     with pytest.raises(UsageError, match="no batch"):
         open_batch("nightly")
+
+
+def test_a_draft_is_decided_while_its_rows_other_branch_is_at_the_provider(standin):
+    standin.configure_batches(finishes=0)
+    pipeline = Agent.parallel(agent("a"), Agent.chain(approval(), str.upper, name="asked"))
+    batch = at_provider(start(pipeline, ROWS[:2]), calls=2)
+    wait_until(lambda: len(list(batch.waiting())) == 2)
+    assert not batch.status().only_waits_left
+    next(batch.waiting()).approve()
+    wait_until(lambda: any(call.output == "ROW 0" for call in batch.show(1).calls))
+    batch = start(pipeline, ROWS[:2], by="1s")
+    assert batch.wait(30).only_waits_left
+    next(batch.waiting()).approve()
+    assert outputs(batch) == [f"[a]\na(row {n})\n\n[asked]\nROW {n}" for n in range(2)]
+    check_bill(batch, standin, batched=0, live=2)

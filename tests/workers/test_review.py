@@ -46,17 +46,18 @@ def test_rows_wait_through_a_restart_and_go_on_by_themselves_under_a_worker(cli,
     assert [record["output"] for record in batch.records()] == ["\x1b[2JA", "\x1b[2JB!", "MINE", "\x1b[2JD"]
 
 
-def test_status_reads_no_more_for_many_waiting_rows_than_for_few(store_url):
-    def work(size):
+def test_status_reads_no_more_for_many_waiting_rows_than_for_few(tmp_path):
+    """In SQLite's steps. PostgreSQL's count has the old versions of rows too, until it has cleared them away."""
+
+    def steps(size):
         crowd = Crowd(database, size)
         for last in False, True:
             calls = crowd.claimed(size) if last else crowd.calls
             crowd.write(*(Release(*about, Wait("Ask first."), NO_TRIES, 0) for about in calls))
-        for _ in range(2):  # PostgreSQL steps over the old versions of rows once, and then marks them
-            with database.reading() as tx, crowd.counting(tx, "status"):
-                status = read_status(database, tx, batches.get(tx, crowd.id))
+        with database.reading() as tx, crowd.counting(tx, "status"):
+            status = read_status(database, tx, batches.get(tx, crowd.id))
         assert (status.only_waits_left, status.waits[0].rows) == (True, 3 * size)
         return crowd.work["status"][1]
 
-    with closing(Database(store_url)) as database:
-        assert work(10) + 50 > work(500)
+    with closing(Database(str(tmp_path / "store.db"))) as database:
+        assert steps(10) + 50 > steps(500)
