@@ -19,9 +19,9 @@ from tests.support import fleet_pipelines as pipelines
 from tests.support.fleet import PATIENCE_SECONDS, Fleet, queues
 from tests.support.fleet_pipelines import chained, effects, numbered
 from tests.support.servers import free_port
+from tests.support.steering import LOGIN, ask_flower
 from tests.support.stock import CELERY, PROJECT, stock_worker
 from tests.support.waiting import wait_until
-from tests.workers.test_flower import LOGIN, get
 
 
 @pytest.fixture(autouse=True)
@@ -143,14 +143,15 @@ def test_a_threads_worker_shares_a_batch_with_ours_and_its_stages_show_in_the_ap
     ours = fleet.worker(f"{pipelines.MODULE}:placed", "--queue=gpu", LAZYBRIDGE_BROKER_URL=redis_server.url)
     stock.ready(), ours.ready()
     wait_until(lambda: "Connected to" in flower.log, PATIENCE_SECONDS)
-    wait_until(lambda: "@stock" in get(port, "/workers?json=1")[1], PATIENCE_SECONDS)
+    wait_until(lambda: "@stock" in ask_flower(port, "/workers?json=1")[1], PATIENCE_SECONDS)
     batch = pipelines.placed.batch(numbered(20), progress=False)
     assert set(texts(batch)) == {str(ours.pid)}
     assert {result.steps["anywhere"].output for result in batch.results()} == {str(stock.pid)}
 
     def shown():  # Celery 5.5 loses some of a thread pool's events
         return {
-            (task["name"], task["args"], task["result"]) for task in json.loads(get(port, "/api/tasks")[1]).values()
+            (task["name"], task["args"], task["result"])
+            for task in json.loads(ask_flower(port, "/api/tasks")[1]).values()
         }
 
     rows = {("placed.anywhere", f"batch {batch.name!r} {row} {row!r}", f"'{stock.pid}'") for row in numbered(20)}
