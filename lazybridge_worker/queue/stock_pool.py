@@ -13,7 +13,6 @@ from typing import Any, Protocol
 
 from celery import signals
 from celery.exceptions import SoftTimeLimitExceeded
-from celery.worker import state
 from celery.worker.request import Request
 
 from lazybridge_worker.errors import StageError
@@ -49,11 +48,6 @@ class StageRequest(Request):  # type: ignore[misc]
     def cancel(self, *_: Any, **__: Any) -> None:
         """Celery would end it when the broker is lost, and so throw away a call that is being paid for."""
 
-    def revoked(self) -> bool:
-        """If it were only dropped, the store would send it again and again. So it goes on, to fail its row."""
-        self.request_dict["is_revoked"] = self.id in state.revoked
-        return False
-
 
 class PoolRunner(Runner):
     """It offers no queue, so it claims only what the pool gives it. The main process does the reconciling."""
@@ -62,7 +56,6 @@ class PoolRunner(Runner):
         """`reconciling` is the main process's runner, if this is that process."""
         super().__init__(database, courier, lambda: 0)
         self.courier, self._limits = courier, set[asyncio.Timeout]()
-        self.revoked: set[str] = set()  # tickets
         self.outlook = reconciling.outlook if reconciling else Outlook(is_tending=False)
 
     async def open(self) -> None:
@@ -76,14 +69,6 @@ class PoolRunner(Runner):
     def end_user_code(self) -> None:
         for limit in self._limits:
             limit.reschedule(0)
-
-    async def _see_through(
-        self, delivery: Delivery, link: Link, then: Link | None, deaths: int
-    ) -> tuple[Outcome, Handoff | None]:
-        if delivery.handoff.ticket in self.revoked:
-            outcome = Outcome.failed("Revoked", "Its task was revoked in Celery. Run it again to retry.")
-            return outcome, await delivery.commit(outcome, None)
-        return await super()._see_through(delivery, link, then, deaths)
 
     async def _perform_apart(self, delivery: Delivery, deaths: int) -> Outcome:
         try:
@@ -148,8 +133,6 @@ class StagePool:
 
         def stage(task: Any, _shown: str) -> Returned:
             runner, (handoff, link) = self._open_runner(), task.request.stage
-            if task.request.is_revoked:
-                runner.revoked.add(handoff.ticket)
             return run_stage(runner, runner.courier, task.request, handoff, link, partial(_wait, runner))
 
         options = {"typing": False, "throws": (StageFailed,), "Request": StageRequest, "__module__": module}

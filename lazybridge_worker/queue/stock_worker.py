@@ -16,6 +16,7 @@ from urllib.parse import urlencode
 
 from celery import bootsteps
 from celery.exceptions import WorkerShutdown
+from celery.worker import state
 
 from lazybridge_worker.errors import LazyBridgeError, UsageError
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE
@@ -24,6 +25,7 @@ from lazybridge_worker.queue.messages import TaskMessage
 from lazybridge_worker.queue.stock_pool import StagePool
 from lazybridge_worker.queue.worker import Fetcher
 from lazybridge_worker.runtime.loop import block_on, shared_loop
+from lazybridge_worker.runtime.revoking import revoke
 from lazybridge_worker.runtime.runner import Runner
 from lazybridge_worker.runtime.stages import check_engines, check_shareable, import_sdks
 from lazybridge_worker.store.database import Database
@@ -104,6 +106,9 @@ class Feeder(Fetcher):
         if not self.is_consuming:
             return
         ticket, flow, ended = message.handoff.ticket, self.runner.flows.by_hash[message.handoff.flow], asyncio.Event()
+        if ticket in state.revoked:  # Celery would only drop it, each time that the store sent it again
+            await revoke(self.runner, ticket, even_if_running=False)
+            return
         self._fetched.append((PoolMessage(message, link_of(flow, message.link).stage.runs_user_code), ended))
         self._in_pool.add(ended)
         self.runner.in_hand[ticket] = flow
