@@ -1,4 +1,4 @@
-"""Run a batch, kill it midway, and run it again. It needs no API key, and leaves nothing behind."""
+"""Run a batch, kill it midway, run it again, and then run it by a deadline. It needs no key, and leaves nothing."""
 
 import json
 import os
@@ -77,6 +77,20 @@ def demonstrate(provider: StandIn) -> None:
         sys.exit("That breaks the promise.")
 
 
+def demonstrate_deadline(provider: StandIn) -> None:
+    live = provider.stats()
+    provider.reset()
+    heading("New samples of the same, needed only in 12 hours. They go through the provider's batch API")
+    finish(f"{RUN.replace('briefs', 'overnight')} --fresh --by 12h")
+
+    bill, needed = provider.stats(), live["calls"] - live["repeated"]
+    heading("The stand-in's bill")
+    print(f"${live['dollars'] * needed / live['calls']:.4f} for {needed:,} live calls, without those repeated")
+    print(f"${bill['dollars']:.4f} for {bill['calls']:,} calls with --by, sent in {len(provider.batches())} batches")
+    if Path("overnight.jsonl").read_text().count('"done"') < ROWS or bill["batched"] < bill["calls"]:
+        sys.exit("That breaks the promise.")
+
+
 def main() -> None:
     for name in [name for name in os.environ if name.startswith("LAZYBRIDGE_")]:
         del os.environ[name]  # it must not touch a real store or broker
@@ -84,6 +98,7 @@ def main() -> None:
         os.chdir(folder)
         os.environ["STAND_IN_URL"] = f"{provider.url}/v1"
         demonstrate(provider)
+        demonstrate_deadline(provider)
 
 
 if __name__ == "__main__":

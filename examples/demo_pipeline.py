@@ -1,4 +1,4 @@
-"""The pipeline that demo.py runs. For a real one, name a real model and leave out base_url and price."""
+"""The pipeline that demo.py runs. For a real one, name a real model and leave out provider, base_url and price."""
 
 import os
 import zlib
@@ -7,7 +7,7 @@ from lazybridge_worker import Agent, LLMEngine
 
 
 def agent(name: str) -> Agent:
-    engine = LLMEngine("stand-in", system=name, base_url=os.environ["STAND_IN_URL"], price=(1, 5))
+    engine = LLMEngine("stand-in", system=name, provider="openai", base_url=os.environ["STAND_IN_URL"], price=(1, 2))
     return Agent(engine, name=name)
 
 

@@ -36,7 +36,7 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.options import Amount, Count, check_names, check_values, checked
 from lazybridge_worker.runtime.deadlines.deadline import By, Deadline
 from lazybridge_worker.runtime.rows import spec_of
-from lazybridge_worker.store import batches, runs, tickets
+from lazybridge_worker.store import batches, runs, submissions, tickets
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.states import BatchState, RunState
 
@@ -322,6 +322,7 @@ def delete_older_than(seconds: Amount) -> int:
     with deployment.database.reading() as tx:
         old = batches.idle_since(tx, tx.now - seconds)
         old = [batch for batch in old if batch.state != BatchState.ACTIVE or not deployment.has_workers(tx, batch)]
+        old = [batch for batch in old if not (batch.deadline and submissions.still_open(tx, batch.id))]
     for start in range(0, len(old), 100):
         with deployment.database.writing() as tx:
             for batch in old[start : start + 100]:

@@ -10,8 +10,10 @@ from typing import TypeVar
 from lazybridge_worker.errors import PassingFault, StageError
 from lazybridge_worker.flow.display import shown_time
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.values import Prompt
 from lazybridge_worker.models.batch_api import why_not
 from lazybridge_worker.runtime.deadlines import pacing
+from lazybridge_worker.runtime.deadlines.bargains import least_cached_tokens
 from lazybridge_worker.runtime.deadlines.deadline import By, Deadline, future_moment_of, spelling_of
 from lazybridge_worker.runtime.deadlines.door import Outlook
 from lazybridge_worker.runtime.deadlines.keeping import keep_answers
@@ -19,6 +21,7 @@ from lazybridge_worker.runtime.deadlines.rounds import model_calls_of
 from lazybridge_worker.runtime.deadlines.sealing import rate_of, work_left
 from lazybridge_worker.runtime.deadlines.tender import Tender
 from lazybridge_worker.runtime.loop import block_on
+from lazybridge_worker.runtime.stages import ModelCall
 from lazybridge_worker.store import submissions
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
@@ -80,7 +83,14 @@ def plan_of(tx: Transaction, flow: Flow, batch: BatchRow) -> Iterator[str]:
             f"Making every call live may take all that time, so calls to {batched} go live until there is some to "
             "spare. A later deadline or a higher concurrency would leave more."
         )
+    cached = (stage for stage in model_calls_of(flow) if not reasons[stage.model] and _has_long_system_prompt(stage))
+    for model in dict.fromkeys(stage.model for stage in cached):
+        yield f"Calls to {model} that share its long system prompt go live while its cache makes that cheaper."
     yield from (f"Calls to {model} go live: {reason}." for model, reason in reasons.items() if reason)
+
+
+def _has_long_system_prompt(stage: ModelCall) -> bool:
+    return stage.input_tokens(Prompt("")) >= least_cached_tokens(stage)
 
 
 def stop_at_provider(database: Database, batch_id: int, flow: Flow | None) -> None:

@@ -10,6 +10,7 @@ from json import loads
 from typing import Any
 
 from lazybridge_worker.client import deployment as deployments
+from lazybridge_worker.client.foreseen_cache import GUESS, ForeseenCache
 from lazybridge_worker.client.foreseen_replies import ForeseenReplies
 from lazybridge_worker.client.intake import Intake
 from lazybridge_worker.client.redo import RedoRequest
@@ -70,6 +71,8 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
         }
     found, stages = Estimate(name, intake.spool.total, causes=rerun.causes), dict[str, StageEstimate]()
 
+    cache = ForeseenCache()
+
     def guess(call: Call) -> Outcome:
         stage, label = call.link.stage, call.link.label
         if not isinstance(stage, ModelCall):
@@ -79,9 +82,10 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
         total = stages.setdefault(label, StageEstimate(label or flow.name, measured=label in past))
         read = stage.input_tokens(call.prompt)
         total.calls += 1
-        total.cost_usd = _total([total.cost_usd, stage.engine.cost(read, tokens)])
+        live = stage.engine.cost(cache.billed_tokens(stage, call.prompt, label, read), tokens)
+        total.cost_usd = _total([total.cost_usd, live])
         total.batch_cost_usd = _total([total.batch_cost_usd, batch_cost(stage.engine, read, tokens)])
-        return Outcome("?" * (tokens * CHARACTERS_PER_TOKEN), key=call.key, guessed=True)
+        return Outcome(GUESS * (tokens * CHARACTERS_PER_TOKEN), key=call.key, guessed=True)
 
     def answer(call: Call, keys_in_use: set[str], run_id: int) -> Outcome:
         is_redone = rerun.redo and run_id in redone and rerun.redo.has(call.link.label)
@@ -105,6 +109,8 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
                         calls = planner.feed([answer(call, in_use, run_id_in(seed)) for call in calls])
                     found.reused += sum(call.usage.calls for call in planner.trail.calls)
     found.stages = list(stages.values())
+    for each in found.stages:  # a deadline leaves a stage live where its cache makes that cheaper
+        each.batch_cost_usd = each.batch_cost_usd and min(each.batch_cost_usd, each.cost_usd or each.batch_cost_usd)
     found.calls = sum(stage.calls for stage in found.stages)
     found.cost_usd = _total([stage.cost_usd for stage in found.stages])
     found.batch_cost_usd = _total([stage.batch_cost_usd for stage in found.stages])

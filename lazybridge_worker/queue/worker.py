@@ -247,6 +247,12 @@ class Worker(LoopWorker):
         self._control.start()
 
 
+class _PutOff(Retry):  # type: ignore[misc]
+    def __repr__(self) -> str:
+        """As Flower shows it."""
+        return str(self)
+
+
 def run_stage(
     runner: Runner,
     courier: Courier,
@@ -267,7 +273,7 @@ def run_stage(
     try:
         delivered = wait(runner.deliver(handoff, flow, link, then))
     except Postponed as postponed:
-        raise Retry(str(postponed), when=round(postponed.seconds, 1)) from None
+        raise _PutOff(str(postponed), when=round(postponed.seconds, 1)) from None
     if delivered is None:
         raise Ignore
     outcome, following = delivered

@@ -84,7 +84,7 @@ class Prefixes:
         start = text[:least]
         alike = [each for each in self._recent if each.startswith(start)] if least <= outline.end else []
         self._recent.append(text)
-        return outline.cut_by(_longest_shared(text, alike, least)) if alike else 0
+        return outline.cut_by(longest_shared(text, alike, least)) if alike else 0
 
     def to_warm(self, outline: Outline, shared: int, tried: list[Prefix]) -> Prefix | None:
         """One that other calls are warming, or else a new one that ends at `shared`."""
@@ -115,7 +115,7 @@ class Prefixes:
         if self._common is None:
             self._common = text
         elif not text.startswith(self._common):
-            self._common = text[: _longest_shared(text, [self._common], 0)]
+            self._common = text[: longest_shared(text, [self._common], 0)]
 
     def note_bill(self, read: int, written: int, was_to_read: bool) -> None:
         self._saved -= surcharge(Tokens(0, 0, read, written))
@@ -140,7 +140,7 @@ class Prefixes:
         return len(warm.text) + outline.characters_for(LEAST_GAIN) if warm else outline.characters_for(self.minimum)
 
 
-def _longest_shared(text: str, others: Iterable[str], at_least: int) -> int:
+def longest_shared(text: str, others: Iterable[str], at_least: int) -> int:
     """By halving, so that the characters are compared in C."""
     low = at_least
     for other in others:

@@ -13,6 +13,7 @@ import psutil
 
 from lazybridge_worker.runtime.reconciler import SWEEP_SECONDS
 from tests.chaos.broker_scenarios import BROKER_SCENARIOS
+from tests.chaos.deadline_scenarios import DEADLINE_SCENARIOS
 from tests.chaos.rig import CALLS_A_ROW, SLOTS, Rig, Scenario
 from tests.chaos.stock_scenarios import STOCK_SCENARIOS
 from tests.chaos.store_scenarios import STORE_SCENARIOS
@@ -210,4 +211,5 @@ SCENARIOS = (
     *STORE_SCENARIOS,
     *STOCK_SCENARIOS,
     *BROKER_SCENARIOS,
+    *DEADLINE_SCENARIOS,
 )

@@ -18,6 +18,7 @@ from tests.support.waiting import wait_until
 
 GPT, CLAUDE = "gpt-5-mini", "claude-haiku-4-5"
 ROWS = [f"row {number}" for number in range(12)]
+LONG_PROMPT = "Follow each of these rules.\n" * 700
 both_vendors = pytest.mark.parametrize("model", [GPT, CLAUDE])
 
 
@@ -35,6 +36,7 @@ def standin(shared_deployment, running_standin, monkeypatch):
     monkeypatch.setenv("LAZYBRIDGE_BATCH_LAG", "0.3")
     monkeypatch.setattr("lazybridge_worker.runtime.reconciler.SWEEP_SECONDS", 0.02)
     monkeypatch.setattr("lazybridge_worker.runtime.deadlines.pacing.FIRST_POLL_SECONDS", 0.02)
+    monkeypatch.setattr("lazybridge_worker.runtime.deadlines.door.TRIAL_POLL_SECONDS", 0.05)
     running_standin.reset()
     return running_standin
 
@@ -285,6 +287,24 @@ def test_equal_rows_get_a_line_each_also_after_an_edit(standin):
     batch = at_provider(start(agent("a"), ["invent"] * 14), 14)
     standin.configure_batches(finishes=1)
     assert len(outputs(batch)) == standin.stats()["batched"] == 14
+
+
+def test_a_stage_whose_cached_calls_cost_less_stays_live(standin, caplog):
+    standin.configure(caching=True)
+    reader = Agent(LLMEngine("claude-sonnet-5", system=LONG_PROMPT, max_tokens=50), name="reader")
+    foreseen = reader.dry_run(ROWS)
+    batch = start(reader)
+    assert len(outputs(batch)) == len(ROWS)
+    check_bill(batch, standin, batched=0, live=len(ROWS))
+    assert foreseen.batch_cost_usd == foreseen.cost_usd == approx(standin.stats()["dollars"], rel=0.1)
+    assert "go live while its cache makes that cheaper" in caplog.text
+
+
+def test_a_stage_whose_cache_saves_too_little_is_batched_after_a_few_trials(standin):
+    standin.configure(caching=True)
+    rows = [f"{LONG_PROMPT}\n{row}" for row in ROWS]
+    assert len(outputs(start(agent("a", "gpt-4o"), rows))) == len(ROWS)
+    assert standin.stats()["batched"] == len(ROWS) - 4
 
 
 def test_a_dry_run_gives_both_prices():

@@ -175,3 +175,5 @@ def test_the_demo_kills_a_run_and_shows_what_was_not_paid_for_again(cli):
     assert "STAND-IN" in shown
     assert "300 of 300 rows have their own brief" in shown
     assert int(re.search(r"(\d+) of those were not paid for again", shown)[1]) >= 560
+    live, batched = map(float, re.findall(r"^\$([\d.]+) for", shown, re.MULTILINE))
+    assert abs(batched - live / 2) < 0.0001

@@ -7,7 +7,9 @@
 | `splitting` | Pure: how many lines fit in a submission, and what a rejection teaches          |
 | `rounds`    | How many rounds of calls follow a stage, by the flow's shape                    |
 | `door`      | A delivery's side: hand a call over, or answer it from its line                 |
+| `bargains`  | Leaving a stage live while its cached calls cost less than batched ones         |
 | `handing`   | The store's side of that, in the group commit                                   |
+| `waking`    | Restoring the tickets of stages whose lines have come back                      |
 | `senders`   | The engines that this process knows, since keys are never stored                |
 | `sealing`   | One look at a batch: what to seal, what to cancel, and what goes live           |
 | `moves`     | A submission's moves, each in one transaction                                   |
@@ -15,5 +17,5 @@
 | `tender`    | Starting those errands, in a worker or in a command that cancels                |
 | `keeping`   | Checkpoints for what a cancelled batch's provider had finished                  |
 
-Only `deadline` and `handing` are imported for a batch that has no deadline.
+Only `deadline`, `handing` and `waking` are imported for a batch that has no deadline.
 """

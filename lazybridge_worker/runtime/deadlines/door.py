@@ -12,10 +12,12 @@ from cachetools import LRUCache
 from lazybridge_worker.errors import StageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Link
+from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Reply
 from lazybridge_worker.models.batch_api import batch_cost
 from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.deadlines import pacing
+from lazybridge_worker.runtime.deadlines.bargains import Bargain
 from lazybridge_worker.runtime.deadlines.deadline import Deadline
 from lazybridge_worker.runtime.deadlines.rounds import rounds_of
 from lazybridge_worker.runtime.deadlines.senders import Sender, Senders
@@ -31,6 +33,7 @@ from lazybridge_worker.store.sql import as_json
 from lazybridge_worker.store.states import LineState
 
 LINGER_SECONDS = 0.03
+TRIAL_POLL_SECONDS = 1.0
 AROUND_A_PROMPT = 500  # bytes
 RECENT_CALLS = 20
 
@@ -55,6 +58,11 @@ class Outlook:
     def __init__(self, is_tending: bool = True) -> None:
         self.senders, self._is_tending = Senders(), is_tending
         self._seconds: MutableMapping[int, dict[bool, float]] = LRUCache(1000)
+        self._bargains: MutableMapping[tuple[int, float, str], Bargain] = LRUCache(64)
+
+    def bargain(self, batch: BatchRow, stage: str) -> Bargain:
+        name = batch.id, batch.started_at, stage
+        return self._bargains.get(name) or self._bargains.setdefault(name, Bargain())
 
     def can_send(self, flow: Flow, sender: Sender) -> bool:
         """A process that leaves the tending to another can count only on the engines that the flow itself shows."""
@@ -81,6 +89,7 @@ class Door:
         self._has_used_a_line = False
         self._lingering = 0
         self._live_since: dict[str, tuple[bool, float]] = {}
+        self._bargains: dict[str, Bargain] = {}  # of the calls that are live for their cache's sake
 
     async def admit(
         self, call: DueCall, batch: BatchRow, made: Try, calls_inside: Callable[[], int]
@@ -101,14 +110,16 @@ class Door:
                 if found.stage_has_answers and not self._has_used_a_line:
                     await linger()
                 if self._has_used_a_line or not found.stage_has_answers:  # or its function asks anew at each run
-                    way = self._by_a_new_line(call, batch, sender, question, made)
+                    way = await self._by_a_new_line(call, batch, sender, question, made)
         if isinstance(way, HandOver):
             await linger()
         elif isinstance(way, Live):
             self._live_since[call.key] = bool(sender), monotonic()
         return way
 
-    def note_live_answer(self, call: DueCall, batch: BatchRow) -> None:
+    def note_live_answer(self, call: DueCall, batch: BatchRow, usage: Usage) -> None:
+        if (bargain := self._bargains.pop(call.key, None)) and isinstance(stage := call.link.stage, ModelCall):
+            bargain.note_bill(stage, usage)
         if since := self._live_since.pop(call.key, None):
             self._outlook.note_live_call(batch.id, since[0], monotonic() - since[1])
 
@@ -124,14 +135,21 @@ class Door:
             return reply
         return Live(is_blamed=line.state == LineState.REFUSED)
 
-    def _by_a_new_line(
+    async def _by_a_new_line(
         self, call: DueCall, batch: BatchRow, sender: Sender, question: Question, made: Try
-    ) -> Live | HandOver:
+    ) -> Live | HandOver | Retry:
         if not self._outlook.can_send(self._flow, sender):
             return Live()
         work = rounds_of(self._flow).from_call(call.link.stage, self._link.stage)
         if not pacing.has_time(Deadline.of(batch), self._writer.store_time(monotonic()), work.rounds):
             return Live()
+        bargain = self._outlook.bargain(batch, made.stage)
+        if (prefix := bargain.note_prompt(sender.stage, call.prompt, call.key)) is not None:
+            if not bargain.is_shared(prefix):
+                await asyncio.sleep(LINGER_SECONDS)  # for a second call to have it
+            if bargain.is_shared(prefix):
+                self._bargains[call.key] = bargain
+                return Live() if bargain.may_go_live(call.key) else Retry(TRIAL_POLL_SECONDS)
         self._hand_over.new.append(self._line(call, sender, question, made, work))
         self._hand_over.routes[sender.route] = as_json(sender.destination)
         return self._hand_over

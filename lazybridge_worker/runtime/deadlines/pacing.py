@@ -12,7 +12,7 @@ from lazybridge_worker.runtime.deadlines.deadline import Deadline
 
 ASSUMED_CALL_SECONDS = 5.0  # until the batch has made a live call
 MARGIN = 1.5
-CANCEL_SECONDS = 600  # the longest that the providers state
+CANCEL_SECONDS = 900  # the ten minutes that it may take, and time to notice its end and collect
 LEAST_SHARE_SECONDS = 1.0
 LONGEST_GATHERING_SECONDS = 60
 FIRST_POLL_SECONDS = 1.0

@@ -33,7 +33,8 @@ def work_left(tx: Transaction, flow: Flow, row: BatchRow) -> Work:
     """A row that is not at the provider is taken to have all its calls before it."""
     away, whole = lines.outstanding(tx, row.id), rounds_of(flow).whole
     unstarted = runs.count(tx, row, row.selected, RunState.PENDING) + max(0, row.selected - row.loaded)
-    calls = (away.calls or 0) + whole.calls * (unstarted + row.tickets_out + row.tickets_held)
+    in_window = whole.calls * (row.tickets_out + row.tickets_held)  # these often have lines too
+    calls = max(away.calls or 0, in_window) + whole.calls * unstarted
     input_tokens = away.tokens / away.calls if away.tokens and away.calls else 0
     rounds = max(away.rounds or 0, whole.rounds if unstarted else 1)
     return Work(rounds, calls, calls * (input_tokens + budget.ASSUMED_OUTPUT_TOKENS))
