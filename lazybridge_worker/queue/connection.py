@@ -78,6 +78,8 @@ class Address:
         if isinstance(error, MasterNotFoundError):  # which describes each client, with its login
             if "Authentication" in str(error) or "NoPermission" in str(error):
                 return "its Sentinels refuse the login, which goes in sentinel_password= and sentinel_username="
+            if "certificate" in str(error):
+                return "its Sentinels' certificate is not trusted. Name your own authority with ssl_ca_certs=FILE"
             return f"no Sentinel knows of a working primary named {self._master!r}"
         if "unknown command" in str(error) and not self.is_sentinel:
             return "it is not a plain Redis. A Sentinel's URL is sentinel://HOST:PORT/DB?master_name=NAME"

@@ -120,8 +120,8 @@ def test_work_control_and_flower_follow_a_sentinels_failover(cli, monkeypatch, c
         flower.says("ready")
 
         primary.kill()
-        with replica.client() as admin:
-            wait_until(lambda: admin.info("replication")["role"] == "master")
+        with sentinel.client() as watching, replica.client() as admin:  # a replica drops its clients when promoted
+            wait_until(lambda: watching.sentinel_master("main")["port"] == replica.port)
             wait_until(lambda: admin.pubsub_numpat() == 2)  # for control commands, and for Flower's events
         with create_app(url) as app:
             shown = all_that_is_shown(app, port, name_of_worker(app))
