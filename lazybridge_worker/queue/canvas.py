@@ -38,6 +38,13 @@ class Returned:
         return self.preview
 
 
+class _Links(list[dict[str, Any]]):
+    """Nothing changes them, so a group need not copy them for each of its chains."""
+
+    def __deepcopy__(self, _: object) -> "_Links":
+        return self
+
+
 class Courier:
     """Publishes for one deployment. It lives on the shared loop."""
 
@@ -99,7 +106,7 @@ class Courier:
         first, *rest = (
             {name: signature[name] for name in ("task", "args", "kwargs", "options")} for signature in linked.tasks
         )
-        return first, [{**signature, "immutable": False} for signature in reversed(rest)]
+        return first, _Links({**signature, "immutable": False} for signature in reversed(rest))
 
     def _publish(self, args: Sequence[Any], kwargs: Any = None, **options: Any) -> None:
         """The task's apply_async. Celery's own takes a connection and a round trip for each message."""
