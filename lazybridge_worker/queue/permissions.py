@@ -7,6 +7,7 @@ from lazybridge_worker.queue.connection import CLUSTER, Address
 from lazybridge_worker.queue.line import Command, Line
 
 ALLOW = "Allow that with ACL SETUSER; docs/fleet.md has the whole rule."
+CLUSTER_CODES = ("CLUSTERDOWN", "CROSSSLOT", "MOVED ", "ASK ")  # an older redis-py has no classes for these
 
 
 def _uses(prefix: str, database: str) -> list[Command]:
@@ -47,7 +48,7 @@ async def objection(address: Address, line: Line, prefix: str) -> str | None:
             replies = await line.ask(*(uses := _uses(prefix, address.database)))
     finally:
         await line.hang_up()
-    if any(isinstance(reply, ClusterError | AskError) for reply in replies):
+    if any(isinstance(reply, ClusterError | AskError) or str(reply).startswith(CLUSTER_CODES) for reply in replies):
         return CLUSTER
     wants = dict.fromkeys(filter(None, map(_want, uses, replies)))
     if not wants:
