@@ -23,6 +23,8 @@ from tests.support.steering import LOGIN, ask_flower
 from tests.support.stock import CELERY, PROJECT, stock_worker
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.timeout(240)
+
 
 @pytest.fixture(autouse=True)
 def no_hosts(monkeypatch):
