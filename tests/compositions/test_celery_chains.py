@@ -20,6 +20,7 @@ from lazybridge_worker import (
     keep,
     step,
 )
+from lazybridge_worker.errors import PassingFault
 from lazybridge_worker.queue.broker import Broker
 from lazybridge_worker.queue.messages import TaskMessage
 from lazybridge_worker.runtime import replays
@@ -66,6 +67,11 @@ def planned(**options):
     return Plan(Step(echo("a"), **options), Step(echo("b"), task=from_start), Step(echo("c"), context="Be brief."))
 
 
+def rejoining():
+    routing = Step(echo("a"), routes={"x": bool}, after_branches="c")
+    return Plan(routing, *(Step(echo(name)) for name in "xycd"))
+
+
 WHOLE = {
     "plain": (abc, "a b c"),
     "timeout": (lambda: abc(timeout=60), "a b c"),
@@ -98,6 +104,8 @@ CUT = {
     ),
     "router": (routed, "a pick.router|y c"),
     "route": (lambda: planned(routes={"b": bool}), "a a.route|b c"),
+    "rejoin": (rejoining, "a a.route|x|c d"),
+    "put off": (lambda: around(MockAgent([PassingFault("Overloaded", "Later.", 0.01), "fine"], name="b")), "a b|b c"),
     "team": (lambda: team_of([assign("x"), DONE], echo("x")), "coordinator|x coordinator"),
     "rejection": (lambda: abc_judged(lambda text: "again" in text or "again"), "a b c judge|a b c judge"),
     "invalid": (
@@ -178,6 +186,17 @@ def test_a_stage_that_is_recorded_already_is_not_sent(sent):
         (result,) = edited(first).batch(["task"], name="edited", progress=False).results()
         assert result.text() == "c(b(same))"
     assert chains_in(sent) == ["a b c", "a"]
+
+
+def test_a_reply_that_is_found_in_the_store_ends_its_chain(sent):
+    for name in ("first", "second"):
+        templated().batch(["task"], name=name, progress=False).wait()
+    assert chains_in(sent) == ["a b c", "a", "b", "c"]
+
+
+def test_a_history_that_only_the_call_names_is_read_and_written_apart(sent, key):
+    assert compose(echo("a"), echo("b")).submit("task", session_id=key).result(30).ok
+    assert chains_in(sent) == ["session", "a b", "session"]
 
 
 def test_a_row_that_stays_in_its_worker_is_not_planned_again_for_each_link(monkeypatch):

@@ -95,6 +95,34 @@ def test_each_permission_of_the_least_user_is_named_if_it_is_missing(redis_serve
         assert kind in said and missing[1:].strip("*") in said.lower() and "ACL SETUSER" in said, missing
 
 
+def test_a_permission_that_is_taken_away_later_is_one_line_in_the_log(redis_server, monkeypatch, caplog):
+    restrict(redis_server)
+    monkeypatch.setenv("LAZYBRIDGE_BROKER_URL", f"redis://lazybridge:{PASSWORD}@127.0.0.1:{redis_server.port}/0")
+    assert Agent(str.upper).submit("task").result(30).ok
+    with redis_server.client() as admin:
+        admin.execute_command("ACL SETUSER", "lazybridge", "-brpop")
+        wait_until(lambda: any(each["object"] == "brpop" and each["count"] > 3 for each in admin.acl_log()))
+    deployments.shutdown()
+    (line,) = caplog.messages
+    assert "'brpop'" in line and "ACL SETUSER" in line
+
+
+def test_the_control_connection_starts_again_when_the_broker_loses_one(redis_server, monkeypatch):
+    """Its own may be to a primary that has gone silent."""
+    monkeypatch.setenv("LAZYBRIDGE_BROKER_URL", redis_server.url)
+    assert Agent(str.upper).submit("task").result(30).ok
+    with redis_server.client() as admin, create_app(redis_server.url) as app:
+
+        def clients(command):
+            return {client["id"] for client in admin.client_list() if client["cmd"] == command}
+
+        listening = wait_until(lambda: clients("psubscribe"))
+        admin.client_kill_filter(min(wait_until(lambda: clients("brpop"))))
+        wait_until(lambda: clients("psubscribe") - listening)
+        assert name_of_worker(app) == deployments.current().worker.name
+    deployments.shutdown()
+
+
 def test_work_control_and_flower_follow_a_sentinels_failover(cli, monkeypatch, closed_url):
     with ExitStack() as stack:
         quick = "--repl-diskless-sync-delay 0 --masterauth admin"
