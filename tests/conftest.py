@@ -4,6 +4,7 @@ import socket
 import sys
 
 import pytest
+import trustme
 
 from lazybridge_worker.cli import YOUNG_OBJECTS
 from lazybridge_worker.models.providers import VENDORS
@@ -46,13 +47,22 @@ def closed_url():
         yield f"http://127.0.0.1:{holder.getsockname()[1]}"
 
 
+@pytest.fixture(scope="session")
+def lone_authority(tmp_path_factory):
+    """A file that trusts no real server. Each HTTP client would otherwise take long to read the system's."""
+    path = tmp_path_factory.mktemp("authority") / "authority.pem"
+    trustme.CA().cert_pem.write_to_path(path)
+    return path
+
+
 @pytest.fixture(autouse=True)
-def isolation(tmp_path, monkeypatch, closed_url):
+def isolation(tmp_path, monkeypatch, closed_url, lone_authority):
     """Each test has a folder of its own, none of the developer's settings or keys, and no way to a paid API."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
         if name.startswith(("LAZYBRIDGE_", "OPENAI_", "ANTHROPIC_")) or name.endswith("_API_KEY"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("SSL_CERT_FILE", str(lone_authority))
     for vendor in VENDORS:
         monkeypatch.setenv(vendor.url_setting, closed_url)
     yield

@@ -1,11 +1,20 @@
 """The Celery application that workers, publishers and Flower share."""
 
+from functools import cached_property
 from typing import Any
 
 from celery import Celery
+from celery.backends.base import DisabledBackend
 
 from lazybridge_worker.queue.connection import Address
 from lazybridge_worker.settings import setting
+
+
+class App(Celery):  # type: ignore[misc]
+    @cached_property
+    def backend(self) -> Any:
+        """Results are in the store. To find that there is no backend, Celery would read every installed package."""
+        return DisabledBackend(self)
 
 
 def exchanges() -> tuple[str, str]:
@@ -16,7 +25,7 @@ def exchanges() -> tuple[str, str]:
 
 def create_app(broker_url: str) -> Any:
     """It is never made Celery's current app, so a program's own Celery is left alone."""
-    app, (events, control) = Celery("lazybridge", set_as_current=False, fixups=[]), exchanges()
+    app, (events, control) = App("lazybridge", set_as_current=False, fixups=[]), exchanges()
     app.conf.update(
         Address(broker_url).for_celery(),
         accept_content=["json"],
