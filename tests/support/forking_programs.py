@@ -6,9 +6,12 @@ import os
 import sys
 
 from lazybridge_worker import Store
+from lazybridge_worker.cli import YOUNG_OBJECTS
 from tests.support.fleet_pipelines import chain, chained, numbered
 
 SECONDS = 60
+
+gc.set_threshold(YOUNG_OBJECTS)  # a collection in a child copies most of its pages. Those that matter are asked for.
 
 
 def answer(task):

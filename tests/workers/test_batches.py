@@ -415,6 +415,7 @@ def test_the_async_forms():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
 def test_bad_input_is_refused_before_any_call(rows, options, cause):
     agent = MockAgent("x")
     with pytest.raises(UsageError, match=cause):

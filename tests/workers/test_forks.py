@@ -43,7 +43,11 @@ def test_a_child_that_outlives_its_parent_loses_no_run(store_url, standin):
     assert standin.stats()["repeated"] == 0
 
 
-@pytest.mark.parametrize(("method", "count"), [("fork", 5), ("spawn", 2)])
+@pytest.mark.parametrize(  # a spawned child inherits no connection, so its kind of store makes no difference
+    ("store_url", "method", "count"),
+    [("sqlite", "fork", 5), ("postgresql", "fork", 5), ("sqlite", "spawn", 2)],
+    indirect=["store_url"],
+)
 def test_children_submit_while_their_parent_runs_a_batch(method, count, standin):
     standin.configure(latency=0.05)
     run("-m", PROGRAMS, "children_beside_a_batch", method, str(count))
