@@ -160,7 +160,7 @@ def compare(
 ) -> None:
     """Run the rows of INPUT through each TARGET, and measure the others against the first.
 
-    What they share is paid for once, and the winner's full run reuses it all. The same command again resumes.
+    What they share is paid for once, and the winner's full run reuses its replies. The same command again resumes.
     """
     from lazybridge_worker.cli import compare_command
     from lazybridge_worker.cli.run_command import Rows

@@ -121,7 +121,7 @@ class Batch(Handle):
         """Write one HTML page about it as it stands now: totals, stages, errors, and rows with their traces."""
         from lazybridge_worker.client.report import write_report  # Jinja and Rich are slow to import
 
-        write_report(path, self)
+        write_report(path, [self])
 
     def to_pandas(self, *, status: Statuses = None, explode: bool = False, wait: bool = True) -> Any:
         """Its records as a pandas DataFrame, once it has ended. Raises BatchPaused if it pauses."""

@@ -1,6 +1,7 @@
 """Keeping a batch under its budget: each call's likely cost is reserved before the call is made."""
 
 from collections.abc import Collection
+from math import inf
 from typing import NamedTuple
 
 from lazybridge_worker.runtime.evidence import Evidence
@@ -73,8 +74,19 @@ def room(batch: BatchRow, stages: Collection[Evidence], were_out: int) -> int:
     assert batch.max_cost is not None
     if _is_all_reserved(batch):
         return 0
-    most = FIRST_CALLS + 2 * were_out
-    if not is_spent(batch) and (cost := sum(stage.calls * stage.dearest for stage in stages)):
-        mean_cost = cost / sum(stage.calls for stage in stages)
-        most = min(most, int((batch.max_cost - batch.spent) / (MARGIN * mean_cost)))
-    return max(1, min(most, batch.concurrency))
+    return max(1, int(min(FIRST_CALLS + 2 * were_out, _calls_left(batch, stages) / MARGIN, batch.concurrency)))
+
+
+def rows_to_start(batch: BatchRow, stages: Collection[Evidence], calls_a_row: int) -> int:
+    """Only as many as the budget is likely to finish, with those under way. A row that is part done tells nothing."""
+    under_way = batch.tickets_out + batch.tickets_held
+    return int(min(batch.concurrency, max(FIRST_CALLS, _calls_left(batch, stages) / calls_a_row) - under_way))
+
+
+def _calls_left(batch: BatchRow, stages: Collection[Evidence]) -> float:
+    """At the mean cost so far. Once the budget is spent only free calls are made, and those have no limit."""
+    assert batch.max_cost is not None
+    cost = sum(stage.calls * stage.dearest for stage in stages)
+    if is_spent(batch) or not cost:
+        return inf
+    return (batch.max_cost - batch.spent) / (cost / sum(stage.calls for stage in stages))

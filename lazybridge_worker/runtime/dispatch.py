@@ -13,6 +13,7 @@ from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call, Inline, Link
 from lazybridge_worker.flow.values import Outcome, Prompt
+from lazybridge_worker.flow.variants import Variants
 from lazybridge_worker.runtime import budget, standstill, waiting
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant, Grant
@@ -213,6 +214,8 @@ class Dispatch:
             places = _places(row)
             is_refused = row.tickets_parked >= row.concurrency and not budget.is_spent(row)
             wanted = min(batch.room, places, max(1, places - PROBES) if is_refused else places, together)
+            if row.max_cost is not None and isinstance(flow.node, Variants):
+                wanted = min(wanted, budget.rows_to_start(row, batch.stages.values(), len(flow.stages)))
             if wanted <= 0:
                 return
             if starts >= most_starts:

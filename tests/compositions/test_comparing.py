@@ -5,6 +5,7 @@ import itertools
 import json
 import secrets
 import tracemalloc
+from contextlib import closing
 from datetime import date
 from pathlib import Path
 
@@ -164,16 +165,36 @@ def test_a_sample_grows_and_a_scorer_changes_without_repaying():
     assert [row.cells for row in compare(variants, rows, sample=5, seed=1).rows()] != small
 
 
+def drawn(rows, sample, column=None):
+    chosen = ChosenRows(Agent(str.upper).flow, rows, column, None, Choice(sample))
+    with closing(chosen.spool) as spool:
+        return [json.loads(cells) for chunk in spool.chunks("") for _, cells in chunk]
+
+
+@pytest.mark.parametrize("column", ["prompt", "Question"])
+def test_a_sample_outlasts_new_rows_another_order_and_other_columns(column):
+    def sample_of(rows):
+        return {row[column] for row in drawn(rows, 20, None if column == "prompt" else column.lower())}
+
+    before = sample_of({"line": number, column: f"q{number}"} for number in range(100))
+    edited = [{"line": at, column: f"q{number}", "gold": 1} for at, number in enumerate([-1, *range(100)[::-1]])]
+    assert sample_of(edited) - before <= {"q-1"}
+
+
+def test_equal_prompts_are_drawn_one_by_one():
+    sample = drawn([{"prompt": "ab"[number % 2], "line": number} for number in range(400)], 100)
+    assert 35 < sum(row["prompt"] == "a" for row in sample) < 65
+    assert {row["line"] // 100 for row in sample} == {0, 1, 2, 3}
+
+
 def test_a_sample_is_drawn_in_flat_memory_and_from_the_whole_input():
-    rows = ({"prompt": f"{number} {'x' * 1000}"} for number in range(20_000))
+    rows = ({"prompt": f"{number} {'x' * 5000}"} for number in range(5000))
     tracemalloc.start()
-    chosen = ChosenRows(Agent(str.upper).flow, rows, None, None, Choice(sample=100))
+    numbers = [int(row["prompt"].split()[0]) for row in drawn(rows, 100)]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    numbers = [int(json.loads(cells)["prompt"].split()[0]) for chunk in chosen.spool.chunks("") for _, cells in chunk]
-    chosen.spool.close()
-    assert peak < 3_000_000 and chosen.drawn["input_rows"] == 20_000
-    assert len(set(numbers)) == 100 and {number // 4000 for number in numbers} == {0, 1, 2, 3, 4}
+    assert peak < 7_000_000
+    assert len(set(numbers)) == 100 and {number // 1000 for number in numbers} == {0, 1, 2, 3, 4}
 
 
 def test_each_variant_reads_a_frame_as_it_would_alone_with_its_files():
@@ -211,7 +232,7 @@ def test_the_budget_covers_the_scorer_and_a_comparison_cut_short_names_no_winner
     variants, *_ = two_endings(model("draft"))
     judge, rows = model("judge", lambda request: "new" in request.prompt), [f"q{number}" for number in range(30)]
     short = compare(variants, rows, score=judge, max_cost=0.08)
-    assert short.paid_usd <= 0.081 and short.finished_rows < 30
+    assert short.paid_usd <= 0.081 and 16 - 4 <= short.finished_rows <= 16  # the money went to whole rows
     assert not short.is_complete and short["new"].verdict == "unfinished"
     assert "unfinished" in caplog.text and "max_cost" in str(short) and "unfinished" in short._repr_html_()
 
@@ -300,6 +321,51 @@ def test_a_stage_is_redone_in_every_variant_and_fresh_pays_again():
     first, redone = outputs(compare(variants, ["a"])), outputs(compare(variants, ["a"], redo="draft"))
     assert first != redone and redone[0][1] == redone[0][0].replace("old", "new")
     assert compare(variants, ["a"], fresh=True).paid_calls == 9
+
+
+def test_a_result_never_shows_what_a_later_start_made():
+    def length(text):
+        return len(text)
+
+    variants = {"old": model("old", "x"), "new": Agent(ScriptedModel(["short", "a longer answer"]), name="new")}
+    earlier = compare(variants, ["a"], name="same", score=length)
+    compare(variants, ["a"], name="same", score=length, redo="new")
+    earlier.report("report.html")
+    assert "a longer answer" in (page := Path("report.html").read_text()) and "score 15," in page
+
+    compare({"old": str.upper, "new": str.lower}, ["a"], name="same")
+    with pytest.raises(UsageError, match="started again with other code"):
+        earlier.show("new", 1)
+
+
+def test_a_failure_is_worse_than_a_best_score_of_zero_and_no_worse_than_false():
+    variants = {"steady": str.strip, "flaky": lambda text: text if text < "3" else 1 / 0}
+    assert compare(variants, list("1234"), score=lambda text: -1.0 if text == "1" else 0.0)["flaky"].worse == 2
+    assert compare(variants, list("1234"), score=lambda text: text == "4")["flaky"].worse == 1
+    as_numbers = compare(variants, list("1234"), score=lambda text: int(text == "4"))["flaky"]
+    assert as_numbers.difference.value == -1 / 4
+
+
+def test_variants_that_drop_the_same_rows_agree():
+    def label(text) -> Label:
+        if text < "row 4":
+            raise Skip("spam")
+        return Label(kind="bug", urgent=False)
+
+    found = compare({"old": label, "new": Agent.chain(str.strip, label)}, ROWS)["new"]
+    assert (found.skipped, found.changed, found.agreement.value, found.field_agreement["kind"].value) == (4, 0, 1, 1)
+
+
+def test_a_stored_batchs_score_step_is_no_part_of_its_answer_cost_or_failures():
+    def passes(text):
+        return 1 / ("3" not in text) > 0
+
+    for name in "ab":
+        Agent.chain(model(name), Agent.chain(model("judge"), passes, name="grade")).batch(ROWS, name=name).wait()
+    result = open_comparison("a", "b", score="grade")
+    found = result["b"]
+    assert (found.changed, found.failed, found.cost_per_row, found.score.value) == (6, 0, cost_of(1), 1)
+    assert result.scored_rows == 5 and result.show("b", 1).output == "b(row 0)"
 
 
 def test_stored_batches_are_paired_by_their_rows_content():

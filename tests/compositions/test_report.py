@@ -241,7 +241,7 @@ def test_a_page_that_cannot_hold_every_row_says_so_and_has_the_useful_ones(opene
             raise ValueError(text) if text == "170" else KeyError(text)
         return "0" if text == "190" else text
 
-    monkeypatch.setattr("lazybridge_worker.display.report.page.MOST_ROWS", 30)
+    monkeypatch.setattr("lazybridge_worker.client.choosing.MOST_ROWS", 30)
     rows = [str(number) for number in range(1, 201)]
     comparison = compare({"before": before, "after": after}, rows, score=lambda text: text != "0", **QUIET)
     for subject, useful in (
@@ -256,6 +256,13 @@ def test_a_page_that_cannot_hold_every_row_says_so_and_has_the_useful_ones(opene
             2,
             3,
         }
+
+
+def test_a_comparisons_rows_are_read_once_for_its_figures_and_its_page(monkeypatch):
+    comparison = compared()
+    monkeypatch.setattr("lazybridge_worker.client.comparing.sources.OneBatch.rows", None)
+    comparison.report("report.html")
+    assert "includes all 6 rows" in Path("report.html").read_text()
 
 
 def test_long_rows_fill_neither_the_page_nor_memory(monkeypatch):
@@ -275,13 +282,20 @@ def test_the_command_compares_stored_batches_by_their_score_step(opened, monkeyp
     monkeypatch.setattr("lazybridge_worker.cli.commands.interrupt_on_signals", lambda: None)
     finished(Agent.chain(old, right).batch(SUMS, name="monday", **QUIET))
     finished(Agent.chain(new, right).batch(SUMS[::-1], name="tuesday", **QUIET))
-    finished(echo("a").batch(["another"], name="other", **QUIET))
+    finished(Agent.chain(new, right).batch([{"prompt": "add 5", "answer": "5"}], name="other", **QUIET))
     assert CliRunner().invoke(app, "report monday tuesday --score right -o report.html").exit_code == 0
     page = opened()
     assert page.title() == "tuesday against monday" and filtered(page, "better") == [2, 3]
     page.click("#errors button")
     assert re.match(r"(?s)Row 5.*sum 5.*too hard", page.inner_text("#trace"))
-    assert "no row in common" in str(CliRunner().invoke(app, "report monday other -o report.html").exception)
+
+    assert "no row in common" in str(CliRunner().invoke(app, "report monday other --score right -o r.html").exception)
+    assert CliRunner().invoke(app, "report monday other -o report.html").exit_code == 0
+    page = opened()
+    assert page.locator(".tiles .card:first-child b").all_inner_texts() == ["6", "0"]
+    assert shown(page) == [1, 2, 3, 4, 5, 6, 1] and table(page, "errors")[0][0] == "other"
+    page.click("#errors button")
+    assert re.match(r"(?s)Row 1.*add 5.*other.*too hard", page.inner_text("#trace"))
 
 
 def test_it_is_written_whole_or_not_at_all_and_never_over_an_input(monkeypatch):

@@ -7,12 +7,18 @@ from typing import Any
 
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.client.batch import Batch, open_batch
+from lazybridge_worker.client.choosing import Candidates
 from lazybridge_worker.client.comparing.figures import Tally, VariantFigures
 from lazybridge_worker.client.comparing.rows import PairedRow, total_cost
 from lazybridge_worker.client.comparing.sources import OneBatch, SeveralBatches
-from lazybridge_worker.client.records import Trace
+from lazybridge_worker.client.records import Trace, check_not_replaced
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.columns import listed
 from lazybridge_worker.runtime.rows import spec_of
+
+
+class NothingInCommon(UsageError):
+    """Batches that have no row to be compared by."""
 
 
 class Comparison:
@@ -26,10 +32,18 @@ class Comparison:
             raise UsageError(f"'{own[0]}' is a whole comparison, with its own scores. Name it alone.")
         self._source = source = OneBatch(database, stored[0]) if own else SeveralBatches(database, stored, score)
         self.batches, self.statuses = list(batches), [batch.status() for batch in batches]
-        tally = Tally(len(source.names), source.is_scored)
+        self._as_read, self._score = stored, score
+        tally, self._candidates = Tally(len(source.names), source.is_scored), Candidates()
         for row in source.rows():
+            causes = tally.causes
             tally.add(row)
+            self._candidates.add(row, has_new_error=tally.causes > causes)
         self.unpaired_rows = max(batch.loaded for batch in stored) - tally.rows
+        if self.unpaired_rows and not tally.rows:
+            raise NothingInCommon(
+                f"{listed(source.names)} have no row in common, so they cannot be compared. "
+                "`report` with no --score shows them one after another."
+            )
         tally.rows += max(batch.total - batch.loaded for batch in stored)  # their storing was cut short
         self.input_rows, self.total_rows = source.input_rows, tally.rows
         self.finished_rows, self.scored_rows = tally.finished, tally.scored
@@ -57,7 +71,16 @@ class Comparison:
 
     def show(self, variant: str, row: int) -> Trace:
         """Every call behind that variant's answer. `row` is its `number` in `rows()`."""
-        return self._source.trace(self.variants.index(self[variant]), row)
+        trace = self._source.trace(self.variants.index(self[variant]), row)
+        for as_read, batch in zip(self._as_read, self.batches, strict=True):
+            check_not_replaced(as_read, batch._stored())
+        return trace
+
+    def _up_to_date(self) -> "Comparison":
+        """After another start, as with `redo`, its figures are no longer those of the stored rows."""
+        starts = zip(self._as_read, self.batches, strict=True)
+        is_current = all(as_read.started_at == batch._stored().started_at for as_read, batch in starts)
+        return self if is_current and self.is_complete else Comparison(self.batches, self._score)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page with these figures, and with rows whose differences are marked."""
@@ -93,7 +116,7 @@ class Comparison:
     def methods(self) -> str:
         """How the intervals were found."""
         if not self.has_scorer:
-            return "95% intervals: Clopper-Pearson. A row with no answer agrees with nothing."
+            return "95% intervals: Clopper-Pearson. A failed row agrees with nothing."
         corrected = ", with Bonferroni's correction" if len(self.variants) > 2 else ""
         if self.is_pass_or_fail:
             named = "Clopper-Pearson for scores; Bonett-Price and McNemar's exact test for differences"

@@ -38,7 +38,7 @@ class VariantFigures:
     better: int | None = None  # rows, by their scores
     worse: int | None = None
     changed: int | None = None  # rows whose output or status differs
-    agreement: Interval | None = None  # the share of rows in which both gave the same answer
+    agreement: Interval | None = None  # the share of rows in which both gave the same answer, or both skipped
     field_agreement: dict[str, Interval] = field(default_factory=dict)  # for typed outputs
     cost_per_row: float | None = None  # alone, with shared and stored replies at their first price; None if unknown
     seconds_per_row: float | None = None  # in its calls, likewise. Calls that run side by side are added up.
@@ -57,6 +57,9 @@ class Errors:
         if error and ((cause := cause_of(error)) in self._groups or len(self._groups) < MOST_KINDS):
             new = ErrorGroup(error.stage, error.type, 0, number, error.message, error.where)
             self._groups.setdefault(cause, new).rows += 1
+
+    def __len__(self) -> int:
+        return len(self._groups)
 
     def commonest(self) -> list[ErrorGroup]:
         return sorted(self._groups.values(), key=lambda group: -group.rows)[:MOST_CAUSES]
@@ -82,7 +85,7 @@ class VariantTally:
         self.seconds: dict[str, float] = defaultdict(float)
         self.batched = Counter[str]()  # by stage
         self.errors, self.score_errors = Errors(), Errors()
-        self.field_misses = Counter[str]()  # among the rows that both answered
+        self.field_misses = Counter[str]()  # among the rows that were compared by field
 
     def add(self, paired: PairedRow, index: int, is_scored: bool) -> None:
         first, row = paired.variants[0], paired.variants[index]
@@ -97,14 +100,17 @@ class VariantTally:
         if is_scored:
             self.scores.add(row.score)
             self.differences.add(row.score, first.score)
-        if index and first.has_answer and row.has_answer:
+            self.counts["gains"] += (row.score or 0) > (first.score or 0)
+            self.counts["losses"] += (row.score or 0) < (first.score or 0)
+        if index and first.status == row.status != "failed":
             self._compare_answers(first, row)
 
     def _compare_answers(self, first: VariantRow, row: VariantRow) -> None:
-        self.counts["both answered"] += 1
-        self.counts["agreed"] += row.gives_the_answer_of(first)
-        theirs, ours = dict(_fields(first.answer)), dict(_fields(row.answer))
-        self.counts["no fields"] += not (theirs or ours or row.gives_the_answer_of(first))
+        """To drop a row is an answer too, with no fields."""
+        agrees = not row.has_answer or row.gives_the_answer_of(first)
+        theirs, ours = (dict(_fields(each.answer)) if each.has_answer else {} for each in (first, row))
+        self.counts["agreed"] += agrees
+        self.counts["compared by field"] += bool(theirs or ours or agrees)
         for name in theirs | ours:
             if name in self.field_misses or len(self.field_misses) < MOST_KINDS:
                 self.field_misses[name] += theirs.get(name, ...) != ours.get(name, ...)
@@ -119,6 +125,11 @@ class Tally:
         self.is_pass_or_fail = True  # every score is 0 or 1
         self._variants, self._has_scorer = [VariantTally() for _ in range(variants)], has_scorer
         self._seen = Moments()  # the scores of all variants
+
+    @property
+    def causes(self) -> int:
+        """How many different errors it has seen."""
+        return sum(len(each.errors) + len(each.score_errors) for each in self._variants)
 
     @property
     def failure_score(self) -> float:
@@ -163,29 +174,30 @@ class Tally:
             found.score = intervals.proportion(passed, scores.count) if self.is_pass_or_fail else intervals.mean(scores)
         if index:
             found.changed, found.agreement = tally.counts["changed"], intervals.proportion(tally.counts["agreed"], rows)
-            answered = tally.counts["both answered"] - tally.counts["no fields"]
             for each, misses in tally.field_misses.items():
-                found.field_agreement[each] = intervals.proportion(answered - misses, rows)
+                found.field_agreement[each] = intervals.proportion(tally.counts["compared by field"] - misses, rows)
         return self._against_the_first(tally, found) if index and self.scored else found
 
     def _against_the_first(self, tally: VariantTally, found: VariantFigures) -> VariantFigures:
         """Where the scorer failed, a verdict must hold even if each of those rows went as far the other way."""
-        better, worse, doubtful = tally.counts["better"], tally.counts["worse"], self._misscored
+        gains, losses, doubtful = tally.counts["gains"], tally.counts["losses"], self._misscored
         differences, span = tally.differences.given(self.failure_score), self._span
-        difference, verdict = self._judge(differences, better, worse)
+        difference, verdict = self._judge(differences, gains, losses)
         if doubtful:
-            gains, losses = (0, doubtful) if verdict == "better" else (doubtful, 0)
-            extremes = Moments.of(span, gains) + Moments.of(-span, losses)
-            at_worst = self._judge(differences + extremes, better + gains, worse + losses)[1]
+            up, down = (0, doubtful) if verdict == "better" else (doubtful, 0)
+            extremes = Moments.of(span, up) + Moments.of(-span, down)
+            at_worst = self._judge(differences + extremes, gains + up, losses + down)[1]
             verdict = verdict if verdict == at_worst != "could be noise" else "unfinished"
         verdict = verdict if self.finished == self.rows else "unfinished"
+        better, worse = tally.counts["better"], tally.counts["worse"]
         return replace(found, difference=difference, verdict=verdict, better=better, worse=worse)
 
-    def _judge(self, differences: Moments, better: int, worse: int) -> tuple[Interval, Verdict]:
+    def _judge(self, differences: Moments, gains: int, losses: int) -> tuple[Interval, Verdict]:
+        """The counts of rows serve only where every score is 0 or 1."""
         alpha = ALPHA / (len(self._variants) - 1)  # Bonferroni's correction, so that more variants win no more by luck
         if self.is_pass_or_fail:
-            difference = intervals.paired_proportions(better, worse, differences.count, alpha)
-            is_clear = difference.excludes_zero and intervals.mcnemar(better, worse) <= alpha
+            difference = intervals.paired_proportions(gains, losses, differences.count, alpha)
+            is_clear = difference.excludes_zero and intervals.mcnemar(gains, losses) <= alpha
         else:
             difference = intervals.paired_mean(differences, self._span, alpha)
             is_clear = difference.excludes_zero

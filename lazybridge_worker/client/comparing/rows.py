@@ -83,11 +83,11 @@ class PairedRow:
         return self.is_finished and differs
 
     def rank(self, index: int) -> Rank | None:
-        """That variant's score against the first's, if either has one. No answer equals 0, and is below all else."""
+        """Its score against the first variant's, if either has one. No answer equals False, and is below all else."""
         first, other = self.variants[0].score, self.variants[index].score
         if not self.is_finished or self.is_unscored or (first is None and other is None):
             return None
-        if (first or 0) == (other or 0):
+        if first == other or all(score is None or score is False for score in (first, other)):
             return "same"
         return "better" if first is None or (other is not None and other > first) else "worse"
 

@@ -1,6 +1,8 @@
 """The rows that a comparison runs on."""
 
 import heapq
+import json
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -9,8 +11,12 @@ from typing import Any
 from lazybridge_worker.client.intake import Intake, Source
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.columns import PROMPT, matching
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.options import Count, CountOrZero, check_values
+from lazybridge_worker.runtime.rows import value_at
+
+COUNTERS = 2**20
 
 Numbered = tuple[int, Mapping[str, Any]]
 
@@ -27,6 +33,25 @@ class Choice:
             raise UsageError("Give a sample, which is random, or a limit, which takes the first rows. Both were given.")
 
 
+class Lots:
+    """A random number for each row in turn. It follows from the row's prompt, so other rows may come and go."""
+
+    def __init__(self, seed: int, column: str | None) -> None:
+        self._seed, self._column = seed, column
+        # Equal prompts need a lot each, so they are counted. A few others share a counter, which keeps memory flat.
+        self._counters = array("I", [0]) * COUNTERS
+
+    def next(self, row: Mapping[str, Any]) -> str:
+        """With no column for the prompt, it goes by the first, which no edit of a variant can change."""
+        if self._column is None:
+            self._column = next(iter(matching(row, PROMPT) or row), "")
+        cell = value_at(row, self._column)
+        prompt = digest(cell if isinstance(cell, str) else json.dumps(cell, skipkeys=True, default=lambda _: None))
+        counter = int(prompt, 16) % COUNTERS
+        self._counters[counter] += 1
+        return digest(self._seed, prompt, self._counters[counter])
+
+
 class ChosenRows(Intake):
     """The whole input is counted, and only the chosen rows are kept."""
 
@@ -41,11 +66,11 @@ class ChosenRows(Intake):
         return digest(self._count, self._first_texts)[:10]
 
     def _numbered(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[Numbered]:
-        """A row's lot depends only on its place, so a larger sample starts with the smaller, whatever is edited."""
+        """A sample is the rows with the lowest lots, so a larger one starts with the smaller."""
         counted, choice = self._counted(rows), self._choice
         if choice.sample:
-            copies = ((number, dict(row)) for number, row in counted)
-            yield from heapq.nsmallest(choice.sample, copies, key=lambda each: digest(choice.seed, each[0]))
+            copies, lots = ((number, dict(row)) for number, row in counted), Lots(choice.seed, self.column)
+            yield from heapq.nsmallest(choice.sample, copies, key=lambda each: lots.next(each[1]))
         else:
             yield from islice(counted, choice.limit)
             for _ in counted:

@@ -52,24 +52,19 @@ class OneBatch:
         """With the calls that it shares, under its own labels, and those of its scorer."""
         name = self.names[index]
         with self._database.reading() as tx:
-            whole, [run] = read_trace(tx, self._batch, number), runs.page(tx, self._batch, number - 1, 1)
-            history, [result] = checkpoints.history(tx, run.id), results.read(tx, [run])
-            row = self._variant(name, _with_expenses(tx, self._batch, [(run, result)])[0])
-        labels, calls = _labels(result.outcome, name), []
+            whole, stored = read_trace(tx, self._batch, number), _at(tx, self._batch, number - 1)
+            history = checkpoints.history(tx, stored.run.id)
+        row, labels, calls = self._variant(name, stored), _labels(stored.result.outcome, name), []
         tops = {each.key: each.label for each in history}
         for made, call in zip(history, whole.calls, strict=False):
             top = made.parent or made.key
             if own := labels.get(top[-KEY_END:]):
                 call = replace(call, stage=own + made.label.removeprefix(tops.get(top, "")))
-            if call.stage == name or call.stage.startswith(f"{name}."):
+            if _is_in(name, call.stage):
                 calls.append(replace(call, stage=_below(name, call.stage)))
-            elif f"{call.stage}.".startswith(f"{score_label(name)}."):
+            elif _is_in(score_label(name), call.stage):
                 calls.append(replace(call, stage=call.stage.removeprefix(f"{name} ")))
-        outcome = row.outcome
-        error = outcome.failure and str(outcome.failure)
-        return Trace(
-            name, number, whole.cells, row.status, outcome.text, error, row.cost_usd, calls, outcome.skip_reason
-        )
+        return _ending_as(row, replace(whole, batch=name, calls=calls))
 
     def _variant(self, name: str, stored: StoredRun) -> VariantRow:
         run, (whole, steps), expenses = stored
@@ -102,24 +97,35 @@ class SeveralBatches:
     def rows(self) -> Iterator[PairedRow]:
         """Those that every batch has, in the first one's order."""
         first, *others = self.batches
+        paired: Iterator[tuple[StoredRun, ...]]
         if all(batch.digest == first.digest for batch in others):
             paired = zip(*(_in_order(self._database, batch) for batch in self.batches), strict=False)
         else:
-            paired = self._by_content()  # type: ignore[assignment]
+            paired = self._by_content()
         for stored in paired:
             yield PairedRow(cells_of(stored[0].run), list(map(self._variant, self.batches, stored)))
 
     def trace(self, index: int, number: int) -> Trace:
         with self._database.reading() as tx:
-            return read_trace(tx, self.batches[index], number)
+            whole = read_trace(tx, batch := self.batches[index], number)
+            row = self._variant(batch, _at(tx, batch, number - 1))
+        return _ending_as(row, whole)
 
     def _variant(self, batch: BatchRow, stored: StoredRun) -> VariantRow:
         run, (outcome, steps), expenses = stored
         row = VariantRow(run.position + 1, status_of(batch, run), outcome, steps, list(expenses.values()))
-        return row if self._score is None else _scored(row, steps.get(self._score))
+        if (score := self._score) is None:
+            return row
+        row.expenses = [each for each in row.expenses if not _is_in(score, each.stage)]
+        before = [step for label, step in steps.items() if not _is_in(score, label)]
+        if run.is_finished and before and score in steps and spec_of(batch.spec)["labels"][-1] == score:
+            row.status, row.outcome = "done", before[-1]  # the batch's own result is only the score
+        return _scored(row, steps.get(score))
 
     def _by_content(self) -> Iterator[tuple[StoredRun, ...]]:
         (first, *others), columns = self.batches, self._shared_columns()
+        if not columns:
+            return
         places = [DiskDict() for _ in others]
         for batch, positions in zip(others, places, strict=True):
             positions.update((identity, at) for at, identity in enumerate(self._identities(batch, columns)))
@@ -134,8 +140,6 @@ class SeveralBatches:
         for reading in (Reading.unpack(spec["reading"]) for spec in specs):
             read |= {reading.task, *reading.inputs.values(), *reading.files.values()}
         shared = [name for name in specs[0]["columns"] if all(name in spec["columns"] for spec in specs)]
-        if not shared:
-            raise UsageError(f"{listed(self.names)} have no column in common, so their rows cannot be paired.")
         return [name for name in shared if name in read] or shared
 
     def _identities(self, batch: BatchRow, columns: Sequence[str]) -> Iterator[str]:
@@ -159,6 +163,19 @@ def _scored(row: VariantRow, scoring: Outcome | None) -> VariantRow:
             )
             row.score_error = (scoring and scoring.error) or Failure(NOT_A_SCORE, said)
     return row
+
+
+def _ending_as(row: VariantRow, trace: Trace) -> Trace:
+    """With the variant's own result and cost, in place of the whole row's."""
+    outcome = row.outcome
+    error, reason = outcome.failure and str(outcome.failure), outcome.skip_reason
+    return replace(
+        trace, status=row.status, output=outcome.text, error=error, cost_usd=row.cost_usd, skip_reason=reason
+    )
+
+
+def _is_in(step: str, label: str) -> bool:
+    return label == step or label.startswith(f"{step}.")
 
 
 def _labels(whole: Outcome, variant: str) -> dict[str, str]:

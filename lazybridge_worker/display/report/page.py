@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from lazybridge_worker.client.status import Status
     from lazybridge_worker.runtime.rows import Reading
 
-MOST_ROWS = 1000
 MOST_LINES = 1500  # of the table, where a row has one for each variant
 MOST_BYTES = 5_000_000  # of the rows and their traces
 
@@ -37,6 +36,7 @@ Rows = Iterable[Sequence[Run]]  # the most useful first
 class Line(NamedTuple):
     """One variant's part of a row in the table."""
 
+    variant: int
     number: int  # in that variant's batch
     cells: dict[str, Markup]  # by stage
     ending: Markup  # the cells after those
@@ -45,12 +45,21 @@ class Line(NamedTuple):
 class Listed(NamedTuple):
     """A row that is on the page."""
 
-    number: int
     kinds: list[str]
     task: Markup
     lines: list[Line]
     trace: Markup
     secrets: list[str]
+
+    @property
+    def number(self) -> int:
+        return self.lines[0].number
+
+    @property
+    def id(self) -> str:
+        """Batches that are not compared each have a row of that number."""
+        variant = self.lines[0].variant
+        return f"{self.number}-{variant}" if variant else str(self.number)
 
     @property
     def size(self) -> int:
@@ -70,14 +79,22 @@ class Inline(NamedTuple):
         return Inline(Markup(code), Markup(f"'sha256-{b64encode(sha256(code.encode()).digest()).decode()}'"))
 
 
-def batch_page(status: Status, totals: Mapping[str, int], rows: Rows, reading: Reading) -> str:
-    """`totals` counts all the rows of each kind, and `reading` says which columns are a row's input."""
-    errors, rarer = [(0, group) for group in status.errors], status.failed - sum(each.rows for each in status.errors)
-    subject = {"status": status, "comparison": None, "names": [], "errors": errors, "rarer": rarer}
-    return _page("batch.html", totals, rows, reading, subject)
+def batches_page(
+    statuses: Sequence[Status], totals: Sequence[Counter[str]], rows: Rows, readings: Sequence[Reading]
+) -> str:
+    """For each batch, `totals` counts all the rows of each kind, and `readings` says which columns are the input."""
+    errors = [(at, group) for at, status in enumerate(statuses) for group in status.errors]
+    subject = {
+        "batches": list(zip(statuses, totals, strict=True)),
+        "comparison": None,
+        "names": [status.name for status in statuses] if len(statuses) > 1 else [],
+        "errors": errors,
+        "rarer": sum(status.failed for status in statuses) - sum(group.rows for _, group in errors),
+    }
+    return _page("batches.html", sum(totals, Counter()), rows, readings, subject)
 
 
-def comparison_page(comparison: Comparison, totals: Mapping[str, int], rows: Rows, reading: Reading) -> str:
+def comparison_page(comparison: Comparison, totals: Mapping[str, int], rows: Rows, readings: Sequence[Reading]) -> str:
     variants = comparison.variants
     subject = {
         "comparison": comparison,
@@ -86,19 +103,21 @@ def comparison_page(comparison: Comparison, totals: Mapping[str, int], rows: Row
         "errors": [(at, group) for at, each in enumerate(variants) for group in (*each.errors, *each.score_errors)],
         "rarer": sum(each.failed - sum(group.rows for group in each.errors) for each in variants),
     }
-    return _page("comparison.html", totals, rows, reading, subject)
+    return _page("comparison.html", totals, rows, readings, subject)
 
 
-def _page(template: str, totals: Mapping[str, int], rows: Rows, reading: Reading, subject: dict[str, Any]) -> str:
+def _page(
+    template: str, totals: Mapping[str, int], rows: Rows, readings: Sequence[Reading], subject: dict[str, Any]
+) -> str:
     redact = redactor()
     templates = _templates(hiding(redact), subject)
-    listed, stages = _listed(templates, (row_of(runs, reading, redact) for runs in rows))
+    listed, stages = _listed(templates, (row_of(runs, readings[runs[0].variant], redact) for runs in rows))
     return templates.get_template(template).render(
-        rows=sorted(listed, key=lambda row: row.number),
+        rows=sorted(listed, key=lambda row: (row.lines[0].variant, row.number)),
         stages=stages,
         totals=totals,
         included=Counter(kind for row in listed for kind in row.kinds),
-        links={(index, line.number): row.number for row in listed for index, line in enumerate(row.lines)},
+        links={(line.variant, line.number): row for row in listed for line in row.lines},
         hide=hiding(redact, (secret for row in listed for secret in row.secrets)),  # an error may quote its row
         written=datetime.now(UTC),
         style=Inline.read("style.css"),
@@ -137,6 +156,7 @@ def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[Listed], 
     for row in rows:
         lines = [
             Line(
+                side.run.variant,
                 side.run.trace.row,
                 {stage: parts.stage(side, stage) for stage in side.cells if stage},
                 parts.ending(side),
@@ -144,9 +164,9 @@ def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[Listed], 
             for side in row.sides
         ]
         kinds = list(dict.fromkeys(["all", *(kind for side in row.sides for kind in side.run.kinds)]))
-        listed.append(Listed(lines[0].number, kinds, parts.cell(row.task), lines, parts.trace(row), row.secrets))
+        listed.append(Listed(kinds, parts.cell(row.task), lines, parts.trace(row), row.secrets))
         stages |= dict.fromkeys(stage for side in row.sides for stage in side.stages)
         room -= listed[-1].size
-        if room <= 0 or len(listed) >= min(MOST_ROWS, MOST_LINES / len(lines)):
+        if room <= 0 or len(listed) >= MOST_LINES / len(lines):
             break
     return listed, list(stages)

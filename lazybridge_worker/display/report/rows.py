@@ -30,6 +30,7 @@ Shown = dict[str, Excerpt]
 class Run(NamedTuple):
     """A row as one variant did it."""
 
+    variant: int  # its place among the variants, or among the batches
     trace: Trace
     kinds: Sequence[str]  # the filters that show it, as "failed" or "better"
     score: float | None = None
