@@ -51,10 +51,13 @@ class Proxy:
     def _accept(self):
         with suppress(OSError):
             while client := self._listener.accept()[0]:
-                if self.port is None:
+                server = None
+                if port := self.port:
+                    with suppress(OSError):
+                        server = socket.create_connection(("127.0.0.1", port))
+                if server is None:
                     client.close()
                     continue
-                server = socket.create_connection(("127.0.0.1", self.port))
                 self._sockets += client, server
                 for source, sink in (client, server), (server, client):
                     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
