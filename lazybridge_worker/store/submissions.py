@@ -57,7 +57,7 @@ _ALL, _OF_BATCH, _IS_OPEN = select(submissions), _c.batch_id == bindparam("batch
 _GET = Query(Submission, _ALL.where(_c.id == bindparam("submission")))
 _OPEN = Query(Submission, _ALL.where(_OF_BATCH, _IS_OPEN).order_by(_c.id))
 _ID_OF_TOKEN = select(_c.id).where(_OF_BATCH, _IS_OPEN, _c.token == bindparam("of_token"))
-_PROVIDER_IDS = select(_c.provider_id).where(_c.provider_id.is_not(None), _c.moved_at > bindparam("since"))
+_PROVIDER_IDS = select(_c.provider_id).where(_c.route == bindparam("of_route"), _c.provider_id.is_not(None))
 _SUMS = func.sum(_c.answered).label("calls"), func.sum(_c.saved).label("dollars")
 _SAVING = Query(Saving, select(*_SUMS).where(_OF_BATCH))
 _HURRY = submissions.update().where(_OF_BATCH, _IS_OPEN).values(due_at=bindparam("now"))
@@ -90,9 +90,9 @@ def still_open(tx: Transaction, batch_id: int) -> list[Submission]:
     return tx.rows(_OPEN, batch=batch_id)
 
 
-def provider_ids(tx: Transaction, since: float) -> list[str]:
-    """Of any batch's submissions that have moved since then."""
-    return tx.column(_PROVIDER_IDS, since=since)
+def provider_ids(tx: Transaction, route: str) -> list[str]:
+    """Of any batch's submissions by that route. Another server's ids could be the same as this one's."""
+    return tx.column(_PROVIDER_IDS, of_route=route)
 
 
 def saving(tx: Transaction, batch_id: int) -> Saving:

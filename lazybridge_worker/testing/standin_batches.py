@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -164,7 +165,7 @@ class Batches:
         return response
 
     def add(self, prefix: str, api: str, lines: list[Line], **details: Any) -> Batch:
-        batch = Batch(f"{prefix}_{len(self.all) + 1:06}", api, lines, self.now(), details)
+        batch = Batch(f"{prefix}_{secrets.token_hex(8)}", api, lines, self.now(), details)
         self.all[batch.id] = batch
         return batch
 

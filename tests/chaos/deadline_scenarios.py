@@ -15,8 +15,8 @@ openai = Agent(LLMEngine("gpt-5-mini", system="a"), name="openai")
 anthropic = Agent(LLMEngine("claude-haiku-4-5", system="a"), name="anthropic")
 
 
-def add_worker(rig, pipeline):
-    rig.workers.append(rig.fleet.worker(f"{__name__}:{pipeline.name}", LAZYBRIDGE_BATCH_LAG="1"))
+def add_worker(rig, pipeline, lag=1):
+    rig.workers.append(rig.fleet.worker(f"{__name__}:{pipeline.name}", LAZYBRIDGE_BATCH_LAG=str(lag)))
 
 
 def check(rig, batch, rows):
@@ -49,10 +49,10 @@ def kill_at_each_move(pipeline, moves, rig):
 
 def kill_while_collecting(rig):
     """Three workers share many submissions, and one is killed whenever another third has been booked."""
-    rows = numbered(3000)
+    rows = numbered(3000, "row " * 100)
     rig.standin.configure_batches(enqueued_tokens=70_000, cut_downloads=2, not_found=3)
     for _ in range(3):
-        add_worker(rig, openai)
+        add_worker(rig, openai, lag=10)  # or the 404s would last long enough to pause it
     batch = openai.batch(rows, name="collected", by="3d", progress=False)
     for booked in 1, 1000:
         wait_until(lambda least=booked: batch.status().batched_calls >= least, PATIENCE_SECONDS)

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from pytest import approx
 
 from lazybridge_worker import Agent, LLMEngine, UsageError, approval, open_batch
+from lazybridge_worker.client import deployment
 from lazybridge_worker.testing.scripted import ScriptedModel
 from lazybridge_worker.testing.standin import StandIn
 from tests.support import media
@@ -133,6 +134,17 @@ def test_agents_inside_functions_are_batched_side_by_side(standin):
     assert outputs(batch) == [f"for {row}(a({row}.2))" for row in ROWS]
     check_bill(batch, standin, batched=3 * len(ROWS))
     assert [each["lines"] for each in standin.batches()] == [2 * len(ROWS), len(ROWS)]
+
+
+def test_a_function_is_run_again_to_show_a_new_worker_the_key_of_its_engine(standin):
+    def ask(text):
+        return agent("a", api_key="key-in-a-function")(text).output
+
+    batch = half_done(Agent.chain(ask), standin)
+    deployment.current().worker.runner.outlook.senders._by_recipe.clear()
+    standin.configure_batches(finishes=1)
+    assert outputs(batch) == wrapped("a")
+    check_bill(batch, standin, batched=len(ROWS))
 
 
 def test_a_function_that_asks_something_new_each_time_goes_live_and_does_not_pay_for_ever(standin):

@@ -26,7 +26,6 @@ from lazybridge_worker.store.submissions import Submission
 
 T = TypeVar("T")
 PAGE_LINES, PAGE_BYTES = 500, 8_000_000
-CLOCKS_APART_SECONDS = 3600
 
 log = logging.getLogger(__name__)
 
@@ -130,8 +129,8 @@ class Errand:
 
     async def _search(self, api: BatchApi) -> None:
         """While in doubt it is never submitted again, even if that misses the deadline."""
-        submission, since = self._submission, self._submission.moved_at - CLOCKS_APART_SECONDS
-        now, others = await self._means.transact(lambda tx: (tx.now, submissions.provider_ids(tx, since)))
+        submission = self._submission
+        now, others = await self._means.transact(lambda tx: (tx.now, submissions.provider_ids(tx, submission.route)))
         age, quiet = now - submission.moved_at, now - (submission.troubled_at or now)
         found = await api.find(submission.token, submission.lines, age, quiet, others)
         if found.id:
