@@ -167,7 +167,7 @@ def test_an_unreachable_broker_is_refused_without_showing_its_password(cli, clos
 def test_help_imports_nothing_slow(cli):
     helped = cli.python("-X", "importtime", "-m", "lazybridge_worker", "run", "--help").ends()
     assert "--max-cost" in helped.stdout
-    assert not re.search(r"\| +(celery|sqlalchemy|redis|openai|anthropic|rich|\w+\.agents)$", helped.stderr, re.MULTILINE)
+    assert not re.search(r"(?m)\| +(celery|sqlalchemy|redis|openai|anthropic|rich|\w+\.agents)$", helped.stderr)
 
 
 def test_the_demo_kills_a_run_and_shows_what_was_not_paid_for_again(cli):
