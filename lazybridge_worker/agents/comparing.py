@@ -80,6 +80,8 @@ def _start(
     check_names("compare", options, ["score", "sample", "seed", *BatchOptions.__annotations__])
     if not isinstance(variants, Mapping):
         raise UsageError('compare takes its variants by name, as in {"old": old, "new": new}.')
+    if isinstance(score, str | list | tuple | dict):
+        raise UsageError(f"score= is one function or agent, not {score!r:.80}. A function can take columns by name.")
     nodes = {checked_name(name): lower(variant).node for name, variant in variants.items()}
     flow = comparison_flow(nodes, None if score is None else lower(score).node)
     redo = in_every_variant(flow, RedoRequest.of(options.get("redo"), options.get("redo_rows")))

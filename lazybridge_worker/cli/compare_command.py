@@ -81,6 +81,7 @@ class CompareCommand(BatchCommand):
         from lazybridge_worker.client.comparing.running import read_comparison
         from lazybridge_worker.display.comparison import comparison_view
         from lazybridge_worker.display.progress import counted
+        from lazybridge_worker.runtime import budget
 
         comparison = read_comparison(batch)
         with redirect_stdout(sys.stderr if self._background else self._stdout):  # which is then its log
@@ -92,4 +93,7 @@ class CompareCommand(BatchCommand):
             comparison.report(self._page)
             say(f"The report is in {self._page}")
         if not comparison.is_complete or status.failed:
-            say(f"To {'retry the failures' if comparison.is_complete else 'continue'}: the same command again")
+            goal, raised = "retry the failures" if comparison.is_complete else "continue", ""
+            if budget.is_spent(batch._stored()):
+                raised = ", with a higher --max-cost"
+            say(f"To {goal}: the same command again{raised}")

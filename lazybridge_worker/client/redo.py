@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.variants import Variants
 from lazybridge_worker.runtime.setting_aside import Redo
 from lazybridge_worker.store import dependencies, runs, tallies
 from lazybridge_worker.store.batches import BatchRow
@@ -47,12 +48,13 @@ class RedoRequest(NamedTuple):
         if self.stages:
             known |= dict.fromkeys(row.dependency.name for row in dependencies.page(tx, batch.id, dependencies.STAGES))
         labels = [_label(name, flow, [each for each in known if each]) for name in self.stages]
+        variants = list(flow.node.variants) if isinstance(flow.node, Variants) else []
         total = spool.total if spool else batch.total
         end = min(limit or total, total)
         if beyond := [each.stop for each in self.positions or () if each.stop > end]:
             raise UsageError(f"Row {beyond[0]:,} cannot be redone: the rows are 1 to {end:,}.")
         if self.positions is None and end == total and not self.only_detoured:
-            return Redo(labels, dependencies.every_run(tx, batch.id))
+            return Redo(labels, dependencies.every_run(tx, batch.id), variants)
         positions = [range(end)] if self.positions is None else self.positions
         if spool and spool.digest != batch.digest:
             run_ids = _in_new_input(tx, batch, spool, positions)
@@ -60,7 +62,7 @@ class RedoRequest(NamedTuple):
             run_ids = [*chain(*(dependencies.runs_at(tx, batch.id, batch.input_version, each) for each in positions))]
         if self.only_detoured:
             run_ids = [*{*run_ids} & {*dependencies.detoured_runs(tx, batch.id, batch.input_version, batch.total)}]
-        return Redo(labels, sorted(set(run_ids)))
+        return Redo(labels, sorted(set(run_ids)), variants)
 
     def causes(self, redo: Redo) -> list[str]:
         count = len(redo.run_ids)

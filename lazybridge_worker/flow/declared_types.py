@@ -44,6 +44,18 @@ class Declared(NamedTuple):
         """It, or its items."""
         return any(each.fields() for each in (self, *self.items()))
 
+    def with_sets_sorted(self, value: Any) -> Any:
+        """A JSON value of this type. Equal sets are otherwise written in any order."""
+        for choice in _choices(self.part, self.schema):
+            if isinstance(value, list) and "items" in choice:
+                value = list(map(Declared(choice["items"], self.schema).with_sets_sorted, value))
+                value = sorted(value, key=repr) if choice.get("uniqueItems") else value
+            elif isinstance(value, dict) and choice.get("type") == "object":
+                parts, others = choice.get("properties", {}), choice.get("additionalProperties")
+                types = {name: Declared(parts.get(name, others), self.schema) for name in value}
+                value = {name: types[name].with_sets_sorted(each) for name, each in value.items()}
+        return value
+
 
 def _choices(part: Any, schema: Schema) -> Iterator[Schema]:
     """The members of a union, other than null."""

@@ -140,3 +140,7 @@ class Scope:
 
 def label_under(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent else name
+
+
+def is_within(step: str, label: str) -> bool:
+    return label == step or label.startswith(f"{step}.")

@@ -1,12 +1,15 @@
 """Several pipelines on one row, each followed by a scorer."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from lazybridge_worker.flow.arguments import Arguments, steps_of
 from lazybridge_worker.flow.conversations import as_asked
 from lazybridge_worker.flow.data import VariantCalls
+from lazybridge_worker.flow.declared_types import Declared
 from lazybridge_worker.flow.node import EVERY_INPUT, OPTIONAL, Node, Planning, Stage
+from lazybridge_worker.flow.payloads import schema_of_text
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.scores import KEY_END, NOT_A_SCORE, score_in, score_label
 from lazybridge_worker.flow.shapes import Named, first_of
@@ -49,14 +52,13 @@ class Variants(Node):
             lane.names, mark = (name,), lane.trail.mark()  # its path has no name, so that its keys can be another's
             task = task or replace(whole_task(node, lane, prompt), files=prompt.files, form=prompt.form)
             answer = lane.trail.steps[name] = lane.trail.totalled((yield from node.plan(lane, prompt)), mark)
-            if answer.skip_reason:
-                lane.trail.steps[name] = replace(answer, text="", kind="", key="")
             data["calls"][name] = {key[-KEY_END:]: label for key, label in turn.labels.items()}
             ends.append(answer)
             if self.scorer and not answer.error:
                 scoring = Scope(scope.setting._replace(variant=turn), lane.trail, "\tscore", (score_label(name),))
                 ends.append((yield from self._score(self.scorer, scoring, name, task)))
                 lane.trail.steps[scoring.label] = ends[-1]
+            lane.trail.steps[name] = _as_compared(answer)
             turn.end(lane.trail.calls)
             lanes.append(lane.trail)
         for trail in lanes:
@@ -84,6 +86,17 @@ class Variants(Node):
         return replace(
             score, error=Outcome.failed(NOT_A_SCORE, message, scope.label, trail.everything_since(mark)).error
         )
+
+
+def _as_compared(answer: Outcome) -> Outcome:
+    """Whoever reads a comparison may not have its types, so equal answers are given equal JSON here."""
+    if answer.skip_reason:
+        return replace(answer, text="", kind="", key="")
+    if answer.kind and answer.text and not answer.error:
+        schema, value = schema_of_text(answer.kind), json.loads(answer.text)
+        if (ordered := Declared(schema, schema).with_sets_sorted(value)) != value:
+            return replace(answer, text=json.dumps(ordered, ensure_ascii=False), key="")
+    return answer
 
 
 def _labels_by_name(variant: str, node: Node) -> dict[str, str]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lazybridge_worker.flow.node import seed_in
+from lazybridge_worker.flow.scope import is_within
+from lazybridge_worker.flow.scores import owner_of
 from lazybridge_worker.runtime import control
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.locked_batch import LockedBatch
@@ -23,9 +25,11 @@ RUNS_AT_ONCE = 500
 class Redo(NamedTuple):
     labels: Sequence[str]  # an empty one stands for every stage
     run_ids: Sequence[int]
+    variants: Sequence[str] = ()  # of a comparison
 
     def has(self, label: str) -> bool:
-        return any(not each or label == each or label.startswith(f"{each}.") for each in self.labels)
+        owner, above = owner_of(label, self.variants), (each for each in self.labels if is_within(each, label))
+        return "" in self.labels or any(owner_of(each, self.variants) == owner for each in above)
 
 
 def with_those_round(chosen: Iterable[Placed]) -> set[str]:

@@ -7,6 +7,7 @@ import secrets
 import tracemalloc
 from contextlib import closing
 from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import pandas
@@ -282,7 +283,7 @@ def test_rows_that_the_scorer_fails_on_are_named_and_cannot_flatter_a_variant():
     assert "20 of bad's answers" in result.warnings[0]
 
 
-@pytest.mark.parametrize(("score", "mean"), [(lambda text: True, 0.5), (lambda text: -int(text), -(21 + 6 * 12) / 12)])
+@pytest.mark.parametrize(("score", "mean"), [(lambda text: True, 0.5), (lambda text: -int(text), -(21 + 6 * 24) / 12)])
 def test_a_row_with_no_answer_counts_against_its_variant(score, mean):
     def flaky(text):
         if int(text) > 6:
@@ -314,6 +315,35 @@ def test_with_no_scorer_it_gives_agreement_by_field():
     assert {name: share.value for name, share in found.field_agreement.items()} == {"kind": 5 / 6, "urgent": 0.5}
     assert "on urgent" in str(result) and "&lt;new&gt;" in result._repr_html_()
     assert json.loads(json.dumps(result.to_dict()))["variants"][1]["field_agreement"]["kind"]["high"] < 1
+
+
+class Tagged(BaseModel):
+    tags: set[int]
+    steps: list[int]
+
+
+def test_the_order_of_a_set_is_no_difference_and_that_of_a_list_is():
+    old, new = (MockAgent(f'{{"tags": {each}, "steps": {each}}}', output=Tagged) for each in ([0, 8], [8, 0]))
+    found = compare({"old": old, "new": new}, ["a"])["new"]
+    assert {name: share.value for name, share in found.field_agreement.items()} == {"tags": 1, "steps": 0}
+
+
+def test_a_variant_may_be_named_like_another_with_a_minor_version():
+    draft, (five, later) = model("draft"), (model(name, at_random) for name in ("five", "later"))
+    variants = {"gpt-5": Agent.chain(draft, five), "gpt-5.4": Agent.chain(draft, later)}
+    result = compare(variants, ["a"], score=lambda text: Decimal("0.5"))
+    assert [call.stage for call in result.show("gpt-5", 1).calls] == ["draft", "five", "score"]
+    assert [[*each.steps] for each in next(result.rows()).variants] == [["draft", "five"], ["draft", "later"]]
+    assert [(each.cost_per_row, each.score.value) for each in result.variants] == [(cost_of(2), 0.5)] * 2
+    compare(variants, ["a"], redo="gpt-5")
+    assert (len(five.calls), len(later.calls)) == (2, 1)
+
+
+def test_a_judges_one_unreadable_grade_costs_one_row_and_one_more_call():
+    judge = model("judge", ["8/10", *["8"] * 4])
+    for scored in 1, 2:
+        assert compare({"a": str.upper, "b": str.lower}, ["x", "y"], score=judge).scored_rows == scored
+    assert len(judge.calls) == 5
 
 
 def test_a_stage_is_redone_in_every_variant_and_fresh_pays_again():
@@ -384,7 +414,8 @@ def test_stored_batches_are_paired_by_their_rows_content():
     [
         ({"variants": [str.upper, str.lower]}, "by name"),
         ({"variants": {"a": str.upper}}, "two or more"),
-        ({"variants": {"a": str.upper, "a.b": str.lower}}, "a step of 'a'"),
+        ({"variants": {"a": Agent.chain(model("b"), str), "a.b": str.lower}}, "a step of 'a'"),
+        ({"score": "gold"}, "score= is one function"),
         ({"sample": 0}, "above 0"),
         ({"sample": 1, "limit": 1}, "Both"),
         ({"samples": 1}, "Did you mean sample="),

@@ -105,6 +105,12 @@ def test_a_rare_large_loss_is_allowed_for_beside_many_small_gains(rows):
     assert coverage(interval_of, 0) >= LEAST_COVERAGE
 
 
+def test_a_small_gain_on_every_row_is_no_noise_however_much_the_rows_differ():
+    [gain] = figures([[1000.0 + 10 * row, 1005.0 + 10 * row] for row in range(30)])
+    [loss] = figures([[-98.0 - row, -100.0 - row] for row in range(30)])
+    assert (gain.verdict, loss.verdict) == ("more often better", "more often worse")
+
+
 def test_a_steady_gain_is_found_and_equal_scores_leave_room_for_doubt():
     [gain] = figures([[row % 4 + 1.0, row % 4 + 2.0] for row in range(20)])
     [none] = figures([[float(row), float(row)] for row in range(10)])

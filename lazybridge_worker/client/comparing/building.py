@@ -12,6 +12,7 @@ from lazybridge_worker.flow.arguments import steps_of
 from lazybridge_worker.flow.checks import reads_task
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Node, Stage, walk
+from lazybridge_worker.flow.scope import is_within, label_under
 from lazybridge_worker.flow.scores import score_label
 from lazybridge_worker.flow.templates import Frame
 from lazybridge_worker.flow.variants import OUTPUT, Variants
@@ -23,7 +24,9 @@ def comparison_flow(variants: Mapping[str, Node], scorer: Node | None) -> Flow:
     if len(variants) < 2:
         raise UsageError(f"A comparison needs two or more variants, and was given {len(variants)}.")
     for one, other in permutations(variants, 2):
-        if other.startswith((f"{one}.", f"{score_label(one)}.")) or other == score_label(one):
+        steps = (label_under(one, label) for label in variants[one].labels())
+        is_a_step = other.startswith(f"{one}.") and any(is_within(other, label) for label in steps)
+        if is_a_step or is_within(score_label(one), other):
             raise UsageError(f"The variant {other!r} would be taken for a step of {one!r}. Rename it.")
     if isinstance(scorer, Frame) and not (reads_task(scorer.body) or scorer.wants):
         for name, node in variants.items():

@@ -48,7 +48,7 @@ class Comparison:
         self.input_rows, self.total_rows = source.input_rows, tally.rows
         self.finished_rows, self.scored_rows = tally.finished, tally.scored
         self.has_scorer, self.is_pass_or_fail = source.is_scored, source.is_scored and tally.is_pass_or_fail
-        self.failure_score = tally.failure_score  # 0, or the lowest score if that is lower
+        self.failure_score = tally.failure_score  # 0, or twice the lowest score if that is negative
         self.paid_usd = total_cost(status.cost_usd for status in self.statuses)  # ever, with the scorer's calls
         self.paid_calls = sum(status.calls for status in self.statuses)
         places = enumerate(zip(source.names, source.batches, strict=True))
@@ -121,7 +121,9 @@ class Comparison:
         if self.is_pass_or_fail:
             named = "Clopper-Pearson for scores; Bonett-Price and McNemar's exact test for differences"
         else:
-            named = "Student's t for scores and paired t for differences, each with two added rows"
+            named = (
+                "Student's t for scores and paired t for differences, each with two added rows; the sign test for rows"
+            )
         return f"95% intervals: {named}{corrected}. A row with no answer scores {self.failure_score:g}."
 
     def to_dict(self) -> dict[str, Any]:

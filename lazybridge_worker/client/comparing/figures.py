@@ -14,7 +14,7 @@ from lazybridge_worker.store.results import cause_of
 
 MOST_KINDS = 200  # of fields, causes or stages. A dict's keys, say, may differ in every row.
 
-Verdict = Literal["better", "worse", "could be noise", "unfinished"]
+Verdict = Literal["better", "worse", "more often better", "more often worse", "could be noise", "unfinished"]
 
 
 @dataclass
@@ -133,7 +133,8 @@ class Tally:
 
     @property
     def failure_score(self) -> float:
-        return min(0.0, self._seen.least)
+        """Where scores are negative it must be below them all, or failing on the hardest rows would cost nothing."""
+        return min(0.0, 2 * self._seen.least)
 
     @property
     def _span(self) -> float:
@@ -180,20 +181,19 @@ class Tally:
 
     def _against_the_first(self, tally: VariantTally, found: VariantFigures) -> VariantFigures:
         """Where the scorer failed, a verdict must hold even if each of those rows went as far the other way."""
-        gains, losses, doubtful = tally.counts["gains"], tally.counts["losses"], self._misscored
+        better, worse, doubtful = tally.counts["better"], tally.counts["worse"], self._misscored
+        gains, losses = (tally.counts["gains"], tally.counts["losses"]) if self.is_pass_or_fail else (better, worse)
         differences, span = tally.differences.given(self.failure_score), self._span
         difference, verdict = self._judge(differences, gains, losses)
         if doubtful:
-            up, down = (0, doubtful) if verdict == "better" else (doubtful, 0)
+            up, down = (0, doubtful) if verdict.endswith("better") else (doubtful, 0)
             extremes = Moments.of(span, up) + Moments.of(-span, down)
             at_worst = self._judge(differences + extremes, gains + up, losses + down)[1]
             verdict = verdict if verdict == at_worst != "could be noise" else "unfinished"
         verdict = verdict if self.finished == self.rows else "unfinished"
-        better, worse = tally.counts["better"], tally.counts["worse"]
         return replace(found, difference=difference, verdict=verdict, better=better, worse=worse)
 
     def _judge(self, differences: Moments, gains: int, losses: int) -> tuple[Interval, Verdict]:
-        """The counts of rows serve only where every score is 0 or 1."""
         alpha = ALPHA / (len(self._variants) - 1)  # Bonferroni's correction, so that more variants win no more by luck
         if self.is_pass_or_fail:
             difference = intervals.paired_proportions(gains, losses, differences.count, alpha)
@@ -201,7 +201,11 @@ class Tally:
         else:
             difference = intervals.paired_mean(differences, self._span, alpha)
             is_clear = difference.excludes_zero
-        return difference, "could be noise" if not is_clear else "better" if difference.value > 0 else "worse"
+        if is_clear:
+            return difference, "better" if difference.value > 0 else "worse"
+        if intervals.mcnemar(gains, losses) <= alpha / 5:  # as the sign test; strict, since it is a second chance
+            return difference, "more often better" if gains > losses else "more often worse"
+        return difference, "could be noise"
 
 
 def _fields(answer: Any, path: str = "") -> Iterator[tuple[str, Any]]:

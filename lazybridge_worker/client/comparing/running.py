@@ -32,11 +32,11 @@ def in_every_variant(flow: Flow, redo: RedoRequest | None) -> RedoRequest | None
 
 
 def read_comparison(batch: Batch) -> Comparison:
-    """Raises UsageError if the scorer gave something that is no score, or failed on every row."""
+    """Raises UsageError if the scorer gave no score on any row."""
     comparison = Comparison([batch])
     for variant in comparison.variants:
         for error in variant.score_errors:
-            if error.type == NOT_A_SCORE or (comparison.is_complete and not comparison.scored_rows):
+            if not comparison.scored_rows and (comparison.is_complete or error.type == NOT_A_SCORE):
                 said = error.message if error.type == NOT_A_SCORE else f"{error.type}: {error.message}"
                 raise UsageError(
                     f"Row {error.first_row} of {variant.name!r} cannot be scored{error.where and f' ({error.where})'}. "

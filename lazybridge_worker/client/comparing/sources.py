@@ -13,7 +13,8 @@ from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.columns import listed
 from lazybridge_worker.flow.data import VariantCalls
-from lazybridge_worker.flow.scores import KEY_END, NOT_A_SCORE, score_in, score_label
+from lazybridge_worker.flow.scope import is_within
+from lazybridge_worker.flow.scores import KEY_END, NOT_A_SCORE, owner_of, score_in, score_label
 from lazybridge_worker.flow.values import Failure, Outcome
 from lazybridge_worker.runtime.rows import Reading, cells_of, seed_of, spec_of, value_at
 from lazybridge_worker.store import checkpoints, results, runs
@@ -60,9 +61,9 @@ class OneBatch:
             top = made.parent or made.key
             if own := labels.get(top[-KEY_END:]):
                 call = replace(call, stage=own + made.label.removeprefix(tops.get(top, "")))
-            if _is_in(name, call.stage):
+            if owner_of(call.stage, self.names) == name:
                 calls.append(replace(call, stage=_below(name, call.stage)))
-            elif _is_in(score_label(name), call.stage):
+            elif is_within(score_label(name), call.stage):
                 calls.append(replace(call, stage=call.stage.removeprefix(f"{name} ")))
         return _ending_as(row, replace(whole, batch=name, calls=calls))
 
@@ -73,7 +74,8 @@ class OneBatch:
         outcome = steps.get(name, whole)  # a row that could not start fails for all
         if error := outcome.error:
             outcome = replace(outcome, error=error._replace(stage=_below(name, error.stage)))
-        own = {_below(name, label): step for label, step in steps.items() if label.startswith(f"{name}.")}
+        below = (label for label in steps if label.startswith(f"{name}.") and owner_of(label, self.names) == name)
+        own = {_below(name, label): steps[label] for label in below}
         labels = _labels(whole, name).items()
         paid = [expenses[mark]._replace(stage=_below(name, label)) for mark, label in labels if mark in expenses]
         status = "skipped" if outcome.skip_reason else "failed" if error else "done"
@@ -116,8 +118,8 @@ class SeveralBatches:
         row = VariantRow(run.position + 1, status_of(batch, run), outcome, steps, list(expenses.values()))
         if (score := self._score) is None:
             return row
-        row.expenses = [each for each in row.expenses if not _is_in(score, each.stage)]
-        before = [step for label, step in steps.items() if not _is_in(score, label)]
+        row.expenses = [each for each in row.expenses if not is_within(score, each.stage)]
+        before = [step for label, step in steps.items() if not is_within(score, label)]
         if run.is_finished and before and score in steps and spec_of(batch.spec)["labels"][-1] == score:
             row.status, row.outcome = "done", before[-1]  # the batch's own result is only the score
         return _scored(row, steps.get(score))
@@ -172,10 +174,6 @@ def _ending_as(row: VariantRow, trace: Trace) -> Trace:
     return replace(
         trace, status=row.status, output=outcome.text, error=error, cost_usd=row.cost_usd, skip_reason=reason
     )
-
-
-def _is_in(step: str, label: str) -> bool:
-    return label == step or label.startswith(f"{step}.")
 
 
 def _labels(whole: Outcome, variant: str) -> dict[str, str]:
