@@ -40,11 +40,15 @@ def approval(
 
     Args:
         name: Names it in results and checkpoints.
-        when: Picks the drafts that need a person: a function, an agent or a predicate. Others pass.
+        when: Picks the drafts that need a person: a function, an agent or a predicate. Others pass, unless they lack
+            the predicate's field.
         timeout: Seconds after which an undecided row fails. It never approves.
         rounds: The most drafts that are shown, after which a rejection drops the row: 3, or a judge's `max_verify`.
     """
     return ApprovalStage(name, when, timeout, rounds)
+
+
+vars(approval)["makes_a_stage"] = True
 
 
 def _test(when: StageLike) -> Node:
@@ -52,7 +56,8 @@ def _test(when: StageLike) -> Node:
         return truth_test(when, "approval(when=)")
 
     async def act(prompt: Prompt) -> Outcome:
-        return outcome_of(bool(await invoke(when, envelope_of(prompt))))
+        draft = envelope_of(prompt)
+        return outcome_of(when.lacks_field(draft) or bool(await invoke(when, draft)))
 
     return user_stage("when", act, when)
 

@@ -90,10 +90,17 @@ def declared_kind(function: Any) -> str:
     return ""
 
 
+def refuse_uncalled(function: Any) -> None:
+    """As a judge, the function `approval` itself would approve everything."""
+    if getattr(function, "makes_a_stage", False) is True:
+        raise PlanCompileError(f"{function.__name__} needs its brackets: write {function.__name__}().")
+
+
 def function_stage(
     function: Any, takes: Any = None, label: str | None = None, as_str: bool = False, as_truth: bool = False
 ) -> Node:
     """It is given the text, or the value that it `takes`; and `context=`, columns and steps by name."""
+    refuse_uncalled(function)
     is_agent = is_foreign_agent(function)
     code = foreign_settings(function) if is_agent else function
     identity = f"version {label}" if label else fingerprint(code)

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 from pydantic import PydanticUserError, SkipValidation, ValidationError
 
 from lazybridge_worker.agents.foreign import is_foreign_agent
-from lazybridge_worker.agents.functions import function_stage, hints_of, is_envelope, name_of, outcome_of, user_stage
+from lazybridge_worker.agents.functions import (
+    function_stage,
+    hints_of,
+    is_envelope,
+    name_of,
+    outcome_of,
+    refuse_uncalled,
+    user_stage,
+)
 from lazybridge_worker.agents.parameters import Further
 from lazybridge_worker.errors import PlanCompileError, Skip, StageError
 from lazybridge_worker.flow.approval import Reviewed
@@ -149,6 +157,7 @@ def verified(node: Node, judge: Any, max_verify: int) -> Node:
         return Verify(node, lower(judge).node, max_verify, judge_is_agent=True)
     if not callable(judge):
         raise PlanCompileError(f"verify= takes a function or an agent, not {judge!r:.80}.")
+    refuse_uncalled(judge)
     further = Further(judge, name_of(judge), hints_of(judge))
 
     async def act(prompt: Prompt) -> Outcome:

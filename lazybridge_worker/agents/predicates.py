@@ -10,15 +10,22 @@ from lazybridge_worker.tracking.fingerprint import fingerprint
 
 
 class Predicate:
-    def __init__(self, test: Callable[[Envelope], Any], *identity: Any, sees_errors: bool = False) -> None:
+    def __init__(
+        self, test: Callable[[Envelope], Any], *identity: Any, sees_errors: bool = False, field: str | None = None
+    ) -> None:
         self._test, self.sees_errors, self.__fingerprint__ = test, sees_errors, fingerprint(identity)
-        self._identity = identity
+        self._identity, self._field = identity, field
 
     def __tracked__(self) -> tuple[Any, ...]:
         return self._identity
 
     def __call__(self, envelope: Envelope) -> Any:
         return self._test(envelope)
+
+    def lacks_field(self, envelope: Envelope) -> bool:
+        """Whether it tests a field that the payload does not have."""
+        name, payload = self._field, envelope.payload
+        return name is not None and not (name in payload if isinstance(payload, Mapping) else hasattr(payload, name))
 
 
 class FieldTests:
@@ -33,7 +40,7 @@ class FieldTests:
             value = payload.get(self._name) if isinstance(payload, Mapping) else getattr(payload, self._name, None)
             return bool(test(value, operand))
 
-        return Predicate(holds, self._name, verb, operand)
+        return Predicate(holds, self._name, verb, operand, field=self._name)
 
     def equals(self, value: Any) -> Predicate:
         """The field equals the value."""

@@ -1,12 +1,12 @@
 """Recording what people decided. Each draft takes one decision, the first to reach the store."""
 
-import json
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from lazybridge_worker.client.corrections import check_correction
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.data import Decided
 from lazybridge_worker.flow.values import Outcome
@@ -91,31 +91,8 @@ def fate_of(decision: Decision, made: Outcome | None) -> Fate:
     if made is None or made.error:
         return Fate.TIMED_OUT if made else Fate.STALE
     earlier: Decided = made.data
-    if decision.approves:
+    if decision.approves and earlier["decision"] != "rejected":
         is_same = earlier["decision"] == "approved" if decision.correction is None else made.text == decision.correction
     else:
-        is_same = (earlier["decision"], earlier["note"]) == ("rejected", decision.note)
+        is_same = not decision.approves and (earlier["decision"], earlier["note"]) == ("rejected", decision.note)
     return Fate.REPEATED if is_same else Fate.OVERRULED
-
-
-def check_correction(draft: Draft, text: str | None) -> None:
-    """As far as a schema can tell. The type's own validators run in a worker, and the person is asked again."""
-    if text is None or text == draft.text:
-        return
-    if not text.strip():
-        raise UsageError("The correction is empty. To pass nothing on, reject the draft.")
-    if draft.schema is None:
-        return
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"The correction must be JSON, as the draft is: {error}.") from None
-    if (problems := _misfits(draft.schema, value)) and not _misfits(draft.schema, json.loads(draft.text or "null")):
-        raise UsageError(f"The correction is not of the draft's type. {'; '.join(problems)}.")
-
-
-def _misfits(schema: dict[str, Any], value: Any) -> Sequence[str]:
-    from jsonschema import Draft202012Validator  # slow to import
-
-    errors = islice(Draft202012Validator(schema).iter_errors(value), 3)
-    return [f"{'.'.join(map(str, each.absolute_path)) or 'The whole'}: {each.message:.200}" for each in errors]

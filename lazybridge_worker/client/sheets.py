@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from lazybridge_worker.client.decisions import WHY_NOT, Decision, Fate, check_correction, pages_of, record
+from lazybridge_worker.client.corrections import check_correction
+from lazybridge_worker.client.decisions import WHY_NOT, Decision, Fate, pages_of, record
 from lazybridge_worker.client.waiting import Waiting
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files import sheets
-from lazybridge_worker.files.sheets import Likeness, SheetLine, Shown
+from lazybridge_worker.files.sheets import Likeness, SheetLine, Shown, Undecided
 from lazybridge_worker.flow.node import seed_in
 from lazybridge_worker.runtime.drafts import Draft
 from lazybridge_worker.runtime.rows import run_id_in
@@ -35,7 +36,7 @@ class Applied:
     repeated: int = 0  # had been recorded already, as when a sheet is applied twice
     undecided: int = 0  # have a note and no decision, and so still wait
     left_out: int = 0  # their drafts have changed, timed out or been decided otherwise
-    reasons: list[str] = field(default_factory=list)  # for the first of those
+    reasons: list[str] = field(default_factory=list)  # for the first lines of those two kinds
 
     def note(self, decision: Decision, fate: Fate) -> None:
         if fate is Fate.RECORDED:
@@ -46,15 +47,22 @@ class Applied:
             self.repeated += 1
         else:
             self.left_out += 1
-            if len(self.reasons) < MOST_NAMED:
-                self.reasons.append(f"{decision.place}: {WHY_NOT[fate]}.")
+            self._explain(decision.place, WHY_NOT[fate])
+
+    def note_undecided(self, line: Undecided) -> None:
+        self.undecided += 1
+        self._explain(line.place, "it has a note but no decision, so it still waits")
+
+    def _explain(self, place: str, why: str) -> None:
+        if len(self.reasons) < MOST_NAMED:
+            self.reasons.append(f"{place}: {why}.")
 
 
 def write_sheet(database: Database, path: SheetPath, drafts: Iterable[Waiting]) -> int:
     sheets.check_format(path)
     if Path(path).is_file() and Path(path).stat().st_size and not _is_spent(database, path):
         raise UsageError(
-            f"{os.fspath(path)!r} is no sheet of drafts, or has been filled in and not applied. "
+            f"{os.fspath(path)!r} is no sheet of drafts, has other tabs, or has been filled in and not applied. "
             "It is left as it is: apply it, or choose another name."
         )
     shown = (Shown(each.row, each.stage, each.task, each.text, each.problem, each.key) for each in drafts)
@@ -71,7 +79,7 @@ def _is_spent(database: Database, path: SheetPath) -> bool:
                     return False
     except UsageError:
         return False
-    return True
+    return not sheets.has_other_tabs(path)
 
 
 def apply_sheet(database: Database, batch_id: int, path: SheetPath) -> Applied:
@@ -80,8 +88,8 @@ def apply_sheet(database: Database, batch_id: int, path: SheetPath) -> Applied:
         for each in _decisions(database, batch_id, path):
             if isinstance(each, Decision):
                 print(json.dumps(each), file=spool)
-            elif each is None:
-                applied.undecided += 1
+            elif isinstance(each, Undecided):
+                applied.note_undecided(each)
             elif (count := count + 1) <= MOST_NAMED:
                 problems.append(each)
         if problems:
@@ -92,7 +100,7 @@ def apply_sheet(database: Database, batch_id: int, path: SheetPath) -> Applied:
     return applied
 
 
-def _decisions(database: Database, batch_id: int, path: SheetPath) -> Iterator[Decision | str | None]:
+def _decisions(database: Database, batch_id: int, path: SheetPath) -> Iterator[Decision | Undecided | str]:
     """Or what is wrong with a line, as `read_sheet` gives it."""
     for page in pages_of(sheets.read_sheet(path)):
         keys = [line.key for line in page if isinstance(line, SheetLine)]

@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from lazybridge_worker.client.corrections import text_of
 from lazybridge_worker.client.decisions import WHY_NOT, Decision, Fate, record
 from lazybridge_worker.errors import DecisionRefused, UsageError
 from lazybridge_worker.flow.arguments import AS_JSON
-from lazybridge_worker.flow.payloads import written
+from lazybridge_worker.runtime.drafts import Draft
 from lazybridge_worker.runtime.rows import task_of
 from lazybridge_worker.runtime.waiting import draft_of
 from lazybridge_worker.store import runs, waits
@@ -32,6 +33,7 @@ class Waiting:
     since: float
     expires_at: float | None
     key: str = field(repr=False)
+    _draft: Draft = field(repr=False, compare=False)
     _decide: Callable[[Decision], None] = field(repr=False, compare=False)
 
     def approve(self, text: Any = None) -> None:
@@ -39,7 +41,7 @@ class Waiting:
 
         Raises DecisionRefused if it was decided otherwise, has timed out or has changed.
         """
-        correction = None if text is None else written(text)[0]
+        correction = None if text is None else text_of(text, self._draft)
         self._decide(Decision(self.key, True, "", correction, self._place))
 
     def reject(self, note: str) -> None:
@@ -112,13 +114,16 @@ class Drafts:
         for wait in filter(None, map(found.get, keys)):
             if wait.due_at is None or wait.due_at > now:
                 (row, task), draft, stage = rows[wait.run_id], draft_of(wait), wait.label or batch.pipeline
-                page.append(
-                    Waiting(row, stage, draft.text, task, draft.problem, wait.since, wait.due_at, wait.key, decide)
-                )
+                times = wait.since, wait.due_at
+                page.append(Waiting(row, stage, draft.text, task, draft.problem, *times, wait.key, draft, decide))
         return page
 
 
 def _task(batch: BatchRow, run: RunRow) -> str:
     task, inputs = task_of(batch, run)
     named = {name: text for name, text in inputs.items() if not name.startswith(AS_JSON)}
-    return "\n".join(f"{name}: {text}" for name, text in named.items()) if len(named) > 1 else task
+    columns = {name.removeprefix(AS_JSON): text for name, text in inputs.items()}  # those that functions take too
+    lines = [
+        f"{name}: {named.get(name, text)}" for name, text in columns.items() if len(named) > 1 or name not in named
+    ]
+    return "\n".join(lines if len(named) > 1 else [task, *lines])

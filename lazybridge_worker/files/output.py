@@ -80,6 +80,7 @@ def write_records(
     types: Mapping[str, ColumnType] | None = None,
     selected: Collection[str] = (),
     keeps_fuller: bool = True,
+    to_fill_in: Collection[str] = (),
 ) -> None:
     """Stream `records` to a file in the format of its extension, or as JSONL to standard output for "-".
 
@@ -99,7 +100,7 @@ def write_records(
             done += record.get(STATUS) == DONE
             yield record
 
-    write = partial(write_parquet, declared=types or {}) if extension == ".parquet" else _WRITERS[extension]
+    options: dict[str, dict[str, object]] = {".parquet": {"declared": types or {}}, ".xlsx": {"as_text": to_fill_in}}
 
     def keep(draft: Path) -> None:
         if keeps_fuller:
@@ -107,7 +108,7 @@ def write_records(
 
     try:
         with replacing(real, keep) as file:
-            write(file, columns, counted())
+            _WRITERS[extension](file, columns, counted(), **options.get(extension, {}))
     except OSError as error:
         raise LazyBridgeError(
             f"Cannot write {os.fspath(path)!r}: {error.strerror or error}. Put that right, then export again."

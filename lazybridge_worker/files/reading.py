@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
@@ -29,8 +29,12 @@ _JSON_ARRAY = re.compile(r'\[\s*(\{|"|\]\s*$)')
 _JSON_OBJECT = re.compile(r'\{\s*["}]')
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\["\\/bfnrtu])*+"')
 
+ReadWorkbook = Callable[[BinaryIO, Sequence[str]], Iterator[Row]]
 
-def read_rows(source: str | os.PathLike[str], wanted: Sequence[str] = ()) -> Iterator[Row]:
+
+def read_rows(
+    source: str | os.PathLike[str], wanted: Sequence[str] = (), read_workbook: ReadWorkbook = read_xlsx
+) -> Iterator[Row]:
     """Stream the rows of a file, or of standard input for "-".
 
     `wanted` names the columns that the caller will look for, which helps to find the header and the separator.
@@ -39,7 +43,7 @@ def read_rows(source: str | os.PathLike[str], wanted: Sequence[str] = ()) -> Ite
     path = None if source == "-" else Path(source)
     try:
         with _opened(path) as file:
-            rows = _rows(file, path.suffix.lower() if path else "", wanted)
+            rows = _rows(file, path.suffix.lower() if path else "", wanted, read_workbook)
             if (first := next(rows, None)) is None:
                 raise UsageError("it has no rows. Add at least one (in a table, under a header).")
             yield first
@@ -67,14 +71,14 @@ def _opened(path: Path | None) -> Iterator[BinaryIO]:
                 yield copy
 
 
-def _rows(file: BinaryIO, suffix: str, wanted: Sequence[str]) -> Iterator[Row]:
+def _rows(file: BinaryIO, suffix: str, wanted: Sequence[str], read_workbook: ReadWorkbook) -> Iterator[Row]:
     if suffix and suffix not in _SUFFIXES:
         raise UsageError(f"its format is unknown. Save it as one of {', '.join(_SUFFIXES)}.")
     suffix = _SIGNATURES.get(file.read(4), suffix)
     file.seek(0)
     require_extra(suffix)
     if suffix == ".xlsx":
-        yield from read_xlsx(file, wanted)
+        yield from read_workbook(file, wanted)
     elif suffix == ".parquet":
         yield from read_parquet(file)
     else:

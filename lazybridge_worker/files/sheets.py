@@ -10,9 +10,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import is_zipfile
 
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
@@ -20,7 +22,7 @@ from lazybridge_worker.files.cells import cell_text, surveyed
 from lazybridge_worker.files.output import check_output, write_records
 from lazybridge_worker.files.reading import read_rows
 from lazybridge_worker.files.rows import Row, TimeText
-from lazybridge_worker.files.xlsx import MAX_CELL_CHARACTERS
+from lazybridge_worker.files.xlsx import MAX_CELL_CHARACTERS, Formula, count_sheets, read_every_sheet
 from lazybridge_worker.flow.columns import as_key, listed
 from lazybridge_worker.flow.display import printable
 
@@ -63,6 +65,16 @@ class SheetLine(NamedTuple):
     text: Sequence[str]  # its cells, as many as the sheet still has
 
 
+class Undecided(NamedTuple):
+    """A line with only a note."""
+
+    place: str
+
+
+def has_other_tabs(path: str | os.PathLike[str]) -> bool:
+    return is_zipfile(path) and count_sheets(path) > 1
+
+
 def check_format(path: str | os.PathLike[str]) -> None:
     if Path(path).suffix.lower() not in FORMATS:
         raise UsageError(f"A sheet's name ends with one of {', '.join(FORMATS)}, and {os.fspath(path)!r} does not.")
@@ -86,7 +98,8 @@ def write_sheet(path: str | os.PathLike[str], drafts: Iterable[Shown]) -> int:
         columns = ["row", "stage", "task", *texts, *["problem"] * has_problems, "decision", "note", "correction", "id"]
         names = ["row", "stage", "task", "problem", "id", *texts]
         if written:
-            write_records(path, columns, (dict(zip(names, row, strict=False)) for row in rows), keeps_fuller=False)
+            records = (dict(zip(names, row, strict=False)) for row in rows)
+            write_records(path, columns, records, keeps_fuller=False, to_fill_in=("note", "correction"))
     return written
 
 
@@ -104,9 +117,10 @@ def _is_converted(text: str) -> bool:
     return bool(_LIKE_A_VALUE.fullmatch(text)) and not _PLAIN_INTEGER.fullmatch(text)
 
 
-def read_sheet(path: str | os.PathLike[str]) -> Iterator[SheetLine | str | None]:
-    """Each line that is filled in, or a sentence that says what is wrong with it, or None if it has only a note."""
-    for row in read_rows(path, ("id", "decision", "note", "correction", "text")):
+def read_sheet(path: str | os.PathLike[str]) -> Iterator[SheetLine | Undecided | str]:
+    """Each line that is filled in, or a sentence that says what is wrong with it."""
+    read_workbook = partial(read_every_sheet, needed=("id", "decision"))
+    for row in read_rows(path, ("id", "decision", "note", "correction", "text"), read_workbook):
         cells = _by_key(row)
         if missing := [name for name in ("id", "decision") if name not in cells]:
             raise UsageError(
@@ -121,7 +135,7 @@ def read_sheet(path: str | os.PathLike[str]) -> Iterator[SheetLine | str | None]
             except UsageError as problem:
                 yield f"{place}: {problem}"
         elif not word and _text(cells.get("note")).strip():
-            yield None
+            yield Undecided(_place(cells))
 
 
 def _by_key(row: Row) -> Row:
@@ -152,7 +166,8 @@ def _line(cells: Row, place: str, word: str, correction: str) -> SheetLine:
     parts = _parts(cells, "correction")
     if correction.strip() and not approves:
         raise UsageError("it is rejected, but has a correction. Approve the correction, or move it to the note.")
-    if any(_ERROR.fullmatch(text.strip()) for text in (note, correction)) or isinstance(parts[0], TimeText):
+    is_evaluated = isinstance(cells.get("note"), Formula) or any(isinstance(each, Formula | TimeText) for each in parts)
+    if is_evaluated or any(_ERROR.fullmatch(text.strip()) for text in (note, correction)):
         raise UsageError("the spreadsheet took its note or correction for a formula or a date. Type ' in front of it.")
     if len(_text(parts[-1]).encode("utf-16-le", "surrogatepass")) // 2 == MAX_CELL_CHARACTERS:
         raise UsageError(f"its correction was cut off. Continue it in a column 'correction (part {len(parts) + 1})'.")

@@ -1,10 +1,11 @@
 """Excel workbooks, in and out."""
 
+import os
 import re
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from datetime import datetime, time
 from typing import Any, BinaryIO
 from zipfile import BadZipFile
@@ -13,6 +14,7 @@ from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files.cells import cell_text, surveyed
 from lazybridge_worker.files.rows import Row, check_size, json_value
 from lazybridge_worker.files.tables import Cells, Header, check_header, find_header, head_of, named_rows
+from lazybridge_worker.flow.columns import as_key
 
 MAX_CELL_CHARACTERS = 32_767
 MAX_SHEET_ROWS = 1_048_576
@@ -24,27 +26,56 @@ _NEEDS_CODE = re.compile("\r|_(?=x[0-9A-Fa-f]{4}[_\r])")
 _CODE = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
 
+class Formula(str):
+    """A cell's formula, in place of a value that is not text or was never worked out."""
+
+
 def read_xlsx(file: BinaryIO, wanted: Sequence[str]) -> Iterator[Row]:
     """The rows of the first visible sheet that has the wanted columns, or else any rows."""
+    with _workbook(file) as book:
+        if tables := _tables(book, wanted):
+            sheet, header, head = max(tables, key=lambda table: (table[1].matches, _has_rows(*table[:2])))
+            check_header(header, head)
+            yield from named_rows(_grid(sheet), header.line, "row", None)
+
+
+def read_every_sheet(file: BinaryIO, wanted: Sequence[str], needed: Collection[str]) -> Iterator[Row]:
+    """For a workbook that a person has filled in: the rows of all the visible sheets that have the needed columns."""
+    with _workbook(file) as book, _workbook(file, values=False) as formulas:
+        tables = [
+            (sheet, header)
+            for sheet, header, _ in _tables(book, wanted)
+            if {as_key(str(cell)) for cell in header.line[1]}.issuperset(needed)
+        ]
+        for sheet, header in tables:
+            yield from named_rows(_grid_with_formulas(sheet, formulas[sheet.title]), header.line, "row", None)
+    if not tables:  # whoever reads these can say what they lack
+        yield from read_xlsx(file, wanted)
+
+
+def count_sheets(path: str | os.PathLike[str]) -> int:
+    with open(path, "rb") as file, _workbook(file) as book:
+        return len(book.sheetnames)
+
+
+@contextmanager
+def _workbook(file: BinaryIO, values: bool = True) -> Iterator[Any]:
     import openpyxl
 
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            book = openpyxl.load_workbook(file, read_only=True, data_only=values)
         with closing(book):
-            tables = [
-                (sheet, find_header(head, wanted), head)
-                for sheet in book.worksheets
-                if sheet.sheet_state == "visible" and (head := head_of(_grid(sheet)))
-            ]
-            if tables:
-                sheet, header, head = max(tables, key=lambda table: (table[1].matches, _has_rows(*table[:2])))
-                check_header(header, head)
-                yield from named_rows(_grid(sheet), header.line, "row", None)
+            yield book
     except UsageError:
         raise
     except (BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError):
         raise UsageError("it is not a readable workbook. Save it again as .xlsx, with no password.") from None
+
+
+def _tables(book: Any, wanted: Sequence[str]) -> list[tuple[Any, Header, Any]]:
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    return [(sheet, find_header(head, wanted), head) for sheet in visible if (head := head_of(_grid(sheet)))]
 
 
 def _has_rows(sheet: Any, header: Header) -> bool:
@@ -59,6 +90,18 @@ def _grid(sheet: Any) -> Iterator[tuple[int, Cells]]:
         yield number, cells
 
 
+def _grid_with_formulas(sheet: Any, formulas: Any) -> Iterator[tuple[int, Cells]]:
+    for each in sheet, formulas:
+        each.reset_dimensions()
+    for number, rows in enumerate(zip(sheet.rows, formulas.rows, strict=True), 1):
+        cells = [
+            Formula(typed.value) if typed.data_type == "f" and saved.data_type in "nb" else _read_cell(saved.value)
+            for saved, typed in zip(*rows, strict=True)
+        ]
+        check_size("".join(map(str, cells)), "row", number)
+        yield number, cells
+
+
 def _read_cell(value: Any) -> Any:
     if isinstance(value, str):
         return _CODE.sub(lambda match: chr(int(match[1], 16)), value)
@@ -67,8 +110,11 @@ def _read_cell(value: Any) -> Any:
     return json_value(value)
 
 
-def write_xlsx(file: BinaryIO, columns: Sequence[str], records: Iterable[Row]) -> None:
-    """What does not fit a cell continues in the next columns, and what does not fit a sheet on the next sheet."""
+def write_xlsx(file: BinaryIO, columns: Sequence[str], records: Iterable[Row], as_text: Collection[str] = ()) -> None:
+    """What does not fit a cell continues in the next columns, and what does not fit a sheet on the next sheet.
+
+    A spreadsheet keeps what is typed into the columns `as_text`, where it would turn 15% into 0.15.
+    """
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
@@ -84,6 +130,8 @@ def write_xlsx(file: BinaryIO, columns: Sequence[str], records: Iterable[Row]) -
         for cell in cells:
             if cell.data_type in ("f", "e"):  # text that was taken for a formula or an error
                 cell.data_type, cell.quotePrefix = "s", True
+        for column in as_text:
+            cells[sum(spans[: columns.index(column)])].number_format = "@"
         sheet.append(cells)
 
     def new_sheet(title: str) -> Any:

@@ -1,5 +1,6 @@
 """A person's verdict on a draft, and the two ways in which a rejection sends work back."""
 
+import json
 from collections.abc import Generator
 from dataclasses import replace
 from itertools import count
@@ -44,14 +45,19 @@ class Approval(Node):
             scope.emit("verdict", note, approved=is_approved, verdict=note)
             if not is_approved:
                 scope.trail.rejections.append(scope.label)
+                scope.trail.review_rounds[scope.label] = self.review_rounds
                 message = f"A reviewer rejected it{f': {note}' if note else '.'}"
-                return Outcome(error=Failure(REJECTED, message, stage=scope.label, skipped=True), key=given.origin)
+                return Outcome(error=Failure(REJECTED, message, stage=scope.label, skipped=True))
             if decided["decision"] == "approved":
                 return as_it_stands
             corrected = yield from self._checked(scope.again("ask", asking).aside("validate"), draft, answer)
-            if not (corrected.error and corrected.error.type == INVALID):
+            if corrected.error and corrected.error.type == INVALID:
+                problem = f"The last correction was not valid: {corrected.error.message}. It was: {answer.text}"
+            elif corrected.error or corrected.guessed or _is_as_written(corrected, answer.text):
                 return corrected
-            problem = f"The last correction was not valid: {corrected.error.message}. It was: {answer.text}"
+            else:
+                problem = f"Validating the last correction turned it into this draft. It was: {answer.text}"
+                draft, as_it_stands = Prompt(corrected.text, corrected.key, corrected.kind), corrected
         raise AssertionError
 
     def _is_needed(self, scope: Scope, draft: Prompt) -> Generator[Any, Any, bool | Outcome]:
@@ -69,13 +75,31 @@ class Approval(Node):
         correction = Prompt(answer.text, answer.key)
         for trail in scope.trail.lineage():
             if check := trail.validated.get(draft.origin):
-                return (yield from check.plan(scope, correction))
+                checked = yield from check.plan(scope, correction)
+                scope.trail.validated[checked.key] = check
+                return checked
         if draft.kind:
             return (yield from self.check.plan(scope, replace(correction, data=draft.kind)))
         return Outcome(answer.text, key=answer.key)
 
     def labels(self) -> list[str]:
         return []
+
+
+def _is_as_written(validated: Outcome, correction: str) -> bool:
+    try:
+        return validated.text == correction or _keeps(json.loads(validated.text), json.loads(correction))
+    except ValueError:
+        return False
+
+
+def _keeps(value: Any, written: Any) -> bool:
+    """Whether it has all that was written. It may have defaults besides."""
+    if isinstance(value, dict) and isinstance(written, dict):
+        return all(name in value and _keeps(value[name], each) for name, each in written.items())
+    if isinstance(value, list) and isinstance(written, list):
+        return len(value) == len(written) and all(map(_keeps, value, written))
+    return bool(value == written)
 
 
 class Reviewed(Redraft):
@@ -90,7 +114,10 @@ class Reviewed(Redraft):
         if not answer.error:
             is_corrected = (answer.text, answer.key) != (draft.text, draft.key)
             return replace(answer, model=draft.model, provider=draft.provider) if is_corrected else draft
-        if not (is_rejection(answer) and self.body.reads_context):  # a chain round it may have a writer to ask
+        if not is_rejection(answer):
+            return answer
+        if not self.body.reads_context:  # a chain round it may have a writer to ask
+            checking.trail.review_rounds[answer.error.stage] = self.review_rounds
             return answer
         return note_on(draft.text, answer.error), for_good(answer.error)
 

@@ -100,6 +100,7 @@ class Node:
         self.reads_context: bool = any(child.reads_context for child in children)
         self.review_rounds: int = max((child.review_rounds for child in children), default=0)  # 0 with no approval
         self.inputs: tuple[str, ...] = children[0].inputs if children else ()  # named inputs wanted from a row
+        self.quoted: tuple[str, ...] = children[0].quoted if children else ()  # the steps that its prompt is made of
         self.wants = tuple(dict.fromkeys(name for child in children for name in child.wants))
         if self.depth > MAX_DEPTH:
             raise PlanCompileError(

@@ -43,14 +43,15 @@ def revised(taken: list[StepTaken], last: int, scope: Scope, outcome: Outcome) -
     for round_ in count(2):
         if not (outcome.error and is_rejection(outcome)):
             break
-        handed = next((at for at in range(1, last) if outcome.key and taken[at].prompt.origin == outcome.key), last)
-        writer = next((at for at in reversed(range(handed)) if taken[at].node.reads_context), None)
-        if writer is None:
+        writer = source = _source_of(taken, last)
+        while writer >= 0 and not taken[writer].node.reads_context:
+            writer = _source_of(taken, writer)
+        if writer < 0:
             break
-        if round_ > taken[last].node.review_rounds:
+        if round_ > scope.trail.review_rounds.get(outcome.error.stage, taken[last].node.review_rounds):
             return Outcome(error=for_good(outcome.error))
         here = scope.muted().again(f"review {outcome.error.stage}", round_)
-        prompt = with_note(taken[writer].prompt, note_on(taken[handed].prompt.text, outcome.error))
+        prompt = with_note(taken[writer].prompt, note_on(taken[source + 1].prompt.text, outcome.error))
         for at in range(writer, last + 1):
             node = taken[at].node
             taken[at] = StepTaken(node, prompt)
@@ -61,6 +62,14 @@ def revised(taken: list[StepTaken], last: int, scope: Scope, outcome: Outcome) -
                 return outcome
             prompt = prompt.after(outcome, node.reads_context)
     return outcome
+
+
+def _source_of(taken: list[StepTaken], at: int) -> int:
+    """The earliest of the steps that this one's prompt quotes, or else the one before it. -1 if there is none."""
+    if not (quoted := taken[at].node.quoted):
+        return at - 1
+    latest = {label: place for place in range(at) for label in taken[place].node.labels()}
+    return min((latest[name] for name in quoted if name in latest), default=at - 1)
 
 
 def _is_repeat(taken: list[StepTaken], at: int) -> bool:

@@ -26,6 +26,7 @@ class Trail:
     calls: list[Outcome] = field(default_factory=list)
     steps: dict[str, Outcome] = field(default_factory=dict)  # the latest result under each label
     rejections: list[str] = field(default_factory=list)  # a label for each draft that its judge turned down
+    review_rounds: dict[str, int] = field(default_factory=dict)  # of each approval that has rejected a draft
     detours: tuple[str, ...] = ()  # a label for each kind of fault that the lane went past
     unsaved_turns: list[tuple[object, str, list[str]]] = field(default_factory=list)  # hidden from the other rows
     validated: dict[str, Node] = field(default_factory=dict)  # each value's check, by its key, for a correction of it
@@ -47,6 +48,7 @@ class Trail:
         self.calls += branch.calls
         self.steps |= branch.steps
         self.rejections += branch.rejections
+        self.review_rounds |= branch.review_rounds
         self.unsaved_turns += branch.unsaved_turns
         self.validated |= branch.validated
         if branch.detours:

@@ -41,7 +41,7 @@ class Frame(Node):
     def __init__(self, body: Node, inputs: Sequence[str] = (), picks: Sequence[Pick] = ()) -> None:
         """`picks` are tried first, so that an input which cannot fill a late step pays for no early one."""
         super().__init__(body, shape=list(inputs))
-        self.body, self.inputs, self.picks = body, tuple(inputs), picks
+        self.body, self.inputs, self.picks, self.quoted = body, tuple(inputs), picks, ()
         self._required = frozenset(self.required_inputs)
         self.supplies = [name for name in body.wants if name in self.required_inputs]
         self.wants = tuple(name for name in body.wants if name not in self.supplies)
@@ -107,6 +107,7 @@ class Bind(Node):
         self.verbatim = [part for part in (*self.templates[0], *context) if isinstance(part, str)]
         self._parts = [(role, *each) for role, parts in enumerate(self.templates) for each in enumerate(parts, 1)]
         self._is_whole = len(self.templates[0]) == 1  # then the prompt keeps its one part's type and origin
+        self.quoted = tuple(name for part in self.templates[0] for name in _steps_in(part))
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         texts: tuple[list[str], ...] = [], [], []
@@ -139,6 +140,13 @@ class Bind(Node):
 
     def labels(self) -> list[str]:
         return self.body.labels()
+
+
+def _steps_in(part: Part) -> tuple[str, ...]:
+    if isinstance(part, StepOr):
+        return (part.name,)
+    ref = part.ref if isinstance(part, Pick) else part
+    return ref.names if isinstance(ref, Ref) and ref.source in ("step", "band") else ()
 
 
 def enclosure_name(ref: Ref) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
 from celery.app.trace import build_tracer
+from celery.exceptions import Retry
 from celery.worker import state
 from celery.worker.request import Request
 from greenlet import getcurrent, greenlet
@@ -102,6 +103,8 @@ class Executor:
             state.active_requests.discard(active)
         if failed:
             self._request(message).on_failure(result, return_ok=True)
+        elif isinstance(result, Retry):
+            self.events.send("task-retried", uuid=active.id, exception=repr(result), traceback="")
         else:
             self.events.send("task-succeeded", uuid=active.id, result=described, runtime=runtime)
 

@@ -221,8 +221,13 @@ class LoopWorker(Fetcher):
     async def _execute(self, message: messages.TaskMessage) -> None:
         await self._executor.execute(message)
 
-    def _stage(self, handoff: Handoff, packed_link: Mapping[str, Any]) -> Returned:
-        return run_stage(self.runner, self._courier, self._courier.task.request, handoff, packed_link, wait_for)
+    def _stage(self, handoff: Handoff, packed_link: Mapping[str, Any]) -> Returned | Retry:
+        request = self._courier.task.request
+        try:
+            return run_stage(self.runner, self._courier, request, handoff, packed_link, wait_for)
+        except _PutOff as put_off:  # Celery would spend more on its traceback than the whole stage has taken
+            request.chain = None
+            return put_off.with_traceback(None)
 
 
 class Worker(LoopWorker):

@@ -6,13 +6,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from lazybridge_worker import (
     Agent,
     DecisionRefused,
     Pipeline,
     Plan,
+    PlanCompileError,
     Step,
     UsageError,
     approval,
@@ -94,6 +95,7 @@ def test_a_draft_is_approved_corrected_or_written_again_with_the_note(way):
     again.approve()
     assert outputs(batch) == [("done", "A V1"), ("done", "MINE"), ("done", "C V2")]
     assert (len(write.engine.requests), batch.status().waits) == (4, [])
+    assert sum(stage.rejections for stage in batch.status().stages) == (way != "an agent inside a function")
     shown = [(call.decision, call.note, call.input) for call in batch.show(3).calls if call.decision]
     assert shown == [("rejected", "Too long.", "c v1"), ("approved", "", "c v2")]
 
@@ -309,3 +311,103 @@ def test_a_direct_call_is_refused_before_any_spend_and_a_dry_run_assumes_approva
             with pytest.raises(UsageError, match=r"Use submit\(\) or batch\(\)"):
                 call("a")
     assert (Agent.chain(write, approval(), writer("after")).dry_run(["a"]).calls, write.engine.requests) == (2, [])
+
+
+def test_forgotten_brackets_are_refused_when_the_agent_is_built():
+    for build in lambda: writer(verify=approval), lambda: Agent.chain(writer(), approval), lambda: Agent(approval):
+        with pytest.raises(PlanCompileError, match=r"write approval\(\)"):
+            build()
+
+
+@pytest.mark.parametrize(
+    ("maker", "field", "status"),
+    [(declared, "amount", "done"), (declared, "amont", "waiting"), (lambda _: "Refund 500", "amount", "waiting")],
+)
+def test_a_draft_that_lacks_the_tested_field_is_shown(maker, field, status):
+    batch = Agent.chain(maker, approval(when=when.field(field).greater_than(100))).batch(["a"])
+    assert outputs(batch)[0][0] == status
+
+
+def test_a_verdict_or_an_empty_cell_is_no_correction():
+    for maker, mistakes in (str, [False, float("nan"), 5]), (lambda _: {"a": 1}, [True, float("nan")]):
+        (item,) = drafts(Agent.chain(maker, approval()).submit("a"))
+        for mistake in mistakes:
+            with pytest.raises(UsageError, match="is no correction"):
+                item.approve(mistake)
+        item.reject("No.")
+        with pytest.raises(DecisionRefused):
+            item.approve("")
+
+
+class Payment(BaseModel):
+    to: str = Field(pattern=r"^\p{L}+$")
+    share: float = 0
+
+    @field_validator("share")
+    @classmethod
+    def from_percent(cls, share):
+        return share / 100
+
+
+def test_only_what_the_person_wrote_or_saw_is_passed_on():
+    payer = MockAgent({"*": {"to": "Zoë", "share": 50}}, output=Payment)
+    run = Agent.chain(payer, approval()).submit("a")
+    with pytest.raises(UsageError, match="no field 'shar'"):
+        drafts(run)[0].approve('{"to": "Al", "shar": 1}')
+    drafts(run)[0].approve('{"to": "4"}')
+    assert "should match pattern" in drafts(run)[0].problem
+    drafts(run)[0].approve('{"to": "Al", "share": 25}')
+    (item,) = drafts(run)
+    assert (item.text, "turned it into" in item.problem) == ('{"to":"Al","share":0.25}', True)
+    item.approve()
+    assert run.result(30).payload.share == 0.25
+
+
+def test_a_correction_of_a_correction_meets_the_validator_too():
+    def is_short(text):
+        assert len(text) < 9, "too long"
+
+    run = Agent.chain(writer(output_validator=is_short), approval("editor"), approval("lawyer")).submit("a")
+    for correction in "short", "far too long":
+        drafts(run)[0].approve(correction)
+    assert "too long" in drafts(run)[0].problem
+
+
+@pytest.mark.parametrize(
+    ("prompt", "redrafted"), [("{tidy.output}", "A V2"), ("{write.output}: {score.output}", "a v2: 7")]
+)
+def test_a_rejection_goes_to_the_model_that_wrote_the_draft_and_not_to_one_that_came_later(prompt, redrafted):
+    run = Pipeline(
+        step("write", agent=writer(), prompt="{topic}"),
+        step("score", agent=MockAgent("7")),
+        step("tidy", fn=str.upper, prompt="{write.output}"),
+        step("check", agent=approval(), prompt=prompt),
+    ).submit("a")
+    drafts(run)[0].reject("No.")
+    assert texts(run) == [redrafted]
+
+
+def test_each_of_several_approvals_has_its_own_rounds():
+    run = Agent.chain(writer(), Agent.chain(approval("first", rounds=1), approval("second"))).submit("a")
+    drafts(run)[0].reject("No.")
+    assert run.result(30).skip_reason == "A reviewer rejected it: No."
+
+
+def test_the_reviewer_sees_the_columns_that_later_steps_take():
+    def send(text, email):
+        return email
+
+    (item,) = drafts(Agent.chain(writer(), approval(), send).batch([{"prompt": "a", "email": "al@example.org"}]))
+    assert item.task == 'a\nemail: "al@example.org"'
+
+
+def test_another_name_is_another_approver_and_the_old_name_has_its_decisions_still():
+    def under(name):
+        return Agent.chain(writer(), approval(name)).batch(["a", "b"], name="b")
+
+    first, second = drafts(under("editor"))
+    first.approve()
+    assert texts(under("lawyer")) == ["a v1", "b v1"]
+    assert texts(batch := under("editor")) == ["b v1"]
+    second.approve()
+    assert outputs(batch.resume()) == [("done", "a v1"), ("done", "b v1")]

@@ -147,3 +147,45 @@ def test_a_sheet_that_was_filled_in_is_not_overwritten_until_it_is_applied():
         assert Path("sheet.csv").read_bytes() == before
     batch.apply_sheet("sheet.csv")
     assert [line["text"] for line in written(batch)] == ["two"]
+
+
+def workbook(batch):
+    """With a function that fills in a cell of a tab's line."""
+    batch.write_sheet("sheet.xlsx")
+    book = openpyxl.load_workbook("sheet.xlsx")
+    names = [cell.value for cell in book.active[1]]
+
+    def fill(tab, line, **cells):
+        for name, value in cells.items():
+            tab.cell(line + 1, names.index(name) + 1).value = value
+        book.save("sheet.xlsx")
+
+    return book, fill
+
+
+def test_what_is_typed_into_a_workbook_stays_text_and_a_formula_is_not_taken_for_no_correction():
+    batch = waiting(["one", "two"])
+    book, fill = workbook(batch)
+    formats = {head.value: cell.number_format for head, cell in zip(book.active[1], book.active[2], strict=True)}
+    assert (formats["note"], formats["correction"]) == ("@", "@")
+    fill(book.active, 1, decision="ok", correction="=== Corrected ===")
+    with pytest.raises(UsageError, match="for a formula"):
+        batch.apply_sheet("sheet.xlsx")
+    fill(book.active, 1, decision=None, correction=None, note="Too short.")
+    assert batch.apply_sheet("sheet.xlsx").reasons[0].startswith("Row 1 at 'approval': it has a note but no decision")
+
+
+def test_every_tab_is_read_and_a_workbook_with_several_is_never_replaced():
+    batch = waiting(["one", "two", "three"])
+    book, fill = workbook(batch)
+    copy = book.copy_worksheet(book.active)
+    book.create_sheet("Notes").append(["Ask Dana"])
+    fill(book.active, 1, decision="ok")
+    fill(copy, 2, decision="ok")
+    fill(copy, 1, decision="no")
+    with pytest.raises(UsageError, match="decided twice"):
+        batch.apply_sheet("sheet.xlsx")
+    fill(copy, 1, decision=None)
+    assert batch.apply_sheet("sheet.xlsx").approved == 2
+    with pytest.raises(UsageError, match="other tabs"):
+        batch.write_sheet("sheet.xlsx")

@@ -1,5 +1,6 @@
 """`review`, and rows that wait for a person across processes."""
 
+import signal
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +11,7 @@ from lazybridge_worker.runtime.faults import NO_TRIES
 from lazybridge_worker.runtime.writes import Release, Wait
 from lazybridge_worker.store import batches
 from lazybridge_worker.store.database import Database
-from tests.support.cli import column, write_prompts
+from tests.support.cli import calls, column, open_gate, write_prompts
 from tests.support.crowd import Crowd
 from tests.support.waiting import wait_until
 
@@ -44,6 +45,40 @@ def test_rows_wait_through_a_restart_and_go_on_by_themselves_under_a_worker(cli,
         item.approve()
     wait_until(lambda: batch.status().state == "finished")
     assert [record["output"] for record in batch.records()] == ["\x1b[2JA", "\x1b[2JB!", "MINE", "\x1b[2JD"]
+
+
+KILLED = """
+import os
+import signal
+from lazybridge_worker import open_batch
+from lazybridge_worker.runtime import waiting
+
+def resolve_and_die(*arguments, resolve=waiting.resolve):
+    resolve(*arguments)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+batch = open_batch("b")
+next(batch.waiting()).approve("mine")
+waiting.resolve = resolve_and_die
+next(batch.waiting()).reject("Never recorded.")
+"""
+
+
+def test_kills_of_the_run_and_of_a_reviewer_lose_no_decision_and_invent_none(cli):
+    Path("asking.py").write_text(
+        "from lazybridge_worker import Agent, approval\nfrom pipeline import gate\n"
+        "flow = Agent.chain(gate, approval(), str.swapcase)"
+    )
+    write_prompts("a", "b", "wait")
+    run = cli.start(line := "run asking.py:flow in.txt -o out.jsonl --name b").until(lambda: len(calls()) == 3)
+    run.until(lambda: len(list(open_batch("b").waiting())) == 2).signal_group(signal.SIGKILL)
+    run.ends(-signal.SIGKILL)
+    cli.python("-c", KILLED).ends(-signal.SIGKILL)
+    assert [item.text for item in open_batch("b").waiting()] == ["B"]
+    open_gate()
+    cli(line, status=4)
+    assert (column("status"), column("output")[0]) == (["done", "waiting", "waiting"], "MINE")
+    assert sorted(calls()) == ["a", "b", "wait", "wait"]
 
 
 def test_status_reads_no_more_for_many_waiting_rows_than_for_few(tmp_path):
