@@ -13,7 +13,7 @@ from lazybridge_worker.client.handle import Asked, Handle
 from lazybridge_worker.client.intake import Intake, Source
 from lazybridge_worker.client.interrupts import pausing_if_interrupted
 from lazybridge_worker.client.launch import Launch, LimitOptions, Limits
-from lazybridge_worker.client.names import check_name
+from lazybridge_worker.client.names import check_kind, check_name
 from lazybridge_worker.client.project import Project
 from lazybridge_worker.client.records import (
     Pages,
@@ -260,7 +260,7 @@ def start_batch(
 ) -> Batch:
     """Of the limits that are not given, only the budget stays as it was."""
     with closing(intake.spool):
-        stored = _named(name)
+        check_kind(stored := _named(name), flow)
         checked = Limits(**{"max_cost": stored.max_cost if stored else None, **limits})
         launch, asked = _prepare(flow, checked, command), Asked(limit, command.owner if command else None)
         batch = launch.rows(name, intake, checked, limit, fresh, command.notes if command else None, redo)
@@ -272,7 +272,7 @@ def resume_batch(
 ) -> Batch:
     """From the stored rows, under the flow as it is now. `limits` are changes to the stored ones."""
     check_names("resume", limits, LimitOptions.__annotations__)
-    stored = open_batch(name)._as_started
+    check_kind(stored := open_batch(name)._as_started, flow)
     changed = replace(Limits.of(stored), **limits)
     batch = _prepare(flow, changed, command).stored_rows(stored, changed, command.notes if command else None, redo)
     return Batch(deployments.current(), batch, flow, Asked(None, command.owner if command else None))

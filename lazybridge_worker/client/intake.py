@@ -25,7 +25,7 @@ from lazybridge_worker.flow.fields import Unfilled, cell_at
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import EVERY_INPUT
 from lazybridge_worker.flow.variants import Variants
-from lazybridge_worker.runtime.rows import ENCLOSED, Drawn, Reading, spec_of
+from lazybridge_worker.runtime.rows import ENCLOSED, INPUT_ROW, Drawn, Reading, spec_of
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.spool import DiskDict, Spool
 
@@ -122,6 +122,7 @@ def _reading_of_first(flow: Flow, row: Mapping[str, Any], asked: str | None, att
 def reading_of(flow: Flow, columns: Sequence[str], asked: str | None, attach: str | None = None) -> Reading:
     """Templates and functions' further parameters take columns by name. Anything else takes the prompt's column."""
     if isinstance(node := flow.node, Variants):
+        columns = [name for name in columns if name != INPUT_ROW]
         alone = {name: reading_of(Flow(name, each), columns, asked, attach) for name, each in node.variants.items()}
         return joined_reading(flow, node, columns, alone)
     flow.check_arguments(columns, has_task=asked is not None)

@@ -260,9 +260,12 @@ class Launch:
     ) -> None:
         earlier = [each._asdict() for each in earlier_readings(batch.row, reading)]
         spec = {**spec, **marks_of(self._flow), **self._flow.outputs, "labels": self._flow.labels}
-        spec.pop("compared", None)
         if isinstance(node := self._flow.node, Variants):
-            spec["compared"] = {"variants": list(node.variants), "is_scored": node.scorer is not None}
+            spec["compared"] = {
+                "variants": [*node.variants],
+                "is_scored": bool(node.scorer),
+                "stages": node.stage_marks(),
+            }
         if self._flow.has_items:
             spec["all_labels"] = self._flow.all_labels
         spec["reading"], spec["earlier_readings"] = reading._asdict(), earlier

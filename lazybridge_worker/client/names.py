@@ -8,6 +8,7 @@ from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
+from lazybridge_worker.flow.variants import Variants
 from lazybridge_worker.runtime.rows import BatchSpec, spec_of
 from lazybridge_worker.store import batches, runs
 from lazybridge_worker.store.batches import BatchRow
@@ -23,6 +24,17 @@ def check_name(name: object, what: str) -> str:
     if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > LONGEST_NAME:
         raise UsageError(f"{what} is {name!r:.80}. Use printable text of up to {LONGEST_NAME} characters.")
     return name
+
+
+def check_kind(stored: BatchRow | None, flow: Flow) -> None:
+    """A trial on a few rows must not replace the results of the full run, nor the other way round."""
+    if stored and stored.input_version and not stored.submitted:
+        was_compared = "compared" in spec_of(stored.spec)
+        if was_compared != isinstance(flow.node, Variants):
+            raise UsageError(
+                f"'{stored.name}' is already the name of a {'comparison' if was_compared else 'batch'}, which this "
+                "would replace. Choose another name: its replies are reused under any."
+            )
 
 
 def marks_of(flow: Flow) -> BatchSpec:

@@ -27,11 +27,11 @@ def interval_text(found: Interval | None, is_share: bool, signed: bool = False) 
     if found is None:
         return ""
     scale, sign = 100 if is_share else 1, "+" if signed else ""
-    spread = abs(found.value) if found.low is None or found.high is None else found.high - found.low
+    spread = found.high - found.low
     digits = 1 if is_share else max(0, 2 - floor(log10(spread or 1)))
-    value, low, high = (f"{(each or 0) * scale:{sign}z,.{digits}f}" for each in (found.value, found.low, found.high))
+    value, low, high = (f"{each * scale:{sign}z,.{digits}f}" for each in (found.value, found.low, found.high))
     unit = "" if not is_share else " points" if signed else "%"
-    return f"{value}{unit}" if found.low is None else f"{value}{unit} ({low} to {high})"
+    return f"{value}{unit} ({low} to {high})"
 
 
 def small_dollars(cost: float | None) -> str:
@@ -73,11 +73,13 @@ def _figures(comparison: Comparison, variant: VariantFigures) -> Iterator[tuple[
 
 def notes_of(comparison: Comparison) -> list[str]:
     notes = [
-        f"{variant.name}: {error_line(group)}"
+        f"{variant.name}: {error_line(group, comparison.input_row_of.get(group.first_row))}"
         for variant in comparison.variants
         for group in (*variant.errors[:MOST_ERRORS], *variant.score_errors[:MOST_ERRORS])
     ]
-    paid = f"Really paid: {dollars(comparison.paid_usd)}, for {counted(comparison.paid_calls, 'call')}."
+    paid = (
+        f"Really paid, in all its runs: {dollars(comparison.paid_usd)}, for {counted(comparison.paid_calls, 'call')}."
+    )
     alone = "Costs and times are each variant's if it ran alone."
     return [*notes, f"{alone} {paid}", comparison.methods] if comparison.finished_rows else [paid]
 

@@ -198,10 +198,11 @@ def _failed_rows(status: Status) -> str:
     return f"Failed rows: {shown}{f' and {more:,} more' if more > 0 else ''}"
 
 
-def error_line(group: ErrorGroup) -> str:
+def error_line(group: ErrorGroup, input_row: int | None = None) -> str:
     message = " ".join(group.message.split())
     shortened = message if len(message) <= LONGEST_ERROR else f"{message[:LONGEST_ERROR]}..."
-    where = f"at {group.stage} (first: row {group.first_row})"
+    of_sample = f" of the sample, which is row {input_row} of the input" if input_row else ""
+    where = f"at {group.stage} (first: row {group.first_row}{of_sample})"
     return (
         f"{counted(group.rows, 'row')} failed {where}. {group.type}: {shortened}{group.where and f' ({group.where})'}"
     )

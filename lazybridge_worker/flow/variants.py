@@ -8,7 +8,7 @@ from lazybridge_worker.flow.arguments import Arguments, steps_of
 from lazybridge_worker.flow.conversations import as_asked
 from lazybridge_worker.flow.data import VariantCalls
 from lazybridge_worker.flow.declared_types import Declared
-from lazybridge_worker.flow.node import EVERY_INPUT, OPTIONAL, Node, Planning, Stage
+from lazybridge_worker.flow.node import EVERY_INPUT, OPTIONAL, Node, Planning, Stage, walk
 from lazybridge_worker.flow.payloads import schema_of_text
 from lazybridge_worker.flow.scope import Scope, label_under
 from lazybridge_worker.flow.scores import KEY_END, NOT_A_SCORE, score_in, score_label
@@ -39,6 +39,11 @@ class Variants(Node):
         wants = (name for node in variants.values() for name in node.wants)
         self.inputs = tuple(dict.fromkeys([*inputs, *self.scorers_inputs]))
         self.wants = tuple(dict.fromkeys([*wants, *self.scorers_wants]))
+
+    def stage_marks(self) -> list[str]:
+        """Short names for what the variants' stages do."""
+        nodes = (node for root in self.variants.values() for node in walk(root))
+        return sorted({node.signature[:8] for node in nodes if isinstance(node, Stage)})
 
     def _of_the_row(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if any(name.removeprefix(OPTIONAL) not in own for own in self._given.values())]

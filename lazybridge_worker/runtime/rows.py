@@ -17,6 +17,7 @@ from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.runs import RunRow
 
 ENCLOSED = "\tenclosed"  # among a stored row's cells, what comes with its task and inputs. It is no column.
+INPUT_ROW = "row of input"  # a column that a sample adds, and no flow reads
 
 
 class Reading(NamedTuple):
@@ -68,6 +69,7 @@ class Compared(TypedDict):
 
     variants: list[str]
     is_scored: bool
+    stages: list[str]  # the variants', to know the comparison by after an edit
 
 
 class Drawn(TypedDict):

@@ -159,7 +159,7 @@ def test_a_sample_grows_and_a_scorer_changes_without_repaying():
     variants, old, _ = two_endings(shuffle)
     small = [row.cells for row in compare(variants, rows, sample=5).rows()]
     large = compare(variants, iter(rows), sample=12, score=lambda text, gold: gold % 2 == 0)
-    assert [row.cells for row in large.rows()][:5] == small != rows[:5]
+    assert [row.cells for row in large.rows()][:5] == small and [each["gold"] for each in small] != [*range(5)]
     again = compare(variants, rows, sample=12, score=len)
     assert (len(old.calls), again.paid_calls, again["new"].score.value) == (12, 24, len("new(12345678)"))
     assert again["new"].projected_cost == cost_of(200)
@@ -180,6 +180,36 @@ def test_a_sample_outlasts_new_rows_another_order_and_other_columns(column):
     before = sample_of({"line": number, column: f"q{number}"} for number in range(100))
     edited = [{"line": at, column: f"q{number}", "gold": 1} for at, number in enumerate([-1, *range(100)[::-1]])]
     assert sample_of(edited) - before <= {"q-1"}
+
+
+def test_a_sampled_row_is_traced_to_its_place_in_the_input_which_no_variant_sees():
+    judge, rows = model("judge", "approved"), [{"ask": f"row {number}"} for number in range(1, 51)]
+    variants = {"judged": model("a", verify=judge), "broken": lambda text: 1 / 0}
+    result = compare(variants, rows, sample=3)
+    records = list(result.batches[0].resume().records())
+    assert [record["ask"] for record in records] == [f"row {record['row of input']}" for record in records]
+    assert f"row 1 of the sample, which is {records[0]['ask']} of the input" in str(result)
+    assert result.batches[0].wait().calls == 6 and "row of input" not in repr(judge.calls)
+
+
+def test_other_variants_under_the_same_names_have_a_bill_and_a_budget_of_their_own():
+    def tried(old, new, **options):
+        return compare({"old": model(old), "new": model(new)}, ["a"], score=len, **options)
+
+    first, other, edited = tried("a", "b", max_cost=1), tried("c", "d"), tried("c", "e")
+    assert [each.paid_calls for each in (first, other, edited, tried("a", "b"))] == [2, 2, 3, 2]
+    assert other.statuses[0].max_cost is None
+
+
+def test_a_comparison_and_a_batch_never_replace_each_other():
+    variants, *_ = two_endings(str.strip)
+    variants["old"].batch(ROWS, name="full").wait()
+    compare(variants, ROWS, sample=1, name="trial")
+    with pytest.raises(UsageError, match="'full' is already the name of a batch"):
+        compare(variants, ROWS, sample=1, name="full")
+    with pytest.raises(UsageError, match="'trial' is already the name of a comparison"):
+        variants["new"].batch(ROWS, name="trial")
+    assert open_batch("full").status().done == len(ROWS)
 
 
 def test_equal_prompts_are_drawn_one_by_one():

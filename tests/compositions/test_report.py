@@ -127,6 +127,9 @@ def test_it_works_by_keyboard_in_the_dark_and_on_a_narrow_screen(opened):
             page.keyboard.press(key)
         return page.inner_text("#trace h2") if page.is_visible("dialog") else page.inner_text(":focus")
 
+    assert after("/", "ArrowDown") == "1" and after("/", "Enter") == "Row 1"
+    after("Escape")
+    page.wait_for_selector("#row-1 button:focus")
     after("/", "Tab", "ArrowRight", "ArrowRight")
     assert shown(page) == [2, 3, 4, 5, 6]
     assert after("Tab") == "2" and after("ArrowDown") == "3"

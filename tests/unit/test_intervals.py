@@ -25,10 +25,9 @@ def moments(values):
 
 
 def coverage(interval_of, truth):
-    """An interval with no bounds claims nothing."""
     draws = random.Random(1)
     found = (interval_of(draws) for _ in range(TRIALS))
-    return sum(each.low is None or each.low <= truth <= each.high for each in found) / TRIALS
+    return sum(each.low <= truth <= each.high for each in found) / TRIALS
 
 
 def figures(rows):
@@ -45,7 +44,7 @@ def test_the_methods_give_their_textbook_values():
     assert intervals.proportion(500_000, 1_000_000).high == pytest.approx(0.5 + 1.96 * 0.0005, abs=1e-5)
     assert intervals.mcnemar(2, 10) == pytest.approx(2 * (1 + 12 + 66) / 2**12)
     # With its two added rows it has 11, whose squares add up to 92. Student's t for 8 degrees of freedom is 2.306.
-    assert intervals.mean(moments(range(-4, 5))).high == pytest.approx(2.306 * (92 / 8 / 11) ** 0.5, abs=1e-3)
+    assert intervals.mean(moments(range(-4, 5)), 8).high == pytest.approx(2.306 * (92 / 8 / 11) ** 0.5, abs=1e-3)
 
 
 @pytest.mark.parametrize("rows", [5, 20, 100])
@@ -84,7 +83,7 @@ def test_a_mean_is_covered(rows):
     for draw, truth in (lambda draws: draws.gauss(0, 1), 0), (random.Random.random, 0.5), (grade, 4.3):
 
         def interval_of(draws, draw=draw):
-            return intervals.mean(moments(draw(draws) for _ in range(rows)))
+            return intervals.mean(moments(draw(draws) for _ in range(rows)), 1)
 
         assert coverage(interval_of, truth) >= LEAST_COVERAGE
 
@@ -109,6 +108,11 @@ def test_a_small_gain_on_every_row_is_no_noise_however_much_the_rows_differ():
     [gain] = figures([[1000.0 + 10 * row, 1005.0 + 10 * row] for row in range(30)])
     [loss] = figures([[-98.0 - row, -100.0 - row] for row in range(30)])
     assert (gain.verdict, loss.verdict) == ("more often better", "more often worse")
+
+
+def test_a_variant_that_scores_nothing_has_bounds_too():
+    [nothing] = figures([[0.5, 0.0]] * 10)
+    assert nothing.score.low < nothing.score.value == 0 < nothing.score.high
 
 
 def test_a_steady_gain_is_found_and_equal_scores_leave_room_for_doubt():

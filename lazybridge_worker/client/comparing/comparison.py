@@ -14,7 +14,7 @@ from lazybridge_worker.client.comparing.sources import OneBatch, SeveralBatches
 from lazybridge_worker.client.records import Trace, check_not_replaced
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.columns import listed
-from lazybridge_worker.runtime.rows import spec_of
+from lazybridge_worker.runtime.rows import INPUT_ROW, spec_of
 
 
 class NothingInCommon(UsageError):
@@ -34,10 +34,13 @@ class Comparison:
         self.batches, self.statuses = list(batches), [batch.status() for batch in batches]
         self._as_read, self._score = stored, score
         tally, self._candidates = Tally(len(source.names), source.is_scored), Candidates()
+        self.input_row_of: dict[int, int] = {}  # in a sample, for the first row of each error
         for row in source.rows():
             causes = tally.causes
             tally.add(row)
-            self._candidates.add(row, has_new_error=tally.causes > causes)
+            self._candidates.add(row, has_new_error := tally.causes > causes)
+            if has_new_error and INPUT_ROW in row.cells:
+                self.input_row_of[row.variants[0].number] = row.cells[INPUT_ROW]
         self.unpaired_rows = max(batch.loaded for batch in stored) - tally.rows
         if self.unpaired_rows and not tally.rows:
             raise NothingInCommon(
@@ -80,7 +83,7 @@ class Comparison:
         """After another start, as with `redo`, its figures are no longer those of the stored rows."""
         starts = zip(self._as_read, self.batches, strict=True)
         is_current = all(as_read.started_at == batch._stored().started_at for as_read, batch in starts)
-        return self if is_current and self.is_complete else Comparison(self.batches, self._score)
+        return self if is_current else Comparison(self.batches, self._score)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page with these figures, and with rows whose differences are marked."""

@@ -171,8 +171,10 @@ class Tally:
         found.projected_cost = found.cost_per_row and found.cost_per_row * input_rows
         if self.scored:
             scores = tally.scores.given(self.failure_score)
-            passed = round(scores.mean * scores.count)
-            found.score = intervals.proportion(passed, scores.count) if self.is_pass_or_fail else intervals.mean(scores)
+            if self.is_pass_or_fail:
+                found.score = intervals.proportion(round(scores.mean * scores.count), scores.count)
+            else:
+                found.score = intervals.mean(scores, self._span)
         if index:
             found.changed, found.agreement = tally.counts["changed"], intervals.proportion(tally.counts["agreed"], rows)
             for each, misses in tally.field_misses.items():

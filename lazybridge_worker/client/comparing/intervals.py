@@ -10,15 +10,15 @@ MOST_TERMS = 10_000  # a continued fraction needs about the square root of the n
 
 @dataclass(frozen=True)
 class Interval:
-    """An estimate with its bounds. It has none if the rows say nothing of its spread."""
+    """An estimate with its bounds."""
 
     value: float
-    low: float | None = None
-    high: float | None = None
+    low: float
+    high: float
 
     @property
     def excludes_zero(self) -> bool:
-        return self.low is not None and self.high is not None and (self.low > 0 or self.high < 0)
+        return self.low > 0 or self.high < 0
 
 
 @dataclass(frozen=True)
@@ -67,19 +67,20 @@ def mcnemar(gains: int, losses: int) -> float:
     return min(1.0, 2 * _beta(0.5, more, fewer + 1)) if more else 1.0
 
 
-def mean(values: Moments, alpha: float = ALPHA) -> Interval:
+def mean(values: Moments, span: float, alpha: float = ALPHA) -> Interval:
     """Student's t, with one more row at each end of the range, which takes in 0.
 
     Without those it is too narrow where most rows are equal, or where a few bad ones have not been drawn.
+    If all are 0, the range is the `span` of the other variants' scores, on either side.
     """
     low, high = min(0.0, values.least), max(0.0, values.most)
-    return _student(values, low, high, alpha) if low < high else Interval(0.0)
+    return _student(values, low, high, alpha) if low < high else _student(values, -span, span, alpha)
 
 
 def paired_mean(differences: Moments, span: float, alpha: float = ALPHA) -> Interval:
     """The paired t interval, with Bonett and Price's added gain and loss, each as large as the scores' `span`."""
     largest = max(span, -differences.least, differences.most)
-    return _student(differences, -largest, largest, alpha) if largest else Interval(0.0)
+    return _student(differences, -largest, largest, alpha)
 
 
 def _student(values: Moments, low: float, high: float, alpha: float) -> Interval:

@@ -14,7 +14,7 @@ from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.columns import PROMPT, matching
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.options import Count, CountOrZero, check_values
-from lazybridge_worker.runtime.rows import value_at
+from lazybridge_worker.runtime.rows import INPUT_ROW, value_at
 
 COUNTERS = 2**20
 
@@ -69,7 +69,8 @@ class ChosenRows(Intake):
         """A sample is the rows with the lowest lots, so a larger one starts with the smaller."""
         counted, choice = self._counted(rows), self._choice
         if choice.sample:
-            copies, lots = ((number, dict(row)) for number, row in counted), Lots(choice.seed, self.column)
+            copies = ((number, {**row, INPUT_ROW: number}) for number, row in counted)
+            lots = Lots(choice.seed, self.column)
             yield from heapq.nsmallest(choice.sample, copies, key=lambda each: lots.next(each[1]))
         else:
             yield from islice(counted, choice.limit)

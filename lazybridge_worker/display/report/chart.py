@@ -81,8 +81,7 @@ def chart_of(comparison: Comparison) -> Chart | None:
         if variant.cost_per_row is None:
             continue
         if score:
-            low, high = (score.value if bound is None else bound for bound in (score.low, score.high))
-            points.append(Point(index, variant.name, 1000 * variant.cost_per_row, score.value, low, high))
+            points.append(Point(index, variant.name, 1000 * variant.cost_per_row, score.value, score.low, score.high))
         elif not (index or comparison.has_scorer):
             points.append(Point(index, variant.name, 1000 * variant.cost_per_row, 1, 1, 1))
     return Chart(points) if points else None

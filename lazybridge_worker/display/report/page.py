@@ -164,7 +164,7 @@ def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[Listed], 
             for side in row.sides
         ]
         kinds = list(dict.fromkeys(["all", *(kind for side in row.sides for kind in side.run.kinds)]))
-        listed.append(Listed(kinds, parts.cell(row.task), lines, parts.trace(row), row.secrets))
+        listed.append(Listed(kinds, parts.task(row), lines, parts.trace(row), row.secrets))
         stages |= dict.fromkeys(stage for side in row.sides for stage in side.stages)
         room -= listed[-1].size
         if room <= 0 or len(listed) >= MOST_LINES / len(lines):

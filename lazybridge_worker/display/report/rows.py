@@ -11,11 +11,11 @@ from lazybridge_worker.display.report.differences import Excerpt, excerpts
 from lazybridge_worker.display.report.hiding import HIDDEN, Hide, hiding, is_secret, secrets_in
 from lazybridge_worker.display.traces import ending_of, texts_of
 from lazybridge_worker.flow.fields import as_text
+from lazybridge_worker.runtime.rows import INPUT_ROW, Reading
 from lazybridge_worker.store.checkpoints import EXCERPT
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.records import Trace, TracedCall
-    from lazybridge_worker.runtime.rows import Reading
 
 MOST_CALLS, MOST_COLUMNS, MOST_STAGES = 40, 30, 20
 LONGEST_CELL = 100
@@ -59,6 +59,7 @@ class Row(NamedTuple):
     columns: Shown
     sides: list[Side]
     secrets: list[str]  # in its columns
+    input_row: int | None  # where a sample drew it from
 
 
 def row_of(runs: Sequence[Run], reading: Reading, redact: Hide) -> Row:
@@ -78,6 +79,7 @@ def row_of(runs: Sequence[Run], reading: Reading, redact: Hide) -> Row:
         _marked([_hidden(columns, hide)], max(SHORTEST_TEXT, min(LONGEST_TEXT, CALLS_TEXT // max(1, len(columns)))))[0],
         [Side(*each) for each in shown],
         secrets,
+        cells.get(INPUT_ROW),
     )
 
 

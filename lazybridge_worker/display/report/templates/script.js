@@ -26,6 +26,10 @@ function filter() {
   none.hidden = count > 0;
 }
 
+function firstShown() {
+  return rows.find((row) => !row.hidden);
+}
+
 function beside(row, step) {
   const listed = rows.filter((each) => !each.hidden || each === row);
   return listed[listed.indexOf(row) + step];
@@ -58,6 +62,8 @@ document.addEventListener("keydown", (event) => {
   const step = (dialog.open ? { ArrowLeft: -1, ArrowRight: 1 } : { ArrowUp: -1, ArrowDown: 1 })[event.key];
   if (step && dialog.open) show(beside(opened, step));
   else if (step && row) beside(row, step)?.querySelector("button").focus();
+  else if (event.target === search && event.key === "ArrowDown") firstShown()?.querySelector("button").focus();
+  else if (event.target === search && event.key === "Enter") show(firstShown());
   else if (event.key === "/" && !dialog.open && event.target !== search) search.focus();
   else return;
   event.preventDefault();
