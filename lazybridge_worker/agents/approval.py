@@ -1,5 +1,8 @@
 """approval: a stage, or a judge, whose verdict is a person's."""
 
+import json
+from dataclasses import replace
+
 from lazybridge_worker.agents.functions import envelope_of, outcome_of, user_stage
 from lazybridge_worker.agents.lists import truth_test
 from lazybridge_worker.agents.lowering import Reviewer, StageLike, problems_in
@@ -9,7 +12,7 @@ from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.approval import ROUNDS, Approval
 from lazybridge_worker.flow.loops import INVALID
 from lazybridge_worker.flow.node import Node
-from lazybridge_worker.flow.payloads import read_as
+from lazybridge_worker.flow.payloads import PLAIN, read_as
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.options import Count, Frozen, Seconds, checked
 from lazybridge_worker.runtime.drafts import AskPerson
@@ -56,10 +59,17 @@ def _test(when: StageLike) -> Node:
         return truth_test(when, "approval(when=)")
 
     async def act(prompt: Prompt) -> Outcome:
-        draft = envelope_of(prompt)
+        draft = envelope_of(replace(prompt, kind=PLAIN) if when.field and _is_json_text(prompt) else prompt)
         return outcome_of(when.lacks_field(draft) or bool(await invoke(when, draft)))
 
     return user_stage("when", act, when)
+
+
+def _is_json_text(draft: Prompt) -> bool:
+    try:
+        return not draft.kind and isinstance(json.loads(draft.text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 async def _read_correction(prompt: Prompt) -> Outcome:

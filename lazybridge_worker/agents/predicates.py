@@ -14,7 +14,7 @@ class Predicate:
         self, test: Callable[[Envelope], Any], *identity: Any, sees_errors: bool = False, field: str | None = None
     ) -> None:
         self._test, self.sees_errors, self.__fingerprint__ = test, sees_errors, fingerprint(identity)
-        self._identity, self._field = identity, field
+        self._identity, self.field = identity, field
 
     def __tracked__(self) -> tuple[Any, ...]:
         return self._identity
@@ -24,7 +24,7 @@ class Predicate:
 
     def lacks_field(self, envelope: Envelope) -> bool:
         """Whether it tests a field that the payload does not have."""
-        name, payload = self._field, envelope.payload
+        name, payload = self.field, envelope.payload
         return name is not None and not (name in payload if isinstance(payload, Mapping) else hasattr(payload, name))
 
 

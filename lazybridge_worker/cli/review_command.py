@@ -3,7 +3,11 @@
 import os
 import shlex
 import subprocess
+import sys
+import termios
+import tty
 from pathlib import Path
+from select import select
 from tempfile import TemporaryDirectory
 
 from lazybridge_worker.cli.signals import interrupt_on_signals
@@ -17,6 +21,7 @@ from lazybridge_worker.flow.display import printable
 
 CHOICES = "[a]pprove, [e]dit and approve, [r]eject, [s]kip, [q]uit: "
 LONGEST_TASK = 1000
+PASTE_SECONDS = 0.05  # between the pieces of one paste
 
 
 def review(name: str, output: str | None, sheet: str | None) -> Exit:
@@ -74,9 +79,10 @@ def _decide(item: Waiting) -> None:
                 case "a" | "approve":
                     return item.approve()
                 case "r" | "reject":
-                    return item.reject(input("What is to change? "))
+                    return item.reject(f"{input('What is to change? ')}\n{_rest_of_paste()}")
                 case "e" | "edit":
-                    _quote("correction", text := _edited(text))
+                    text = _edited(text if text.strip() else item.text)
+                    _quote("correction", text)
                     if input("Approve this? [y/n]: ").strip().lower() in ("y", "yes"):
                         return item.approve(text)
                 case "s" | "skip":
@@ -87,6 +93,21 @@ def _decide(item: Waiting) -> None:
             return say(str(refusal))
         except UsageError as error:
             say(str(error))
+
+
+def _rest_of_paste() -> str:
+    """Its further lines would otherwise answer the questions about the next drafts."""
+    if not sys.stdin.isatty():
+        return ""
+    terminal, pasted = sys.stdin.fileno(), b""
+    mode = termios.tcgetattr(terminal)
+    tty.setcbreak(terminal, termios.TCSANOW)  # so that an unfinished last line is read too
+    try:
+        while select([terminal], [], [], PASTE_SECONDS)[0] and (piece := os.read(terminal, 4096)):
+            pasted += piece
+    finally:
+        termios.tcsetattr(terminal, termios.TCSANOW, mode)
+    return pasted.decode(errors="replace")
 
 
 def _quote(title: str, text: str) -> None:
@@ -100,9 +121,14 @@ def _edited(text: str) -> str:
         path = Path(folder, "draft.txt")
         path.write_bytes(f"{text}\n".encode(errors="surrogatepass"))
         try:
-            subprocess.run([*shlex.split(editor), path], check=True)
+            if status := subprocess.run([*shlex.split(editor), path], check=False).returncode:
+                raise UsageError(f"{editor!r} ended with status {status}, so the edit was dropped.")
             return path.read_bytes().decode(errors="surrogatepass").removesuffix("\n")
-        except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        except UnicodeError:
+            raise UsageError("The edit was not saved as UTF-8. Set the editor to that, and edit again.") from None
+        except UsageError:
+            raise
+        except (OSError, ValueError) as error:
             raise UsageError(f"The draft could not be edited with {editor!r} ({error}). Check EDITOR.") from None
 
 

@@ -33,7 +33,10 @@ ReadWorkbook = Callable[[BinaryIO, Sequence[str]], Iterator[Row]]
 
 
 def read_rows(
-    source: str | os.PathLike[str], wanted: Sequence[str] = (), read_workbook: ReadWorkbook = read_xlsx
+    source: str | os.PathLike[str],
+    wanted: Sequence[str] = (),
+    read_workbook: ReadWorkbook = read_xlsx,
+    suffix: str = "",
 ) -> Iterator[Row]:
     """Stream the rows of a file, or of standard input for "-".
 
@@ -43,7 +46,7 @@ def read_rows(
     path = None if source == "-" else Path(source)
     try:
         with _opened(path) as file:
-            rows = _rows(file, path.suffix.lower() if path else "", wanted, read_workbook)
+            rows = _rows(file, suffix or (path.suffix.lower() if path else ""), wanted, read_workbook)
             if (first := next(rows, None)) is None:
                 raise UsageError("it has no rows. Add at least one (in a table, under a header).")
             yield first

@@ -32,6 +32,9 @@ LONGEST_TASK = 2000
 WORDS = dict.fromkeys(("approve", "approved", "accept", "accepted", "yes", "y", "ok"), True)
 WORDS |= dict.fromkeys(("reject", "rejected", "no", "n"), False)
 
+COLUMNS = ("row", "stage", "task", "text", "problem", "decision", "note", "correction", "id")
+PLACEHOLDERS = ("-", "nan")  # that people and data frames put in a cell for nothing
+
 _ID = re.compile(r"id([0-9a-f]{42,})([0-9a-f]{4})")
 _ERROR = re.compile(r"#(?:NAME\?|VALUE!|REF!|DIV/0!|N/A|NUM!|NULL!|SPILL!|ERROR!)|Err:5\d\d")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*+"
@@ -120,7 +123,8 @@ def _is_converted(text: str) -> bool:
 def read_sheet(path: str | os.PathLike[str]) -> Iterator[SheetLine | Undecided | str]:
     """Each line that is filled in, or a sentence that says what is wrong with it."""
     read_workbook = partial(read_every_sheet, needed=("id", "decision"))
-    for row in read_rows(path, ("id", "decision", "note", "correction", "text"), read_workbook):
+    suffix = ".tsv" if Path(path).suffix.lower() == ".txt" else ""  # as Excel names its tab-separated formats
+    for row in read_rows(path, ("id", "decision", "note", "correction", "text"), read_workbook, suffix):
         cells = _by_key(row)
         if missing := [name for name in ("id", "decision") if name not in cells]:
             raise UsageError(
@@ -163,6 +167,12 @@ def _line(cells: Row, place: str, word: str, correction: str) -> SheetLine:
     match = _ID.fullmatch("".join(_text(cells["id"]).split()).lower().lstrip("'"))
     if not match or digest(match[1])[:4] != match[2]:
         raise UsageError("its id is missing or has been changed. Copy it from the sheet as it was written.")
+    if (wanted := "correction" if approves else "note") not in cells and (other := _added_column(cells)):
+        raise UsageError(
+            f"it has text under {listed([other])}, and the column {wanted!r} is gone. Put that heading back."
+        )
+    if correction.strip().lower() in PLACEHOLDERS:
+        raise UsageError(f"its correction is only {listed([correction])}. To approve the draft, clear that cell.")
     parts = _parts(cells, "correction")
     if correction.strip() and not approves:
         raise UsageError("it is rejected, but has a correction. Approve the correction, or move it to the note.")
@@ -173,6 +183,11 @@ def _line(cells: Row, place: str, word: str, correction: str) -> SheetLine:
         raise UsageError(f"its correction was cut off. Continue it in a column 'correction (part {len(parts) + 1})'.")
     text = [_text(part) for part in _parts(cells, "text")]
     return SheetLine(place, match[1], approves, note, _written(correction) or None, text)
+
+
+def _added_column(cells: Row) -> str | None:
+    filled = (name for name, value in cells.items() if _text(value).strip())
+    return next((name for name in filled if name.partition("_part_")[0] not in COLUMNS), None)
 
 
 def _parts(cells: Row, name: str) -> list[Any]:

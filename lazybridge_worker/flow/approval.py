@@ -9,7 +9,7 @@ from typing import Any
 from lazybridge_worker.flow.arguments import after_steps_of
 from lazybridge_worker.flow.data import Decided
 from lazybridge_worker.flow.loops import INVALID, Deciding, Redraft
-from lazybridge_worker.flow.node import Node, Planning, Stage
+from lazybridge_worker.flow.node import Call, Link, Node, Planning, Stage
 from lazybridge_worker.flow.revising import REJECTED, for_good, is_rejection, note_on, with_note
 from lazybridge_worker.flow.scope import Scope
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt
@@ -61,14 +61,18 @@ class Approval(Node):
         raise AssertionError
 
     def _is_needed(self, scope: Scope, draft: Prompt) -> Generator[Any, Any, bool | Outcome]:
-        """Or the test's failure. Whoever rejected a draft sees the next, whatever the test would say of it."""
+        """Or the test's failure. It cannot overrule a decision, and whoever rejected a draft sees the next."""
         if self.when is None or any(scope.label in trail.rejections for trail in scope.trail.lineage()):
             return True
         testing = scope.aside("when").branch()
         answer = yield from self.when.plan(testing, draft)
         testing.trail.steps.clear()
         scope.trail.merge(testing.trail)
-        return answer if answer.error else answer.text != "false" or answer.guessed
+        if answer.error or answer.text != "false" or answer.guessed:
+            return answer if answer.error else True
+        link = Link(self.ask, scope.path, scope.label)
+        decided = yield Call(link, draft, link.key(scope.setting.seed, draft), None, scope, only_looks=True)
+        return decided is not None
 
     def _checked(self, scope: Scope, draft: Prompt, answer: Outcome) -> Planning:
         """By the very check that the draft passed, where that is known, and otherwise by its type."""

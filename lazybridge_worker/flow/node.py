@@ -59,6 +59,7 @@ class Call:
     scope: Scope
     then: Sequence[Link] = ()  # the stages known to follow, each given the text of the one before
     streamed: int = 0
+    only_looks: bool = False  # it is never made, and is answered with its checkpoint or None
 
     def hear(self, offset: int, text: str) -> None:
         """Pass on a piece of the reply as it is written, unless an earlier piece was missed."""

@@ -94,7 +94,9 @@ class Planner:
             while isinstance(request := lane.planning.send(answer), Call):
                 self.asked.add(request.key)
                 answer = recorded.get(request.key)
-                if answer is None:
+                if request.only_looks:
+                    answer = self.recorded.get(request.key)
+                elif answer is None:
                     self.due[request.key], self._waiting[request.key] = request, lane
                     return request
         except StopIteration as end:

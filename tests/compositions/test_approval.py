@@ -321,11 +321,29 @@ def test_forgotten_brackets_are_refused_when_the_agent_is_built():
 
 @pytest.mark.parametrize(
     ("maker", "field", "status"),
-    [(declared, "amount", "done"), (declared, "amont", "waiting"), (lambda _: "Refund 500", "amount", "waiting")],
+    [
+        (declared, "amount", "done"),
+        (declared, "amont", "waiting"),
+        (lambda _: "Refund 5", "amount", "waiting"),
+        (lambda _: '{"amount": 5}', "amount", "done"),
+        (lambda _: '{"amount": 500}', "amount", "waiting"),
+    ],
 )
 def test_a_draft_that_lacks_the_tested_field_is_shown(maker, field, status):
     batch = Agent.chain(maker, approval(when=when.field(field).greater_than(100))).batch(["a"])
     assert outputs(batch)[0][0] == status
+
+
+def test_a_narrower_test_overrules_no_decision():
+    def above(length):
+        asking = approval(when=lambda text: len(text) > length, rounds=1)
+        return Agent.chain(writer(), asking, str.upper).batch(["a", "b", "c"], name="b")
+
+    first, second, _ = drafts(above(0))
+    first.reject("Fraud.")
+    second.approve("mine")
+    assert outputs(batch := above(100)) == [("skipped", None), ("done", "MINE"), ("done", "C V1")]
+    assert (batch.status().waits, texts(above(0))) == ([], ["c v1"])
 
 
 def test_a_verdict_or_an_empty_cell_is_no_correction():

@@ -52,7 +52,7 @@ def as_in_excel(lines):
 SAVINGS = {
     "as written": save,
     "semicolons in Windows' encoding": lambda lines: save(lines, encoding="cp1252", delimiter=";"),
-    "Unicode text": lambda lines: save(lines, "back.tsv", "utf-16", delimiter="\t"),
+    "Unicode text": lambda lines: save(lines, "back.txt", "utf-16", delimiter="\t"),
     "sorted, titled and in capitals": lambda lines: save(
         [
             {"Who": "Dana", **{name.upper(): cell for name, cell in line.items()}, "ID": line["id"].upper()}
@@ -100,6 +100,7 @@ def test_a_line_that_cannot_be_trusted_is_named_and_nothing_is_applied():
         ({"id": line["id"][:-5] + line["id"][-4:]}, "its id is missing"),
         ({"id": written(other, "other.csv")[0]["id"]}, "another batch"),
         ({"correction": "#NAME?"}, "for a formula"),
+        ({"correction": "nan"}, "clear that cell"),
         ({"correction": "x" * 32_767}, "cut off"),
         ({"correction": "Frown 🙁"}, "turned characters into"),
         (good | {"decision": "reject"}, "decided twice"),
@@ -108,6 +109,8 @@ def test_a_line_that_cannot_be_trusted_is_named_and_nothing_is_applied():
             batch.apply_sheet(save([good, line | change], encoding="cp1252"))
     with pytest.raises(UsageError, match="no column 'decision'"):
         batch.apply_sheet(save([{"id": good["id"], "verdict": "approve"}]))
+    with pytest.raises(UsageError, match="Put that heading back"):
+        batch.apply_sheet(save([{"id": good["id"], "decision": "approve", "correction (optional)": "One."}]))
     assert len(list(batch.waiting())) == 3
 
 

@@ -1,11 +1,13 @@
 """`review`, and rows that wait for a person across processes."""
 
+import os
 import signal
 import sys
 from contextlib import closing
 from pathlib import Path
 
-from lazybridge_worker import open_batch
+from lazybridge_worker import Agent, approval, open_batch
+from lazybridge_worker.cli.review_command import _decide
 from lazybridge_worker.client.status import read_status
 from lazybridge_worker.runtime.faults import NO_TRIES
 from lazybridge_worker.runtime.writes import Release, Wait
@@ -45,6 +47,18 @@ def test_rows_wait_through_a_restart_and_go_on_by_themselves_under_a_worker(cli,
         item.approve()
     wait_until(lambda: batch.status().state == "finished")
     assert [record["output"] for record in batch.records()] == ["\x1b[2JA", "\x1b[2JB!", "MINE", "\x1b[2JD"]
+
+
+def test_a_pasted_note_is_kept_whole_and_decides_no_other_draft(monkeypatch):
+    batch = Agent.chain(approval()).batch(["a"], progress=False)
+    batch.wait(30)
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb", buffering=0) as typed:
+        monkeypatch.setattr(sys, "stdin", typed)
+        monkeypatch.setattr("builtins.input", lambda _: typed.readline().decode().rstrip("\n"))
+        keys.write(b"r\nFix these:\na\nb")
+        _decide(next(batch.waiting()))
+    assert next(batch.results()).skip_reason == "A reviewer rejected it: Fix these:\na\nb"
 
 
 KILLED = """
