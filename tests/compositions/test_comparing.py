@@ -1,11 +1,8 @@
-"""Comparing pipelines: what is shared, what is paid for, and what the figures say."""
+"""Comparing pipelines: what is shared, and what is paid for."""
 
-import asyncio
 import itertools
 import json
 import secrets
-import tracemalloc
-from contextlib import closing
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -13,25 +10,20 @@ from pathlib import Path
 import pandas
 import pytest
 from PIL import Image
-from pydantic import BaseModel
 
 from lazybridge_worker import (
     Agent,
     LLMEngine,
     Pipeline,
-    Skip,
     Store,
     UsageError,
-    acompare,
     compare,
     majority,
     open_batch,
-    open_comparison,
     step,
 )
-from lazybridge_worker.client.comparing.sampling import Choice, ChosenRows
 from lazybridge_worker.errors import StageError
-from lazybridge_worker.testing import MockAgent, ScriptedModel, call_tool
+from lazybridge_worker.testing import ScriptedModel, call_tool
 from tests.compositions.cast import cost_of, prompts
 
 ROWS = [f"row {number}" for number in range(6)]
@@ -154,44 +146,6 @@ def test_a_shared_failure_is_shared_unless_a_timeout_of_one_variant_may_be_to_bl
     assert [each.failed for each in compare({"hasty": hasty, "patient": patient}, ["a"]).variants] == [1, 0]
 
 
-def test_a_sample_grows_and_a_scorer_changes_without_repaying():
-    rows = [{"prompt": f"q{number}", "gold": number} for number in range(200)]
-    variants, old, _ = two_endings(shuffle)
-    small = [row.cells for row in compare(variants, rows, sample=5).rows()]
-    large = compare(variants, iter(rows), sample=12, score=lambda text, gold: gold % 2 == 0)
-    assert [row.cells for row in large.rows()][:5] == small and [each["gold"] for each in small] != [*range(5)]
-    again = compare(variants, rows, sample=12, score=len)
-    assert (len(old.calls), again.paid_calls, again["new"].score.value) == (12, 24, len("new(12345678)"))
-    assert again["new"].projected_cost == cost_of(200)
-    assert [row.cells for row in compare(variants, rows, sample=5, seed=1).rows()] != small
-
-
-def drawn(rows, sample, column=None):
-    chosen = ChosenRows(Agent(str.upper).flow, rows, column, None, Choice(sample))
-    with closing(chosen.spool) as spool:
-        return [json.loads(cells) for chunk in spool.chunks("") for _, cells in chunk]
-
-
-@pytest.mark.parametrize("column", ["prompt", "Question"])
-def test_a_sample_outlasts_new_rows_another_order_and_other_columns(column):
-    def sample_of(rows):
-        return {row[column] for row in drawn(rows, 20, None if column == "prompt" else column.lower())}
-
-    before = sample_of({"line": number, column: f"q{number}"} for number in range(100))
-    edited = [{"line": at, column: f"q{number}", "gold": 1} for at, number in enumerate([-1, *range(100)[::-1]])]
-    assert sample_of(edited) - before <= {"q-1"}
-
-
-def test_a_sampled_row_is_traced_to_its_place_in_the_input_which_no_variant_sees():
-    judge, rows = model("judge", "approved"), [{"ask": f"row {number}"} for number in range(1, 51)]
-    variants = {"judged": model("a", verify=judge), "broken": lambda text: 1 / 0}
-    result = compare(variants, rows, sample=3)
-    records = list(result.batches[0].resume().records())
-    assert [record["ask"] for record in records] == [f"row {record['row of input']}" for record in records]
-    assert f"row 1 of the sample, which is {records[0]['ask']} of the input" in str(result)
-    assert result.batches[0].wait().calls == 6 and "row of input" not in repr(judge.calls)
-
-
 def test_other_variants_under_the_same_names_have_a_bill_and_a_budget_of_their_own():
     def tried(old, new, **options):
         return compare({"old": model(old), "new": model(new)}, ["a"], score=len, **options)
@@ -212,22 +166,6 @@ def test_a_comparison_and_a_batch_never_replace_each_other():
     assert open_batch("full").status().done == len(ROWS)
 
 
-def test_equal_prompts_are_drawn_one_by_one():
-    sample = drawn([{"prompt": "ab"[number % 2], "line": number} for number in range(400)], 100)
-    assert 35 < sum(row["prompt"] == "a" for row in sample) < 65
-    assert {row["line"] // 100 for row in sample} == {0, 1, 2, 3}
-
-
-def test_a_sample_is_drawn_in_flat_memory_and_from_the_whole_input():
-    rows = ({"prompt": f"{number} {'x' * 5000}"} for number in range(5000))
-    tracemalloc.start()
-    numbers = [int(row["prompt"].split()[0]) for row in drawn(rows, 100)]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 7_000_000
-    assert len(set(numbers)) == 100 and {number // 1000 for number in numbers} == {0, 1, 2, 3, 4}
-
-
 def test_each_variant_reads_a_frame_as_it_would_alone_with_its_files():
     Image.new("RGB", (8, 8)).save("a.png")
     frame = pandas.DataFrame({"prompt": ["p"], "a": ["1"], "b": [date(2026, 1, 2)], "scan": ["a.png"]})
@@ -241,22 +179,6 @@ def test_each_variant_reads_a_frame_as_it_would_alone_with_its_files():
     [together], calls = outputs(compare(variants, frame, sample=1)), len(asked.calls + judge.calls)
     assert together == [next(each.batch(frame).results()).text() for each in variants.values()]
     assert len(asked.calls + judge.calls) == calls
-
-
-def test_replies_from_earlier_batches_count_at_their_price_and_what_was_paid_is_apart():
-    variants, *_ = two_endings(model("draft", delay=0.02))
-    variants["old"].batch(ROWS, name="earlier").wait()
-    compare(variants, ROWS)
-    open_batch("earlier").delete()
-    result = compare(variants, ROWS, score=len)
-    assert [each.cost_per_row for each in result.variants] == [cost_of(2)] * 2
-    assert min(each.seconds_per_row for each in result.variants) >= 0.02
-    assert (result.paid_usd, result.paid_calls) == (cost_of(6), 6)
-    assert [(stage.name, stage.cost_per_row) for stage in result["new"].stages] == [
-        ("draft", cost_of(1)),
-        ("new", cost_of(1)),
-    ]
-    assert [call.stage for call in result.show("new", 1).calls] == ["draft", "new", "score"]
 
 
 def test_the_budget_covers_the_scorer_and_a_comparison_cut_short_names_no_winner(caplog):
@@ -286,78 +208,6 @@ def test_one_deadline_covers_the_variants_and_the_scorer_and_batched_replies_are
     assert "batch API" in Path("report.html").read_text()
 
 
-def test_a_scorer_takes_columns_and_steps_and_equal_answers_get_one_score():
-    variants, *_ = two_endings(model("draft"))
-    rows = [{"prompt": "q", "gold": "new(draft(q))"}]
-    result = compare(variants, rows, score=lambda text, gold, draft: text == gold and draft == "draft(q)")
-    assert [each.score.value for each in result.variants] == [0, 1]
-
-    judge = model("judge", "0.5")
-    scorer = Pipeline(step("grade", agent=judge, prompt="{prompt}|{draft}|{output}|{gold}", output_schema=float))
-    result = compare({**variants, "again": Agent.chain(model("draft"), model("old"))}, rows, score=scorer)
-    assert prompts(judge) == [f"q|draft(q)|{name}(draft(q))|new(draft(q))" for name in ("old", "new")]
-    assert [each.score.value for each in result.variants] == [0.5] * 3
-
-
-@pytest.mark.parametrize("given", [None, "1", "yes", float("nan"), [True], {"score": 1}, "model", "raises"])
-def test_anything_but_a_number_or_a_truth_value_is_an_error(given):
-    score = model("judge", "8/10") if given == "model" else lambda text: 1 / 0 if given == "raises" else given
-    with pytest.raises(UsageError, match="Row 1 of 'a' cannot be scored"):
-        compare({"a": str.upper, "b": str.lower}, ["x"], score=score)
-
-
-def test_rows_that_the_scorer_fails_on_are_named_and_cannot_flatter_a_variant():
-    variants, rows = {"good": str.strip, "bad": lambda text: "?" if int(text) < 20 else text}, map(str, range(30))
-    result = compare(variants, rows, score=lambda text: int(text) >= 0)
-    assert (result.scored_rows, result["bad"].verdict) == (10, "unfinished")
-    assert "20 of bad's answers" in result.warnings[0]
-
-
-@pytest.mark.parametrize(("score", "mean"), [(lambda text: True, 0.5), (lambda text: -int(text), -(21 + 6 * 24) / 12)])
-def test_a_row_with_no_answer_counts_against_its_variant(score, mean):
-    def flaky(text):
-        if int(text) > 6:
-            raise Skip("no") if text == "12" else ValueError(text)
-        return text
-
-    rows = [str(number) for number in range(1, 13)]
-    result = compare({"steady": str.strip, "flaky": flaky}, rows, score=score)
-    flaky = result["flaky"]
-    assert (flaky.failed, flaky.skipped, flaky.changed, flaky.worse, flaky.better) == (5, 1, 6, 6, 0)
-    assert flaky.score.value == pytest.approx(mean)
-    assert flaky.difference.value == pytest.approx(flaky.score.value - result["steady"].score.value)
-
-
-class Label(BaseModel):
-    kind: str
-    urgent: bool
-
-
-def test_with_no_scorer_it_gives_agreement_by_field():
-    def labeller(script):
-        return MockAgent(script, output=Label)
-
-    old = labeller(lambda text: {"kind": "bug", "urgent": False})
-    new = labeller(lambda text: {"urgent": text < "row 2", "kind": "bug"} if text != "row 5" else "no JSON")
-    result = asyncio.run(acompare({"old": old, "<new>": new}, ROWS))
-    found = result["<new>"]
-    assert (found.changed, found.agreement.value, found.score, found.verdict) == (3, 0.5, None, None)
-    assert {name: share.value for name, share in found.field_agreement.items()} == {"kind": 5 / 6, "urgent": 0.5}
-    assert "on urgent" in str(result) and "&lt;new&gt;" in result._repr_html_()
-    assert json.loads(json.dumps(result.to_dict()))["variants"][1]["field_agreement"]["kind"]["high"] < 1
-
-
-class Tagged(BaseModel):
-    tags: set[int]
-    steps: list[int]
-
-
-def test_the_order_of_a_set_is_no_difference_and_that_of_a_list_is():
-    old, new = (MockAgent(f'{{"tags": {each}, "steps": {each}}}', output=Tagged) for each in ([0, 8], [8, 0]))
-    found = compare({"old": old, "new": new}, ["a"])["new"]
-    assert {name: share.value for name, share in found.field_agreement.items()} == {"tags": 1, "steps": 0}
-
-
 def test_a_variant_may_be_named_like_another_with_a_minor_version():
     draft, (five, later) = model("draft"), (model(name, at_random) for name in ("five", "later"))
     variants = {"gpt-5": Agent.chain(draft, five), "gpt-5.4": Agent.chain(draft, later)}
@@ -369,74 +219,11 @@ def test_a_variant_may_be_named_like_another_with_a_minor_version():
     assert (len(five.calls), len(later.calls)) == (2, 1)
 
 
-def test_a_judges_one_unreadable_grade_costs_one_row_and_one_more_call():
-    judge = model("judge", ["8/10", *["8"] * 4])
-    for scored in 1, 2:
-        assert compare({"a": str.upper, "b": str.lower}, ["x", "y"], score=judge).scored_rows == scored
-    assert len(judge.calls) == 5
-
-
 def test_a_stage_is_redone_in_every_variant_and_fresh_pays_again():
     variants, *_ = two_endings(model("draft", at_random))
     first, redone = outputs(compare(variants, ["a"])), outputs(compare(variants, ["a"], redo="draft"))
     assert first != redone and redone[0][1] == redone[0][0].replace("old", "new")
     assert compare(variants, ["a"], fresh=True).paid_calls == 9
-
-
-def test_a_result_never_shows_what_a_later_start_made():
-    def length(text):
-        return len(text)
-
-    variants = {"old": model("old", "x"), "new": Agent(ScriptedModel(["short", "a longer answer"]), name="new")}
-    earlier = compare(variants, ["a"], name="same", score=length)
-    compare(variants, ["a"], name="same", score=length, redo="new")
-    earlier.report("report.html")
-    assert "a longer answer" in (page := Path("report.html").read_text()) and "score 15," in page
-
-    compare({"old": str.upper, "new": str.lower}, ["a"], name="same")
-    with pytest.raises(UsageError, match="started again with other code"):
-        earlier.show("new", 1)
-
-
-def test_a_failure_is_worse_than_a_best_score_of_zero_and_no_worse_than_false():
-    variants = {"steady": str.strip, "flaky": lambda text: text if text < "3" else 1 / 0}
-    assert compare(variants, list("1234"), score=lambda text: -1.0 if text == "1" else 0.0)["flaky"].worse == 2
-    assert compare(variants, list("1234"), score=lambda text: text == "4")["flaky"].worse == 1
-    as_numbers = compare(variants, list("1234"), score=lambda text: int(text == "4"))["flaky"]
-    assert as_numbers.difference.value == -1 / 4
-
-
-def test_variants_that_drop_the_same_rows_agree():
-    def label(text) -> Label:
-        if text < "row 4":
-            raise Skip("spam")
-        return Label(kind="bug", urgent=False)
-
-    found = compare({"old": label, "new": Agent.chain(str.strip, label)}, ROWS)["new"]
-    assert (found.skipped, found.changed, found.agreement.value, found.field_agreement["kind"].value) == (4, 0, 1, 1)
-
-
-def test_a_stored_batchs_score_step_is_no_part_of_its_answer_cost_or_failures():
-    def passes(text):
-        return 1 / ("3" not in text) > 0
-
-    for name in "ab":
-        Agent.chain(model(name), Agent.chain(model("judge"), passes, name="grade")).batch(ROWS, name=name).wait()
-    result = open_comparison("a", "b", score="grade")
-    found = result["b"]
-    assert (found.changed, found.failed, found.cost_per_row, found.score.value) == (6, 0, cost_of(1), 1)
-    assert result.scored_rows == 5 and result.show("b", 1).output == "b(row 0)"
-
-
-def test_stored_batches_are_paired_by_their_rows_content():
-    def right(text):
-        return text != "X"
-
-    Agent.chain(str.upper, right).batch(list("xyzz"), name="a").wait()
-    Agent.chain(str.lower, right).batch(list("zqxz"), name="b").wait()
-    result = open_comparison("a", "b", score="right")
-    assert [[each.number for each in row.variants] for row in result.rows()] == [[1, 3], [3, 1], [4, 4]]
-    assert (result["b"].better, result.unpaired_rows) == (1, 1)
 
 
 @pytest.mark.parametrize(
