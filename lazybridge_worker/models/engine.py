@@ -4,21 +4,20 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 from urllib.parse import SplitResult
 
 from pydantic import Field
 
 from lazybridge_worker.codec import digest
-from lazybridge_worker.errors import AccountFault, FileRefused, PassingFault, Refusal, StageError, UsageError
-from lazybridge_worker.models import clouds, faults, media
+from lazybridge_worker.errors import AccountFault, FileRefused, PassingFault, Refusal, UsageError
+from lazybridge_worker.models import clouds, media
 from lazybridge_worker.models.base import Engine, Reply, Request
-from lazybridge_worker.models.batch_lines import FORMATS, check_line, with_line
-from lazybridge_worker.models.cache_marks import OWN_MARKS, Outline, with_marks
-from lazybridge_worker.models.cache_terms import CacheTerms, terms_of
+from lazybridge_worker.models.batch_lines import check_line
+from lazybridge_worker.models.cache_terms import terms_of
 from lazybridge_worker.models.calls import ApiCaller
-from lazybridge_worker.models.dialect import EFFORT_BUDGETS, Dialect, Effort, Json, Tokens, without_none
-from lazybridge_worker.models.extras import Body, Headers, copied_body, merged, read_only, secret_headers
+from lazybridge_worker.models.dialect import EFFORT_BUDGETS, Effort, Json, Tokens, without_none
+from lazybridge_worker.models.extras import Body, Headers, copied_body, read_only, secret_headers
 from lazybridge_worker.models.prices import Listed, Rates
 from lazybridge_worker.models.providers import (
     CHAT,
@@ -31,7 +30,7 @@ from lazybridge_worker.models.providers import (
     parse_url,
     public_url,
 )
-from lazybridge_worker.models.schemas import Strict, strict_form
+from lazybridge_worker.models.requests import Requests
 from lazybridge_worker.options import Amount, Count, CountOrZero, Must, Name, Positive, Secret, check_names, checked
 
 Temperature = Annotated[float, Field(ge=0, le=2), Must("a number from 0 to 2")]
@@ -46,15 +45,6 @@ Price = Annotated[
 ]
 
 PRICE_LISTS = {"bedrock": "aws", "vertex": "google"}
-
-_refused_schemas: set[tuple[str, str]] = set()  # by endpoint
-_takes_caching: dict[str, bool] = {}  # by endpoint, once it has answered
-
-
-class Bodies(NamedTuple):
-    first: Json  # which holds the answer to `strict`, if there is one
-    plain: Json  # for a server that refuses that
-    strict: Strict | None
 
 
 class LLMEngine(Engine):
@@ -147,8 +137,7 @@ class LLMEngine(Engine):
         self.searches_web = self._dialect.searches_web and self.provider != "bedrock"
         terms = terms_of(self, self._dialect.name)
         self._price = Rates(*self.price, has_cache_rates=bool(terms)) if self.price else self._listing()
-        # Whoever sets the cache's own fields has taken charge of it.
-        self._terms = terms if OWN_MARKS.isdisjoint(self._extra_body) else None
+        self._requests = Requests(self, self._dialect, self._extra_body, terms, api_key)
         self._dialect.check(self)
         self._freeze()
 
@@ -230,8 +219,8 @@ class LLMEngine(Engine):
     def check_request(self, request: Request) -> None:
         """Raise UsageError for files past the provider's limits, or a batch file's line that is not for this model."""
         if request.body:
-            check_line(request, self.model, self._dialect_for(request.api).name)
-        limits = media.limits_of(self._dialect_for(request.api).name, self.provider, self.model)
+            check_line(request, self.model, self._requests.dialect_for(request.api).name)
+        limits = media.limits_of(self._requests.dialect_for(request.api).name, self.provider, self.model)
         if objection := media.objection(request.files, limits):
             raise FileRefused(objection[0]["digest"], f"{self.model} {objection[1]}")
 
@@ -241,11 +230,10 @@ class LLMEngine(Engine):
 
     async def complete(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
         """Send one request to the provider, streamed if `on_text` is given."""
-        caller, terms = self._caller_for(request.api), self._terms
-        is_untried = terms and (request.marks or terms.always) and self.endpoint not in _takes_caching
+        caller = self._caller_for(request.api)
         try:
             async with asyncio.timeout(self.request_timeout):
-                return await (self._try_caching if is_untried else self._ask)(caller, request, on_text)
+                return await self._requests.send(caller, request, on_text)
         except TimeoutError:
             message = f"{self.model} did not finish in {self.request_timeout} s. If it is slow, raise request_timeout=."
             raise PassingFault("TimeoutError", message, may_be_billed=True) from None
@@ -253,87 +241,13 @@ class LLMEngine(Engine):
             self._caller = None  # the person who fixes it may do so in this process
             raise
 
-    async def _try_caching(self, caller: ApiCaller, request: Request, on_text: Callable[[str], None] | None) -> Reply:
-        """A gateway, or a deployment whose name misleads, may refuse the fields. Asking again without them tells."""
-        endpoint = self.endpoint
-        try:
-            reply, takes_caching = await self._ask(caller, request, on_text), True
-        except StageError as fault:
-            if not faults.may_be_about_the_schema(fault):
-                raise
-            reply, takes_caching = await self._ask(caller, request, on_text, caching=False), False
-        _takes_caching[endpoint] = takes_caching
-        return reply
-
-    async def _ask(
-        self, caller: ApiCaller, request: Request, on_text: Callable[[str], None] | None, caching: bool = True
-    ) -> Reply:
-        first, plain, strict = self._bodies(request, on_text is not None, caching)
-        if not strict:
-            return await caller.send(plain, request, on_text)
-        try:
-            heard = (lambda piece: None) if on_text and strict.wrapped else on_text
-            reply = await caller.send(first, request, heard)
-            return replace(reply, text=strict.answer_in(reply.text))
-        except StageError as fault:
-            if not faults.may_be_about_the_schema(fault):
-                raise
-        reply = await caller.send(plain, request, on_text)
-        _refused_schemas.add((self.endpoint, request.schema))  # only now is it known that the schema was the trouble
-        return reply
-
-    def _bodies(self, request: Request, streamed: bool, caching: bool = True) -> Bodies:
-        """For live calls and for the lines of a provider's batch, so that the two cannot differ."""
-        if request.web_search and not self.searches_web:
-            message = f"{self.model} has no hosted web search. Give it a search tool."
-            raise AccountFault("UnsupportedSetting", message, certain=True)
-        dialect = self._dialect_for(request.api)
-        body = dialect.body(self, request, streamed)
-        terms = self._cache_terms(request) if caching else None
-        plain = with_marks(self._completed(body, request), dialect.name, terms, request.marks)
-        strict = strict_form(request.schema, dialect.takes_bounds) if self._offers_schema(request) else None
-        if not strict or not (demand := dialect.demand(self, request, strict.schema)):
-            return Bodies(plain, plain, None)
-        first = with_marks(self._completed(merged(body, demand), request), dialect.name, terms, request.marks)
-        return Bodies(first, plain, strict)
-
-    def _outline(self, request: Request) -> Outline | None:
-        """None if its caching is not ours to arrange. It needs none of the files' bytes."""
-        if not self._cache_terms(request):
-            return None
-        dialect, files = self._dialect_for(request.api), request.files
-        stand_ins = {file["digest"]: file["digest"].encode() for file in files}
-        body = dialect.body(self, replace(request, contents=stand_ins) if files else request, False)
-        apart = [request.schema, self._given["api_key"]]
-        tokens_a_file = sum(media.file_tokens(file, self.model) for file in files) // (len(files) or 1)
-        outline = Outline(self._completed(body, request), dialect.name, apart, tokens_a_file)
-        return None if outline.has_own_marks else outline
-
-    def _cache_terms(self, request: Request) -> CacheTerms | None:
-        if not self._terms or not OWN_MARKS.isdisjoint(request.body):
-            return None
-        return self._terms if _takes_caching.get(self.endpoint, True) else None
-
     def _caller_for(self, api: str) -> ApiCaller:
         try:
             caller = self._caller or self._read_settings()
         except UsageError as error:
             raise AccountFault("UsageError", str(error), certain=True) from None
-        dialect = self._dialect_for(api)
+        dialect = self._requests.dialect_for(api)
         return caller if dialect is caller.dialect else caller._replace(dialect=dialect)
-
-    def _dialect_for(self, api: str) -> Dialect:
-        """Whoever serves the Responses API serves chat completions too."""
-        return CHAT if api == CHAT.name and self._dialect is RESPONSES else self._dialect
-
-    def _completed(self, body: Json, request: Request) -> Json:
-        body = merged(body, self._extra_body) if self._extra_body else body
-        return with_line(body, request) if request.body else body
-
-    def _offers_schema(self, request: Request) -> bool:
-        if not (request.schema and self.native_output) or "response_format" in self._extra_body:
-            return False
-        return FORMATS.isdisjoint(request.body) and (self.endpoint, request.schema) not in _refused_schemas
 
     def _listing(self) -> Listed:
         if self._base_url and self.provider not in CLOUDS:

@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.models.base import CacheMark
 from lazybridge_worker.models.cache_marks import Outline
+from lazybridge_worker.models.cache_terms import WRITE_SHARE
 from lazybridge_worker.runtime.attempt import WaitForPermit
 from lazybridge_worker.runtime.prefixes import Prefix, Prefixes
 from lazybridge_worker.runtime.rate_limiter import Edit, RateLimiter
@@ -23,6 +24,9 @@ LEASE_SECONDS = 3.0  # on writing a prefix. It is renewed while calls wait, so a
 ENOUGH_TO_COME = 4  # calls that are expected, where none is waiting
 MOST_STAGES = 64
 MOST_SHARED = 64  # prefixes of one model that the workers tell each other of
+VENDORS = ("api.anthropic.com", "api.openai.com")  # which are taken at their word that reads are served
+
+_serves_reads: set[str] = set()  # other endpoints, once they have
 
 Share = Callable[[str, Edit], Awaitable[Any]]
 CallsToCome = Callable[[int], Awaitable[float]]  # given how many the stage has made
@@ -60,7 +64,7 @@ class PromptCaches:
             return self._stages.get(among) or self._stages.setdefault(among, Prefixes(terms))
 
         turn = len(prompt.data["exchanges"]) if prompt.data else None
-        return CacheUse(prefixes, outline, turn, partial(self._share, f"cache {stage.engine.endpoint}"), to_come)
+        return CacheUse(prefixes, outline, turn, stage.engine.endpoint, self._share, to_come)
 
 
 class CacheUse:
@@ -71,10 +75,13 @@ class CacheUse:
         prefixes: Callable[[], Prefixes],
         outline: Outline,
         turn: int | None,
-        share: Callable[[Edit], Awaitable[Any]],
+        endpoint: str,
+        share: Share,
         to_come: CallsToCome | None,
     ) -> None:
-        self._find, self._outline, self._turn, self._share, self._to_come = prefixes, outline, turn, share, to_come
+        self._find, self._outline, self._turn, self._to_come = prefixes, outline, turn, to_come
+        self._endpoint, self._share = endpoint, partial(share, f"cache {endpoint}")
+        self._is_trial, self._stake = False, 0.0
         self._writes: Prefix | None = None
         self._reads: Prefix | None = None
         self._waker: asyncio.Future[None] | None = None
@@ -89,13 +96,20 @@ class CacheUse:
         try:
             await self._prepare(limiters, wait)
             outcome = await call()
+            if self.billed:
+                self._seen.note_bill(*self.billed, self._was_to_read)
+                if self.billed[0]:
+                    _serves_reads.add(self._endpoint)
         finally:
+            if self._is_trial:
+                self._seen.end_trial()
             self._seen.in_flight -= 1
+            self._seen.at_stake -= self._stake
             if self._writes:
                 self._writes.writers -= 1
                 self._writes.wake_first()
         if self.billed:
-            await self._note_answer(*self.billed)
+            await self._note_answer()
         return outcome
 
     async def _prepare(self, limiters: Sequence[RateLimiter], wait: WaitForPermit) -> None:
@@ -115,11 +129,27 @@ class CacheUse:
             finally:
                 prefix.line.remove(self)
                 prefix.wake_first()
+        if not self._writes and seen.warm(self._outline.text):
+            await self._wait_for_trials(wait)
+
+    async def _wait_for_trials(self, wait: WaitForPermit) -> None:
+        """A gateway may charge for writes and serve no reads, so only a few calls try before all the others do."""
+        seen, until = self._seen, monotonic() + PATIENCE_SECONDS
+        while not (self._is_trusted or seen.is_losing) and (seconds := until - monotonic()) > 0:
+            if seen.begin_trial():
+                self._is_trial = True
+                return
+            seen.after_trials.append(self)
+            await self._pause(seconds, wait)
+
+    @property
+    def _is_trusted(self) -> bool:
+        return self._endpoint.startswith(VENDORS) or self._endpoint in _serves_reads or self._seen.is_harmless
 
     def marks(self) -> list[CacheMark]:
         seen, outline, turn = self._seen, self._outline, self._turn
         self._began = monotonic()
-        if self._is_off:
+        if self._is_off or seen.is_losing:
             return []
         self._reads = seen.warm(outline.text)
         cuts = prefix.cuts if (prefix := self._writes or self._reads) else ()
@@ -127,14 +157,16 @@ class CacheUse:
         if turn is not None:
             if last := seen.last_turn(outline, turn) if turn else ():
                 cuts, self._was_to_read = last, True
-            writes = seen.is_usually_followed(turn) and outline.end not in cuts
+            stake = (outline.end - max(cuts, default=0)) / CHARACTERS_PER_TOKEN * (WRITE_SHARE - 1)
+            if writes := seen.is_usually_followed(turn) and outline.end not in cuts and seen.can_afford(stake):
+                self._stake = stake
+                seen.at_stake += stake
             seen.note_turn(outline, turn, (*(cuts[:-1] if last else cuts), outline.end) if writes else ())
             cuts = (*cuts, outline.end) if writes else cuts
         return outline.marks(cuts)
 
-    async def _note_answer(self, read: int, written: int) -> None:
+    async def _note_answer(self) -> None:
         seen, now = self._seen, monotonic()
-        seen.note_bill(read, written, self._was_to_read)
         if not self._turn:
             seen.note_first_turn(self._outline.text, self._began)
         if prefix := self._writes or self._reads:

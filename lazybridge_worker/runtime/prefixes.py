@@ -68,12 +68,31 @@ class Prefixes:
         self._starts: deque[float] = deque(maxlen=STEADY_CALLS)
         self._turns: TTLCache[int, tuple[int, ...]] = TTLCache(10_000, self.seconds)  # the cuts of those written
         self._asked, self._followed = Counter[int](), Counter[int]()
-        self._saved, self._misses = 0.0, 0
+        self._saved, self._misses, self._trials = 0.0, 0, 0
+        self.at_stake = 0.0  # what the turns that are being written will add, in tokens at the full price
+        self.is_harmless = False  # a mark was not charged for, as when its prefix is too short
+        self.after_trials: list[Waiter] = []
 
     @property
     def is_losing(self) -> bool:
         """Whether the server charges for writes that it does not serve, as a gateway to several accounts would."""
         return self._misses >= MOST_MISSES and self._saved < 0
+
+    def begin_trial(self) -> bool:
+        """Whether another call may try to read, from a server that has served no read yet."""
+        may = self._trials + self._misses < MOST_MISSES
+        self._trials += may
+        return may
+
+    def end_trial(self) -> None:
+        self._trials -= 1
+        for waiter in self.after_trials:
+            waiter.wake()
+        self.after_trials.clear()
+
+    def can_afford(self, stake: float) -> bool:
+        """A turn may go unread, so beyond the first few, only what the cache has saved is spent on writing one."""
+        return self.at_stake + stake <= self._saved + MOST_MISSES * stake
 
     def warm(self, text: str) -> Prefix | None:
         return next((each for each in self._known if each.is_warm and text.startswith(each.text)), None)
@@ -120,6 +139,7 @@ class Prefixes:
     def note_bill(self, read: int, written: int, was_to_read: bool) -> None:
         self._saved -= surcharge(Tokens(0, 0, read, written))
         self._misses += was_to_read and written > 0 and not read
+        self.is_harmless |= was_to_read and not (read or written)
 
     def last_turn(self, outline: Outline, turn: int) -> tuple[int, ...]:
         """The cuts of the turn before this one of a tool loop, if that was written."""

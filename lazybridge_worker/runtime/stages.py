@@ -91,7 +91,8 @@ class ModelCall(ExecutableStage):
         engine._freeze()
         super().__init__(shape=[engine.identity(), web_search])
         self.engine, self.model, self.web_search, self.cache = engine, engine.model, web_search, cache
-        self.cache_terms = engine._terms if isinstance(engine, LLMEngine) and cache is not False else None
+        is_cached = cache is not False
+        self.cache_terms = engine._requests.cache_terms if isinstance(engine, LLMEngine) and is_cached else None
         self.reads_context, self.location = True, engine.location
         self.verbatim = [engine.system]
         self._answers, self._sampling = Answers(engine), [digest(engine.sampling(tools)) for tools in (False, True)]
@@ -133,7 +134,7 @@ class ModelCall(ExecutableStage):
         """For deciding what to cache, where it has `cache_terms`."""
         assert isinstance(self.engine, LLMEngine)
         try:
-            return self.engine._outline(self.request(prompt))
+            return self.engine._requests.outline(self.request(prompt))
         except (UsageError, StageError, *MISSHAPEN):  # performing it says what is wrong
             return None
 

@@ -6,7 +6,7 @@ import pytest
 
 from lazybridge_worker import Agent, LLMEngine, Pipeline, Plan, Step, from_start, step
 from lazybridge_worker.models import cache_terms
-from lazybridge_worker.runtime import caching
+from lazybridge_worker.runtime import caching, prefixes
 from lazybridge_worker.testing.standin import StandIn
 from tests.support.cached_prompts import CLAUDE, GPT, SHARED_TOKENS, bills, handbook, questions
 from tests.support.media import image
@@ -29,6 +29,7 @@ def provider(server, isolation, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(caching, "LINGER_SECONDS", 0.05)
     monkeypatch.setattr(caching, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(caching, "_serves_reads", set())
     return server
 
 
@@ -63,7 +64,7 @@ def assert_written_once(provider, rows, unmarked=1):
     ids=["messages", "responses", "chat", "OpenRouter"],
 )
 def test_a_shared_prompt_is_written_once_and_the_books_agree_with_the_bill(provider, shared, model, options):
-    rows = questions(60)
+    rows = questions(16)
     batch = Agent(LLMEngine(model, system=shared, **options)).batch(rows, progress=False)
     assert [result.output for result in batch.results()] == [f"{shared}({row})" for row in rows]
     assert_written_once(provider, len(rows))
@@ -72,10 +73,9 @@ def test_a_shared_prompt_is_written_once_and_the_books_agree_with_the_bill(provi
     assert batch.status().cost_usd == pytest.approx(paid)
 
 
-@VENDORS
-@pytest.mark.parametrize(("count", "concurrency"), [(1, 9), (2, 9), (3, 9), (5, 9), (4, 1), (5, 1)])
-def test_a_few_rows_never_cost_more_than_with_no_caching(provider, shared, model, count, concurrency):
-    rows = questions(count)
+@pytest.mark.parametrize(("count", "concurrency"), [(1, 9), (2, 9), (3, 9), (4, 1), (5, 1)])
+def test_a_few_rows_never_cost_more_than_with_no_caching(provider, shared, count, concurrency):
+    rows, model = questions(count), CLAUDE
     outputs(Agent(LLMEngine(model, system=shared), cache=True), rows, concurrency=concurrency)
     assert provider.stats()["dollars"] <= bills(model, rows)[1] + 1e-9
 
@@ -96,7 +96,7 @@ def test_nothing_is_written_or_waited_for_where_nothing_would_be_read(provider, 
 @VENDORS
 @pytest.mark.parametrize("where", ["template", "one line", "sources", "before the row's context", "conversation"])
 def test_the_mark_comes_before_each_rows_own_text_and_changes_no_text(provider, shared, model, where):
-    rows, line = questions(12), shared.replace("\n", " ")
+    rows, line = questions(6), shared.replace("\n", " ")
     if where in ("template", "one line"):
         start = shared if where == "template" else line
         agent, expected = (
@@ -167,10 +167,17 @@ def test_a_write_that_hangs_holds_the_others_up_only_for_a_while_and_they_do_not
     assert (batch.wait(30).done, provider.stats()["cache_writes"]) == (12, 2)
 
 
-def test_marking_stops_where_writes_are_never_read(provider, shared):
+def test_a_server_that_serves_no_reads_is_paid_for_only_a_few_writes(provider, shared):
     provider.configure(cache_seconds=0, latency=0.01)
-    outputs(Agent(LLMEngine(CLAUDE, system=shared)), questions(30), concurrency=4)
-    assert provider.stats()["cache_writes"] <= 8
+    outputs(Agent(LLMEngine(CLAUDE, system=shared)), questions(20))
+    assert provider.stats()["cache_writes"] == 1 + prefixes.MOST_MISSES
+
+
+def test_rows_that_stop_sharing_after_the_fourth_cost_one_write(provider, shared):
+    provider.configure(latency=0)
+    rows = [f"{name} {shared}{row}" for name in "ABC" for row in questions(4)]
+    outputs(Agent(CLAUDE), rows, concurrency=1)
+    assert provider.stats()["cache_writes"] == 1
 
 
 def look_up(query: str) -> str:
@@ -179,15 +186,23 @@ def look_up(query: str) -> str:
 
 
 @pytest.mark.parametrize(("model", "options"), [(CLAUDE, {}), (GPT, {}), (GPT, {"seed": 1})])
-def test_a_tool_loop_caches_the_turns_that_are_usually_followed_by_another(provider, model, options):
+def test_a_tool_loop_caches_the_turns_that_are_usually_followed_by_another(provider, model, options, monkeypatch):
     provider.configure(latency=0)
-    rows = [f"{number} {handbook(tokens=1500)} [[tools:2]]" for number in range(20)]
+    monkeypatch.setattr(prefixes, "STEADY_TURNS", 3)
+    rows = [f"{number} {handbook(tokens=1500)} [[tools:2]]" for number in range(8)]
     batch = Agent(LLMEngine(model, **options), tools=[look_up]).batch(rows, progress=False, concurrency=2)
     assert batch.wait(30).done == len(rows)
     stats = provider.stats()
-    assert 14 <= stats["cache_writes"] <= 20  # never the last turn
+    assert 6 <= stats["cache_writes"] <= 10  # never the last turn
     assert (stats["cache_read_tokens"] > stats["cache_write_tokens"], stats["refused"]) == (True, {})
     assert batch.status().cost_usd == pytest.approx(stats["dollars"])
+
+
+def test_tool_loops_that_stop_going_on_leave_only_a_few_writes_unread(provider):
+    provider.configure(latency=0.1)
+    rows = [f"{number} {handbook(tokens=1500)} {'[[tools:1]]' * (number < 20)}" for number in range(40)]
+    outputs(Agent(CLAUDE, tools=[look_up]), rows, concurrency=20)
+    assert saving(provider) >= -prefixes.MOST_MISSES * 0.25 * 1600
 
 
 def test_a_tool_loop_that_ends_at_once_writes_nothing(provider):

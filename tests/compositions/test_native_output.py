@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
 from lazybridge_worker import Agent, LLMEngine
-from lazybridge_worker.models import engine as engine_module
+from lazybridge_worker.models import requests
 from lazybridge_worker.models.schemas import strict_form
 from lazybridge_worker.testing.standin import StandIn
 
@@ -63,7 +63,7 @@ def provider():
 def standin(provider, monkeypatch):
     provider.reset()
     provider.configure(schemas="obeyed")
-    monkeypatch.setattr(engine_module, "_refused_schemas", set())
+    monkeypatch.setattr(requests, "_refused_schemas", set())
     for name, value in provider.env.items():
         monkeypatch.setenv(name, value)
     return provider

@@ -40,7 +40,7 @@ LOCAL = {"base_url": "http://127.0.0.1:1/v1"}
     ],
 )
 def test_only_models_and_servers_that_charge_for_writes_are_told_what_to_write(model, options, minimum):
-    terms = LLMEngine(model, **options)._terms
+    terms = LLMEngine(model, **options)._requests.cache_terms
     assert (terms and terms.minimum) == minimum
 
 
@@ -55,10 +55,10 @@ def test_marks_anywhere_leave_the_text_as_it_was_and_the_request_valid(model, op
 
     for _ in range(300):
         request = Request(text(), text(), [[text(), text()]])
-        outline = engine._outline(request)
+        outline = engine._requests.outline(request)
         cuts = sorted({outline.cut_by(chance.randrange(len(outline.text) + 1)) for _ in range(4)} - {0})
         request.marks = outline.marks(cuts)
-        body = engine._bodies(request, streamed=False).first
+        body = engine._requests.bodies(request, streamed=False).first
         question = read_question(body)
         assert (question.system, question.prompt, objection(body)) == (request.system, request.prompt, None)
         assert bool(cuts) == bool(request.marks)

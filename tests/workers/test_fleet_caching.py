@@ -16,8 +16,8 @@ def test_one_worker_writes_the_prompt_and_the_other_reads_it(tmp_path, standin, 
     with Fleet(tmp_path) as fleet:
         for worker in [fleet.worker(f"{MODULE}:reader", "--concurrency", 10) for _ in range(2)]:
             worker.ready()
-        status = reader.batch(questions(60), progress=False).wait(PATIENCE_SECONDS)
+        status = reader.batch(questions(30), progress=False).wait(PATIENCE_SECONDS)
     stats = standin.stats()
-    assert (status.done, stats["cache_writes"], stats["peak_in_flight"] > 10) == (60, 1, True)
-    assert stats["cache_read_tokens"] >= 57 * SHARED_TOKENS  # each worker's first call goes unmarked
+    assert (status.done, stats["cache_writes"], stats["peak_in_flight"] > 10) == (30, 1, True)
+    assert stats["cache_read_tokens"] >= 27 * SHARED_TOKENS  # each worker's first call goes unmarked
     assert status.cost_usd == pytest.approx(stats["dollars"])

@@ -81,7 +81,7 @@ class BatchApi(ABC):
 
     def line(self, request: Request, plain: bool = False) -> Line:
         """The call as it would be sent live. With `plain`, only the prompt asks for the schema."""
-        bodies = self._engine._bodies(request, streamed=False)
+        bodies = self._engine._requests.bodies(request, streamed=False)
         body, form = bodies.plain, PLAIN
         if bodies.strict and not plain:
             body, form = bodies.first, WRAPPED if bodies.strict.wrapped else STRICT

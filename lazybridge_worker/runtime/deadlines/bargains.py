@@ -27,7 +27,8 @@ KEPT_PREFIXES = 4096
 def least_cached_tokens(stage: ModelCall) -> float:
     if stage.cache_terms:
         return stage.cache_terms.minimum
-    return LEAST_UNMARKED_TOKENS if isinstance(stage.engine, LLMEngine) and not stage.engine._terms else math.inf
+    caches_by_itself = isinstance(stage.engine, LLMEngine) and not stage.engine._requests.cache_terms
+    return LEAST_UNMARKED_TOKENS if caches_by_itself else math.inf
 
 
 def _plainly(request: Request) -> str:
