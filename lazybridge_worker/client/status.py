@@ -191,9 +191,10 @@ def _add_deadline(tx: Transaction, batch: BatchRow, status: Status) -> None:
         )
     if batch.handed_over:
         status.seconds_left = None  # the pace so far says nothing of the provider's
-        away = {label or batch.pipeline: count for label, count in handovers.count_by_stage(tx, batch.id).items()}
-        for stage in status.stages:
-            stage.running += away.get(stage.name, 0)
+        stages = {stage.name: stage for stage in status.stages}
+        for label, count in handovers.count_by_stage(tx, batch.id).items():
+            stages.setdefault(name := label or batch.pipeline, StageStatus(name)).running += count
+        status.stages = list(stages.values())
 
 
 def _state_of(submission: Submission) -> str:

@@ -227,6 +227,7 @@ class LoopWorker(Fetcher):
             return run_stage(self.runner, self._courier, request, handoff, packed_link, wait_for)
         except _PutOff as put_off:  # Celery would spend more on its traceback than the whole stage has taken
             request.chain = None
+            put_off.args, put_off.__context__ = (), None  # each is a cycle, which would hold the prompt
             return put_off.with_traceback(None)
 
 

@@ -179,6 +179,7 @@ def test_rows_at_the_provider_are_running_and_the_same_start_keeps_the_deadline(
     batch = half_done(agent("a"), standin)
     before = batch.status()
     assert (before.running, before.waiting, before.waits, before.only_waits_left) == (len(ROWS), 0, [], False)
+    assert [stage.running for stage in before.stages] == [len(ROWS)]
     assert before.deadline == approx(time.time() + 3 * 86400, abs=60)
     assert before.at_provider[0].since == approx(time.time(), abs=60)
     assert start(agent("a")).status().deadline == batch.resume().status().deadline == before.deadline
