@@ -27,7 +27,7 @@ new-python: $(TOOLS) ## Check that keys are the same on the newest Python; NEW_P
 	$(INSTALL) uv
 	$(BIN)/uv venv --quiet --clear --python $(NEW_PYTHON) .venv-new
 	$(BIN)/uv pip install --quiet --python .venv-new/bin/python --constraint requirements-dev.txt --editable . pytest pytest-timeout
-	.venv-new/bin/pytest --noconftest tests/compositions/test_keys.py tests/unit/test_fingerprint.py
+	.venv-new/bin/pytest --noconftest tests/compositions/test_keys.py tests/unit/test_fingerprint.py tests/unit/test_annotations.py
 
 lint: $(TOOLS) ## Check style, formatting, types and the layers of imports
 	$(BIN)/ruff check

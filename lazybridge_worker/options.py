@@ -1,6 +1,5 @@
 """How options are checked, and kept from changing afterwards. A function's annotations are its rules."""
 
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, Union, get
 
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
+from lazybridge_worker.annotations import signature_of
 from lazybridge_worker.errors import UsageError
 
 P = ParamSpec("P")
@@ -51,7 +51,7 @@ def checked(
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        owner, parameters = function.__qualname__.removesuffix(".__init__"), inspect.signature(function).parameters
+        owner, parameters = function.__qualname__.removesuffix(".__init__"), signature_of(function).parameters
         positional = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         names = [name for name, each in parameters.items() if each.kind is not each.VAR_POSITIONAL]
         takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -135,7 +135,7 @@ class Frozen:
     def _option_names(cls) -> set[str]:
         """The keywords of its constructors."""
         constructors = (vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base))
-        parameters = (each for function in constructors for each in inspect.signature(function).parameters.values())
+        parameters = (each for function in constructors for each in signature_of(function).parameters.values())
         return {each.name for each in parameters if each.kind is not each.VAR_KEYWORD} - {"self"}
 
     def _how_to_change(self, name: str) -> str:

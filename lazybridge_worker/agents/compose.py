@@ -14,6 +14,7 @@ from lazybridge_worker.agents.lowering import Lowered, StageLike, lower, unique_
 from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.agents.state import conversation
 from lazybridge_worker.agents.tasks import Task
+from lazybridge_worker.annotations import signature_of
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.history import SESSION, Turn
@@ -124,7 +125,7 @@ def _link(agent: Any, when: Callback | None, transform: Callback | None, index: 
 
 def _callback_stage(role: str, callback: Callback, index: int, read: Callable[[Any], Outcome]) -> Node:
     try:
-        inspect.signature(callback).bind(None, index)
+        signature_of(callback).bind(None, index)
         extra = [index]
     except (TypeError, ValueError):
         extra = []

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from lazybridge_worker.agents.foreign import foreign_settings, is_foreign_agent
 from lazybridge_worker.agents.parameters import Further, checkable
+from lazybridge_worker.annotations import annotations_of, signature_of
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.data import SeenFailure
 from lazybridge_worker.flow.declared_types import Declared
@@ -66,7 +67,7 @@ def hints_of(function: Any) -> dict[str, Any]:
     function = getattr(function, "func", function)
     with suppress(Exception):  # a name that is imported only for type checkers, say
         return get_type_hints(function if inspect.isroutine(function) else function.__call__, include_extras=True)
-    annotations = getattr(function, "__annotations__", {})
+    annotations = annotations_of(function) if callable(function) else {}
     return {name: hint for name, hint in annotations.items() if not isinstance(hint, str)}
 
 
@@ -186,7 +187,7 @@ def is_envelope(value: Any) -> bool:
 
 def _parameters(function: Any, further: Iterable[str]) -> list[str]:
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except (ValueError, TypeError):  # some builtins have none
         return []
     names = list(signature.parameters)

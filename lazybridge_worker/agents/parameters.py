@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, ValidationError
 
+from lazybridge_worker.annotations import signature_of
 from lazybridge_worker.errors import StageError
 from lazybridge_worker.flow.arguments import Arguments, as_inputs
 from lazybridge_worker.flow.checks import reads_task
@@ -72,12 +73,12 @@ def _readings(text: str, kind: str) -> list[Any]:
 def _declared(function: Any) -> list[inspect.Parameter]:
     """A decorator with parameters of its own may be supplying those of the function that it wraps."""
     try:
-        own = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        own = list(signature_of(function, follow_wrapped=False).parameters.values())
     except (ValueError, TypeError):  # some builtins have none
         own = []
     if not own or any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in own):
         with suppress(ValueError, TypeError):
-            return list(inspect.signature(function).parameters.values())
+            return list(signature_of(function).parameters.values())
     return own
 
 

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, create_model
 from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import declared_kind, hints_of, name_of, outcome_of, user_stage
 from lazybridge_worker.agents.lowering import Lowerable, lower
+from lazybridge_worker.annotations import signature_of
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import written
@@ -65,7 +66,7 @@ def _function_tool(function: Any) -> Tool:
     fixed = getattr(function, "keywords", {})  # what a partial has set is not the model's to see or change
     parameters = [
         each
-        for each in inspect.signature(function).parameters.values()
+        for each in signature_of(function).parameters.values()
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name not in fixed
     ]
     fields: dict[str, Any] = {}

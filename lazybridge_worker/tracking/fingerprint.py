@@ -25,6 +25,7 @@ from uuid import UUID
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from lazybridge_worker.annotations import annotations_of
 from lazybridge_worker.codec import digest
 from lazybridge_worker.tracking.objects import (
     CONTAINERS,
@@ -185,7 +186,7 @@ class Description:
 
     def hints(self, owner: Any, namespace: Mapping[str, Any]) -> list[Any]:
         """Annotations count, as they decide how input is parsed. Postponed ones are text: its names are looked up."""
-        hints = inspect.get_annotations(owner)
+        hints = annotations_of(owner)
         texts = (getattr(hint, "__forward_arg__", hint) for hint in hints.values())
         names = (name.split(".") for text in texts if isinstance(text, str) for name in re.findall(r"[\w.]+", text))
         values = (descend(namespace.get(first), tuple(rest))[1] for first, *rest in names)
