@@ -11,7 +11,7 @@ from threading import Thread
 from time import monotonic, time
 from typing import Any, TypeVar
 
-from lazybridge_worker.errors import StoreRefused, StoreUnavailable
+from lazybridge_worker.errors import StoreUnavailable
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.dispatch import Dispatch, FlowOf, Outgoing
@@ -125,7 +125,7 @@ class Writer:
     async def _look_up(self) -> None:
         asked, self._asked = self._asked, []
         known = {request for request, _ in asked}
-        with suppress(StoreRefused):  # then each will meet that refusal by itself
+        with suppress(Exception):  # then each will meet that fault by itself, and the other writes go on
             known = await self.transact(partial(replies.known, requests=known), writes=False)
         for request, answer in asked:
             if not answer.done():

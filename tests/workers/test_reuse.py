@@ -150,3 +150,10 @@ def test_the_summary_counts_the_replies_of_other_batches(cli, standin):
     cli("run pipeline.py:both in.txt")
     Path("copy.txt").write_text("one a\ntwo b\nthree c\n")
     assert "3 new calls, 6 reused (6 from other batches)" in cli("run pipeline.py:both copy.txt").stderr
+
+
+def test_a_fault_in_looking_for_stored_replies_does_not_stop_the_worker(standin, monkeypatch):
+    looks = []
+    monkeypatch.setattr("lazybridge_worker.store.replies.known", lambda *_, requests: looks.append(requests) or 1 / 0)
+    status = Agent(LLMEngine("gpt-5-mini")).batch(["task"], progress=False).wait(20)
+    assert (status.done, len(looks)) == (1, 1)
