@@ -119,20 +119,26 @@ async def disconnect(client: Any) -> None:
 
 
 def _split(url: str) -> ServerUrl | None:
-    """It also reads Celery's spellings of a socket, and of several Sentinels."""
+    """It also reads Celery's spellings of a socket, of several Sentinels and of options."""
     first, *others = url.split(";sentinel://") if url.startswith("sentinel://") else [url]
     each = [split_url(text) for text in (first, *(f"sentinel://{other}" for other in others))]
     known = [parts for parts in each if parts]
     if len(known) < len(each):
         return None
-    hosts, options = ",".join(parts.hosts for parts in known), [option for parts in known for option in parts.options]
+    hosts = ",".join(parts.hosts for parts in known)
+    options = [_in_our_spelling(*option) for parts in known for option in parts.options]
     parts = known[0]._replace(hosts=hosts, path=known[0].path or known[-1].path, options=options)
     if parts.scheme == "redis+socket":
-        options = [("db" if name == "virtual_host" else name, value) for name, value in options]
-        parts = parts._replace(scheme="unix", options=options)
+        parts = parts._replace(scheme="unix")
     if parts.scheme == "unix":
         return parts._replace(path=quote(unquote(parts.path))) if parts.path and not parts.hosts else None
     return parts
+
+
+def _in_our_spelling(name: str, value: str) -> tuple[str, str]:
+    if name == "ssl_cert_reqs":  # Celery's manual has CERT_REQUIRED
+        return name, value.lower().removeprefix("cert_")
+    return "db" if name == "virtual_host" else name, value
 
 
 def _escaped(url: ServerUrl) -> str:

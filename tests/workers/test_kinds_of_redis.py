@@ -184,3 +184,12 @@ def test_a_cluster_is_refused_with_the_next_step(monkeypatch, database):
 def test_celerys_spelling_of_an_address_is_understood(celerys, ours):
     assert Address(celerys).url == ours
     assert broker_url_of(create_app(ours)) == celerys
+
+
+def test_celerys_spelling_of_whether_to_check_a_certificate_is_understood(monkeypatch):
+    with RedisServer(tls=True) as server:
+        url = server.url.partition("?")[0]
+        assert "verify failed" in refusal(monkeypatch, f"{url}?ssl_cert_reqs=CERT_REQUIRED")
+        monkeypatch.setenv("LAZYBRIDGE_BROKER_URL", f"{url}?ssl_cert_reqs=CERT_NONE")
+        assert Agent(str.upper).submit("task").result(30).ok
+        deployments.shutdown()
