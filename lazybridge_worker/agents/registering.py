@@ -32,7 +32,7 @@ def register(app: Any, *pipelines: Composable | Callable[..., Any]) -> None:
     if app not in _pools:
         pool = _pools[app] = StagePool(deployments.current, deployments.shutdown)
         add_stages(app, pool, sys._getframe(1).f_globals["__name__"])
-        deployments.hosts.append(deployments.Host(partial(broker_url_of, app), pool.before_waiting))
+        deployments.hosts.append(deployments.Host(partial(broker_url_of, app), pool.while_waiting))
     _pools[app].flows += flows
 
 

@@ -165,7 +165,7 @@ class Host(NamedTuple):
     """A Celery app of the user's, with which pipelines are registered."""
 
     broker_url: Callable[[], str]
-    before_waiting: Callable[[Deployment, int], None]  # for the batch with that id
+    while_waiting: Callable[[Deployment, int], None]  # for the batch with that id
 
 
 hosts: list[Host] = []

@@ -165,9 +165,12 @@ class Handle:
             raise UsageError(
                 "A stage must not wait for other durable work, which may need its slot. Call the agent directly."
             )
-        for host in hosts:
-            host.before_waiting(self._deployment, self._id)
+        self._tell_hosts()
         return float("inf") if timeout is None else monotonic() + timeout
+
+    def _tell_hosts(self) -> None:
+        for host in hosts:
+            host.while_waiting(self._deployment, self._id)
 
     def _look(self, look: Callable[[], T | None], deadline: float) -> T | None:
         with suppress(StoreUnavailable):
@@ -178,6 +181,7 @@ class Handle:
                 self._chores_at = monotonic()
                 self._deployment.keep_broker_alive()
                 self._keep_it_served()
+                self._tell_hosts()
         if monotonic() >= deadline:
             raise TimeoutError(f"'{self.name}' has not finished yet. It is still running.")
         return None

@@ -43,7 +43,7 @@ class Steered(Protocol):
     @property
     def queue_names(self) -> list[str]: ...
 
-    def take_queue(self, name: str, takes: bool) -> str: ...
+    async def take_queue(self, name: str, takes: bool) -> str: ...
 
     def ask_to_stop(self) -> None: ...
 
@@ -77,7 +77,7 @@ class Buttons:
     async def _revoke(self, task_id: Any, terminate: bool = False, **_: Any) -> Reply:
         revoked, problems = [], []
         for ticket in map(str, task_id if isinstance(task_id, list) else [task_id]):
-            found = await revoke(self._worker.runner, ticket, terminate) if ticket.isprintable() else Revocation.NOT_DUE
+            found = await revoke(self._worker.runner, ticket, terminate)
             if found is Revocation.DONE:
                 revoked.append(ticket)
                 state.revoked.add(ticket)
@@ -98,8 +98,7 @@ class Buttons:
         return {"ok": f"Its slots are now {worker.slots:,}."}
 
     async def _take_queue(self, takes: bool, queue: Any, **_: Any) -> Reply:
-        name = self._worker.take_queue(str(queue), takes)
-        await self._worker.runner.writer.transact(self._worker.runner.heartbeat.announce)
+        name = await self._worker.take_queue(str(queue), takes)
         return {"ok": f"It {'now takes' if takes else 'no longer takes'} the stages of the queue {name!r}."}
 
     async def _shut_down(self, **_: Any) -> Reply:

@@ -27,6 +27,11 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
     Timer = Timer  # it has no thread, which would have to wake before the worker could stop
 
 
+def nodes_of(consumer: Any) -> list[Any]:
+    """What answers its commands. There is none if remote control is off."""
+    return [step.box.node for step in consumer.steps if hasattr(step, "box")]
+
+
 class Control:
     def __init__(
         self, courier: Courier, hostname: str, concurrency: int, handlers: Mapping[str, Callable[..., Any]]
@@ -37,7 +42,7 @@ class Control:
         class ControlOnly(Consumer):  # type: ignore[misc]
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **options)
-                (node,) = (step.box.node for step in self.steps if hasattr(step, "box"))
+                (node,) = nodes_of(self)
                 node.handlers, node.mailbox = handlers, copy(node.mailbox)
                 node.mailbox.producer_pool = None  # a pooled connection could still lead to the last primary
 

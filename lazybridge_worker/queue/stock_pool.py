@@ -27,7 +27,7 @@ from lazybridge_worker.runtime.delivery import Delivery
 from lazybridge_worker.runtime.handoff import Handoff
 from lazybridge_worker.runtime.loop import block_on, cancel, shared_loop, spawn, start
 from lazybridge_worker.runtime.runner import Runner
-from lazybridge_worker.store import batches, tickets
+from lazybridge_worker.store import batches, tickets, workers
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.states import BatchState
@@ -47,6 +47,12 @@ class Deployment(Protocol):
 class StageRequest(Request):  # type: ignore[misc]
     def cancel(self, *_: Any, **__: Any) -> None:
         """Celery would end it when the broker is lost, and so throw away a call that is being paid for."""
+
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        try:
+            super().terminate(pool, signal)
+        except NotImplementedError:  # a thread cannot be ended. The store has failed the stage, and keeps its cost.
+            self.send_event("task-revoked", terminated=True, signum=None, expired=False)
 
 
 class PoolRunner(Runner):
@@ -115,10 +121,12 @@ class StagePool:
 
     def __init__(self, find_deployment: Callable[[], Deployment], shut_down: Callable[[], None]) -> None:
         self.flows: list[Flow] = []
-        self.queues: list[str] = []  # those that this worker takes, if not all
+        self.options: Mapping[str, Any] = {}  # of the `celery worker` command
+        self.queues: list[str] | None = None  # those that this worker takes. A process that is spawned is not told.
         self._find_deployment, self._shut_down = find_deployment, shut_down
         self._deployment: Deployment | None = None
         self._pid: int | None = None  # of the worker's process that this is
+        signals.celeryd_init.connect(self._note_options)
         signals.worker_process_init.connect(self.enter)
         signals.worker_process_shutdown.connect(self.leave)
 
@@ -140,6 +148,9 @@ class StagePool:
         options |= {"ignore_result": True, "store_errors_even_if_ignored": False, "track_started": False}
         app.task(name=TASK, bind=True, shared=False, **options)(stage)
 
+    def _note_options(self, options: Mapping[str, Any], **_: Any) -> None:
+        self.options = options
+
     def enter(self, **_: Any) -> None:
         if self._pid != os.getpid():
             self._pid, self._lock = os.getpid(), threading.Lock()
@@ -160,26 +171,36 @@ class StagePool:
             self._runner.heartbeat.stop()
         self._shut_down()
 
-    def before_waiting(self, deployment: Deployment, batch_id: int) -> None:
+    def runner_of(self, ticket: str) -> Runner | None:
+        """The one that is making that call, if it is in this process."""
+        runners = self._runner, self._helper and self._helper.runner
+        return next((runner for runner in runners if runner and ticket in runner.deliveries), None)
+
+    def while_waiting(self, deployment: Deployment, batch_id: int) -> None:
         """A task may hold the only slot that the work it waits for could have, so its own process takes that work."""
-        if self._pid == os.getpid() and self.flows and deployment is self.deployment:
+        if self._pid == os.getpid() and self.queues != [] and deployment is self.deployment:
             start(self._take_over(deployment.courier, batch_id))
 
     async def _take_over(self, courier: Courier, batch_id: int) -> None:
-        database, owner = self.deployment.database, f"{self.deployment.owner}w"
+        database, owner, queues = self.deployment.database, f"{self.deployment.owner}w", self.queues or ()
         if not (helper := self._helper):
-            helper = self._helper = LoopWorker(database, Courier(courier.broker), HELPER_SLOTS, self.queues, owner)
+            helper = self._helper = LoopWorker(database, Courier(courier.broker), HELPER_SLOTS, queues, owner)
             for flow in self.flows:
                 helper.runner.flows.add(flow, is_lent=False)
             await helper.announce()
 
-        def work(tx: Transaction) -> None:
+        def left_to_pools(tx: Transaction) -> dict[int, str]:
+            """The batch with its owner, if it has none or that has gone, as an earlier task's process may have."""
             batch = batches.get(tx, batch_id)
-            if batch and batch.state == BatchState.ACTIVE and batch.flow in helper.runner.flows.by_hash:
-                recovery.repair(tx, [], [], {batch_id: ""}, owner)
+            if not (batch and batch.state == BatchState.ACTIVE and batch.flow in helper.runner.flows.by_hash):
+                return {}
+            living = {owner, *(worker.offer.owner for worker in workers.roll_call(database, tx)[0])}
+            return {} if batch.owner in living else {batch_id: batch.owner}
 
-        await helper.runner.writer.transact(work)
-        helper.runner.writer.refill([batch_id])
+        writer = helper.runner.writer
+        if left := await writer.transact(left_to_pools, writes=False):
+            await writer.transact(lambda tx: recovery.repair(tx, [], [], left, owner))
+            writer.refill(left)
 
     def _open_runner(self) -> PoolRunner:
         with self._lock:

@@ -16,12 +16,14 @@ from urllib.parse import urlencode
 
 from celery import bootsteps
 from celery.exceptions import WorkerShutdown
+from celery.utils.text import str_to_list
 from celery.worker import state
 
 from lazybridge_worker.errors import LazyBridgeError, UsageError
-from lazybridge_worker.flow.scope import DEFAULT_QUEUE
 from lazybridge_worker.queue.canvas import TASK, link_of
+from lazybridge_worker.queue.control import nodes_of
 from lazybridge_worker.queue.messages import TaskMessage
+from lazybridge_worker.queue.stock_buttons import StockButtons, stage_queues
 from lazybridge_worker.queue.stock_pool import StagePool
 from lazybridge_worker.queue.worker import Fetcher
 from lazybridge_worker.runtime.loop import block_on, shared_loop
@@ -69,7 +71,7 @@ class Feeder(Fetcher):
     """It has a slot for each of the pool's, and its messages wait there in line with the app's own."""
 
     def __init__(self, pool: StagePool, pool_size: Callable[[], int]) -> None:
-        super().__init__(pool.deployment.database, pool.deployment.courier, 0, pool.queues, None)
+        super().__init__(pool.deployment.database, pool.deployment.courier, 0, pool.queues or (), None)
         for flow in pool.flows:
             self.runner.flows.add(flow, is_lent=False)
         self.is_consuming, self._pool_size = False, pool_size
@@ -141,9 +143,11 @@ class Stages(bootsteps.StartStopStep):  # type: ignore[misc]
         """Before the pool forks. Returns whether this worker takes any stages."""
         pool, app = self.pool, consumer.app
         known = {queue for flow in pool.flows for queue in flow.queues}
-        taken = known
-        if chosen := app.amqp.queues._consume_from:  # by --queues
-            taken = known & {*chosen, *([DEFAULT_QUEUE] if app.conf.task_default_queue in chosen else [])}
+        chosen, excluded = (
+            stage_queues(app, str_to_list(pool.options.get(name)) or []) for name in ("queues", "exclude_queues")
+        )
+        taken = (known & chosen if chosen else known) - excluded
+        pool.queues = sorted(taken)
         if not taken:
             log.info("This worker runs no stages. For that, add one of these to --queues: %s", ", ".join(sorted(known)))
             return False
@@ -152,7 +156,6 @@ class Stages(bootsteps.StartStopStep):  # type: ignore[misc]
                 "Stages need Celery's own event loop, which gevent, eventlet and some brokers do without. Use "
                 "--pool prefork, threads or solo on Redis, or keep stages off this worker with --queues."
             )
-        pool.queues = sorted(taken)
         for flow in pool.flows:
             check_shareable(flow)
             import_sdks(flow)
@@ -162,6 +165,8 @@ class Stages(bootsteps.StartStopStep):  # type: ignore[misc]
         pool.enter()
         task = app.tasks[TASK]
         task.acks_late = task.acks_on_failure_or_timeout = True  # the ack tells the feeder that a slot is free
+        task.rate_limit = None  # the app's default or annotation is meant for its own tasks
+        consumer.reset_rate_limits()
         return True
 
     def start(self, consumer: Any) -> None:
@@ -171,6 +176,8 @@ class Stages(bootsteps.StartStopStep):  # type: ignore[misc]
             except LazyBridgeError as error:
                 raise _refusal(error) from None
             self.pool.reconciling = self._feeder.runner
+            for node in nodes_of(consumer):
+                node.handlers = StockButtons(self._feeder, self.pool).handlers()
             block_on(self._feeder.announce())
             log.info("Serving the stages of %s", ", ".join(f"{flow.name} ({flow.hash})" for flow in self.pool.flows))
 

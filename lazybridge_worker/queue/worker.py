@@ -88,7 +88,7 @@ class Fetcher:
     def queue_names(self) -> list[str]:
         return list(self._routes.values())
 
-    def take_queue(self, name: str, takes: bool) -> str:
+    async def take_queue(self, name: str, takes: bool) -> str:
         """Returns the queue's name in the pipeline. Flower knows it by one of its names in the broker."""
         flows = self.runner.flows.by_hash.copy().values()
         known = sorted({queue for flow in flows for queue in flow.queues})
@@ -99,6 +99,7 @@ class Fetcher:
         self._told_to_take[queue] = takes
         self.follow(self._demand)
         self._broker.push(self._bell, b"")
+        await self.runner.writer.transact(self.runner.heartbeat.announce)
         return queue
 
     def _takes(self, queue: str) -> bool:

@@ -22,6 +22,8 @@ class Revocation(Enum):
 
 async def revoke(runner: Runner, ticket_id: str, even_if_running: bool) -> Revocation:
     """The failure is recorded as a late reply would be, so a reply that comes after it is kept only for its cost."""
+    if not (ticket_id.isprintable() and tickets.generation_of(ticket_id).isdecimal()):  # such as an app's own task
+        return Revocation.NOT_DUE
     key, attempt = tickets.key_of(ticket_id), f"revoked.{tickets.generation_of(ticket_id)}"  # alike in every worker
 
     def read(tx: Transaction) -> tuple[str | None, Ticket | None, BatchRow | None]:

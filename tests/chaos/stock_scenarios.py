@@ -1,5 +1,6 @@
 """Faults of stock Celery workers, which run the stages of a registered pipeline."""
 
+import re
 import signal
 import time
 from functools import partial
@@ -14,9 +15,21 @@ from tests.support.stock import stock_worker
 from tests.support.waiting import wait_until
 
 
-def start(rig, *options):
-    rig.workers.append(worker := stock_worker(rig.fleet, rig.redis, *options).ready())
+def start(rig, *options, **settings):
+    rig.workers.append(worker := stock_worker(rig.fleet, rig.redis, *options, **settings).ready())
     return worker
+
+
+def send(rig, task, *arguments, queue="work"):
+    with Celery(broker=rig.redis.url, set_as_current=False) as app:
+        app.conf.update(broker_transport_options={"global_keyprefix": "project:"}, task_serializer="pickle")
+        app.send_task(task, arguments, queue=queue)
+
+
+def finish_a_small_batch(rig):
+    rig.standin.reset()
+    rig.start_batch(pipelines.chain, pipelines.numbered(5, "other"))
+    return rig.finish()
 
 
 def kill_children(rig):
@@ -38,6 +51,16 @@ def kill_beside_ours(rig):
     since = time.monotonic()
     rig.kill(victim)
     rig.recover(since)
+    return rig.finish()
+
+
+def kill_and_leave_to_a_solo_pool(rig):
+    victim = start(rig, "--concurrency=4")
+    rig.get_going(rows=20, concurrency=4)
+    rig.allowed += 4
+    rig.workers.remove(victim)
+    victim.kill()
+    start(rig, "--pool=solo")
     return rig.finish()
 
 
@@ -76,14 +99,29 @@ def wait_for_a_rate_limit(rig):
     worker = start(rig, "--concurrency=1")
     batch = pipelines.chain.batch(pipelines.numbered(30), rpm=1, progress=False)
     wait_until(lambda: "retry" in worker.log, PATIENCE_SECONDS)
-    with Celery(broker=rig.redis.url, set_as_current=False) as app:
-        app.conf.update(broker_transport_options={"global_keyprefix": "project:"}, task_serializer="pickle")
-        app.send_task("add", (20, 22), queue="work")
+    send(rig, "add", 20, 22)
     wait_until(lambda: ": 42" in worker.log, 10)
     batch.cancel()
-    rig.standin.reset()
-    rig.start_batch(pipelines.chain, pipelines.numbered(5, "other"))
-    return rig.finish()
+    return finish_a_small_batch(rig)
+
+
+def wait_for_what_an_ended_child_left(rig):
+    """The second task holds the only slot, and the run belongs to the first one's process."""
+    worker = start(rig, "--concurrency=1", "--max-tasks-per-child=1", "--prefetch-multiplier=2")
+    send(rig, "give_up", "[[slow:1]]")
+    send(rig, "read", "[[slow:1]]")
+    wait_until(lambda: re.search(rf"read.* succeeded.*{re.escape(pipelines.chained('[[slow:1]]'))}", worker.log), 30)
+    return finish_a_small_batch(rig)
+
+
+def wait_on_a_worker_without_keys(rig):
+    web = start(rig, "--concurrency=1", "--queues=web", OPENAI_API_KEY="", OPENAI_BASE_URL="")
+    start(rig, "--pool=threads")
+    send(rig, "give_up", "[[slow:1]]", queue="web")
+    send(rig, "read", "[[slow:1]]", queue="web")
+    wait_until(lambda: pipelines.chained("[[slow:1]]") in web.log, 30)
+    assert "Task chain." not in web.log
+    return finish_a_small_batch(rig)
 
 
 STOCK_SCENARIOS = [
@@ -91,10 +129,13 @@ STOCK_SCENARIOS = [
     for fault, play in {
         "SIGKILL for two children": kill_children,
         "SIGKILL, beside ours": kill_beside_ours,
+        "SIGKILL, then a solo pool": kill_and_leave_to_a_solo_pool,
         "SIGTERM": stop_warmly,
         "Redis restarts": partial(lose_redis, Rig.restart_redis),
         "connections dropped": partial(lose_redis, Rig.drop_redis_connections),
         "hard time limit": outlast_the_hard_time_limit,
         "a rate limit": wait_for_a_rate_limit,
+        "a waiting child ends": wait_for_what_an_ended_child_left,
+        "a waiter has no keys": wait_on_a_worker_without_keys,
     }.items()
 ]

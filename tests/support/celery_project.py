@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 
 from celery import Celery
 
@@ -17,6 +18,7 @@ app.conf.update(
     event_serializer="json",
     task_default_queue="work",
     task_routes={"*": {"queue": "work"}},
+    task_default_rate_limit="1/m",  # for each of its own tasks, which the tests send once
     task_track_started=True,
     task_store_errors_even_if_ignored=True,
     worker_cancel_long_running_tasks_on_connection_loss=True,
@@ -51,6 +53,17 @@ def add(left, right):
 @app.task(name="ask", shared=False)
 def ask(text):
     return pipelines.joined.submit(text).result(60).text(), unregistered.submit(text).result(60).text()
+
+
+@app.task(name="give_up", shared=False)
+def give_up(text):
+    with suppress(TimeoutError):
+        pipelines.chain.submit(text, key=text).result(0.5)
+
+
+@app.task(name="read", shared=False)
+def read(key):
+    return pipelines.chain.find(key).result(60).text()
 
 
 @app.task(name="hand_in", shared=False)

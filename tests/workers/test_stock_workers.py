@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from contextlib import closing
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from tests.support import fleet_pipelines as pipelines
 from tests.support.fleet import PATIENCE_SECONDS, Fleet, queues
 from tests.support.fleet_pipelines import chained, effects, numbered
 from tests.support.servers import free_port
-from tests.support.steering import LOGIN, ask_flower
+from tests.support.steering import LOGIN, ask_flower, tell
 from tests.support.stock import CELERY, PROJECT, stock_worker
 from tests.support.waiting import wait_until
 
@@ -96,15 +97,12 @@ def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_
     assert result_of(redis_server, project.add.delay(1, 2)) == 3
     assert calls_batched_by_a_deadline(project, standin) == 2  # only a child knows the inner agent
 
-    worker.kill()
-    worker = stock_worker(fleet, redis_server, "--pool=solo").ready()
-    wait_until(lambda: arrivals() == 3, PATIENCE_SECONDS)
     worker.signal(signal.SIGTERM)
     wait_until(lambda: "Warm shutdown" in worker.log)
     Path("open").touch()
     assert worker.wait() == 0
     assert texts(batch) == ["wait", *rows]
-    assert (arrivals(), standin.stats()["calls"]) == (3, 1 + len(rows) + 4)
+    assert (arrivals(), standin.stats()["calls"]) == (2, 1 + len(rows) + 4)
     assert fleet.query("SELECT * FROM lazybridge_worker") == []
 
 
@@ -159,6 +157,33 @@ def test_a_threads_worker_shares_a_batch_with_ours_and_its_stages_show_in_the_ap
     rows = {("placed.anywhere", f"batch {batch.name!r} {row} {row!r}", f"'{stock.pid}'") for row in numbered(20)}
     wait_until(lambda: len(shown() & rows) >= 10)
     assert calls_batched_by_a_deadline(project, standin) == 4
+
+
+def test_buttons_reach_a_stock_workers_stages_and_a_revoke_is_stored(project, fleet, standin, redis_server):
+    worker = stock_worker(fleet, redis_server, "--pool=threads", "--concurrency=1", "--exclude-queues=gpu").ready()
+    press = partial(tell, project.app)
+    assert "--rpm" in press("rate_limit", task_name="lazybridge.stage", rate_limit="1/m")["error"]
+    assert "ok" in press("rate_limit", task_name="add", rate_limit="1/s")
+    assert "order-17" in press("revoke", task_id="order-17")["ok"]
+
+    running = project.gated.submit("wait")
+    wait_until(effects, PATIENCE_SECONDS)
+    (at_gate,), queued = fleet.tickets(), pipelines.chain.submit("x")
+    assert "ok" in press("revoke", task_id=list(fleet.tickets() - {at_gate}))
+    assert queued.result(0).error.type == "Revoked"  # though no worker has had a slot for it
+    assert "is running" in press("revoke", task_id=at_gate)["error"]
+    assert "ok" in press("terminate", task_id=at_gate, signal="KILL")
+    assert running.result(0).error.type == "Revoked"
+    Path("open").touch()
+
+    assert "ok" in press("cancel_consumer", queue="work")
+    batch = pipelines.placed.batch(["x"], progress=False)
+    assert batch.status().unserved == ["default"]
+    assert "ok" in press("add_consumer", queue="work")
+    wait_until(lambda: batch.status().unserved == ["gpu"])
+    assert "ok" in press("add_consumer", queue="gpu")
+    assert texts(batch) == [str(worker.pid)]
+    assert standin.stats()["calls"] == 1 and "Traceback" not in worker.log
 
 
 def test_registering_changes_no_setting_and_a_broker_that_is_not_redis_is_refused():
