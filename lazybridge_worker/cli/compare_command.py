@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lazybridge_worker.cli.run_command import BatchCommand, Rows
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import Exit, print_json, reserve_stdout, say
+from lazybridge_worker.flow.display import counted
 from lazybridge_worker.flow.flow import Flow
 
 if TYPE_CHECKING:
@@ -80,7 +81,6 @@ class CompareCommand(BatchCommand):
         from lazybridge_worker.cli import views
         from lazybridge_worker.client.comparing.running import read_comparison
         from lazybridge_worker.display.comparison import comparison_view
-        from lazybridge_worker.display.progress import counted
         from lazybridge_worker.runtime import budget
 
         comparison = read_comparison(batch)

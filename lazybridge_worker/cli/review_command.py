@@ -15,9 +15,8 @@ from lazybridge_worker.cli.terminal import Exit, say
 from lazybridge_worker.cli.views import command
 from lazybridge_worker.client.batch import Batch, open_batch
 from lazybridge_worker.client.waiting import Waiting
-from lazybridge_worker.display.progress import counted
 from lazybridge_worker.errors import DecisionRefused, UsageError
-from lazybridge_worker.flow.display import printable
+from lazybridge_worker.flow.display import counted, printable, shortened
 
 CHOICES = "[a]pprove, [e]dit and approve, [r]eject, [s]kip, [q]uit: "
 LONGEST_TASK = 1000
@@ -68,7 +67,7 @@ def _apply(batch: Batch, sheet: str) -> Exit:
 def _decide(item: Waiting) -> None:
     """Raises EOFError if the person has had enough."""
     print(printable(f"\nRow {item.row}, at {item.stage}"))
-    _quote("task", item.task if len(item.task) <= LONGEST_TASK else f"{item.task[:LONGEST_TASK]}...")
+    _quote("task", shortened(item.task, LONGEST_TASK))
     if item.problem:
         _quote("problem", item.problem)
     _quote("draft", item.text)

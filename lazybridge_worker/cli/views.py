@@ -15,7 +15,6 @@ from rich.text import Text
 
 from lazybridge_worker.display.progress import (
     STATE_STYLES,
-    counted,
     deadline_lines,
     duration,
     error_lines,
@@ -24,7 +23,7 @@ from lazybridge_worker.display.progress import (
     table,
 )
 from lazybridge_worker.display.traces import ending_of, facts_of, texts_of, title_of
-from lazybridge_worker.flow.display import dollars
+from lazybridge_worker.flow.display import counted, dollars
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.estimate import Estimate

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from lazybridge_worker.errors import UsageError
+from lazybridge_worker.flow.display import counted
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.variants import Variants
 from lazybridge_worker.runtime.setting_aside import Redo
@@ -66,7 +67,7 @@ class RedoRequest(NamedTuple):
 
     def causes(self, redo: Redo) -> list[str]:
         count = len(redo.run_ids)
-        which = f" for {count:,} row{'s' * (count != 1)}" if self.positions is not None or self.only_detoured else ""
+        which = f" for {counted(count, 'row')}" if self.positions is not None or self.only_detoured else ""
         return [f"{name!r} runs again{which}: redo was asked for" for name in self.stages]
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
-from lazybridge_worker.display.progress import counted, duration, error_line, plain
-from lazybridge_worker.flow.display import dollars
+from lazybridge_worker.display.progress import duration, error_line, plain
+from lazybridge_worker.flow.display import counted, dollars
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.comparing.comparison import Comparison

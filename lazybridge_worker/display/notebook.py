@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lazybridge_worker.display.comparison import heading_of, notes_of, table_of
 from lazybridge_worker.display.progress import STAGE_FIGURES, error_lines, figures_of, notice_of, pace_of, rows_of
 from lazybridge_worker.display.traces import ending_of, facts_of, texts_of, title_of
-from lazybridge_worker.flow.display import printable
+from lazybridge_worker.flow.display import printable, shortened
 from lazybridge_worker.flow.fields import as_text
 
 if TYPE_CHECKING:
@@ -83,4 +83,4 @@ def _fields(values: Mapping[str, Any]) -> str:
 
 def _text(value: Any, longest: int = LONGEST_TEXT) -> str:
     text = as_text(value)
-    return escape(printable(text if len(text) <= longest else f"{text[:longest]}..."))
+    return escape(printable(shortened(text, longest)))

@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lazybridge_worker.errors import LazyBridgeError
-from lazybridge_worker.flow.display import dollars, printable, shown_time
+from lazybridge_worker.flow.display import counted, dollars, printable, shortened, shown_time
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.status import ErrorGroup, StageStatus, Status
@@ -199,17 +199,10 @@ def _failed_rows(status: Status) -> str:
 
 
 def error_line(group: ErrorGroup, input_row: int | None = None) -> str:
-    message = " ".join(group.message.split())
-    shortened = message if len(message) <= LONGEST_ERROR else f"{message[:LONGEST_ERROR]}..."
+    message = shortened(" ".join(group.message.split()), LONGEST_ERROR)
     of_sample = f" of the sample, which is row {input_row} of the input" if input_row else ""
     where = f"at {group.stage} (first: row {group.first_row}{of_sample})"
-    return (
-        f"{counted(group.rows, 'row')} failed {where}. {group.type}: {shortened}{group.where and f' ({group.where})'}"
-    )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{counted(group.rows, 'row')} failed {where}. {group.type}: {message}{group.where and f' ({group.where})'}"
 
 
 def duration(seconds: float) -> str:

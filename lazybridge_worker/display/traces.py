@@ -5,8 +5,8 @@ from __future__ import annotations
 from time import localtime, strftime
 from typing import TYPE_CHECKING
 
-from lazybridge_worker.display.progress import counted, duration
-from lazybridge_worker.flow.display import dollars
+from lazybridge_worker.display.progress import duration
+from lazybridge_worker.flow.display import counted, dollars
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.records import Trace, TracedCall

@@ -24,7 +24,7 @@ from lazybridge_worker.files.reading import read_rows
 from lazybridge_worker.files.rows import Row, TimeText
 from lazybridge_worker.files.xlsx import MAX_CELL_CHARACTERS, Formula, count_sheets, read_every_sheet
 from lazybridge_worker.flow.columns import as_key, listed
-from lazybridge_worker.flow.display import printable
+from lazybridge_worker.flow.display import printable, shortened
 
 FORMATS = (".csv", ".tsv", ".xlsx")
 PIECE = MAX_CELL_CHARACTERS // 2  # characters in one cell, of which Excel may count each as two
@@ -93,7 +93,7 @@ def write_sheet(path: str | os.PathLike[str], drafts: Iterable[Shown]) -> int:
         nonlocal parts, has_problems, written
         pieces = [piece if is_typed or not _is_converted(piece) else f"'{piece}" for piece in _pieces(draft.text)]
         parts, has_problems, written = max(parts, len(pieces)), has_problems or bool(draft.problem), written + 1
-        task, problem = (printable(_shortened(text)) for text in (draft.task, draft.problem))
+        task, problem = (printable(shortened(text, LONGEST_TASK)) for text in (draft.task, draft.problem))
         return [draft.row, draft.stage, task, problem, f"id{draft.key}{digest(draft.key)[:4]}", *pieces]
 
     with surveyed(map(cells, drafts), lambda *_: None) as rows:
@@ -109,10 +109,6 @@ def write_sheet(path: str | os.PathLike[str], drafts: Iterable[Shown]) -> int:
 def _pieces(text: str) -> list[str]:
     text = printable(text)
     return [text[start : start + PIECE] for start in range(0, len(text), PIECE)]
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= LONGEST_TASK else f"{text[:LONGEST_TASK]}..."
 
 
 def _is_converted(text: str) -> bool:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NotRequired, TypeAlias, TypedDict
 
+from lazybridge_worker.flow.display import counted
+
 PDF = "application/pdf"
 TASK = ""  # among enclosures, the name of the run's own task
 AS_FILE = ":file"  # among enclosures, ends the name of an input that a template attaches
@@ -45,7 +47,7 @@ def described(file: File) -> str:
     if "url" in file:
         return file["url"]
     pixels = f"{file['width']}x{file['height']}" if "width" in file else ""
-    pages = f"{file['pages']:,} page{'s' * (file['pages'] != 1)}" if "pages" in file else ""
+    pages = counted(file["pages"], "page") if "pages" in file else ""
     return ", ".join(filter(None, [f"{mark(file)} {file['media_type']}", pixels, pages, f"{file['size']:,} bytes"]))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lazybridge_worker.codec import loads
+from lazybridge_worker.flow.display import counted
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime.trackers import CODE, IN_KEYS, SERVER, Outline, Trackers, survey
 from lazybridge_worker.store import dependencies
@@ -154,7 +155,7 @@ class _Search:
                 self._say(stage.label, "a file that it reads is to be written again", rows)
 
     def _say(self, label: str, why: str, rows: int = 0) -> None:
-        which = f" for {rows:,} row{'s' * (rows != 1)}" if rows else ""
+        which = f" for {counted(rows, 'row')}" if rows else ""
         if (line := f"{label or self._name!r} runs again{which}: {why}") not in self.found.causes:
             self.found.causes.append(line)
 

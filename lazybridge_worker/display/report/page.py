@@ -14,12 +14,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from lazybridge_worker.display.comparison import heading_of, small_dollars, table_of
-from lazybridge_worker.display.progress import counted, duration
+from lazybridge_worker.display.progress import duration
 from lazybridge_worker.display.report.chart import chart_of
 from lazybridge_worker.display.report.hiding import Hide, hiding
 from lazybridge_worker.display.report.rows import Row, Run, row_of
 from lazybridge_worker.display.traces import facts_of
-from lazybridge_worker.flow.display import printable
+from lazybridge_worker.flow.display import counted, printable
 from lazybridge_worker.settings import redactor
 
 if TYPE_CHECKING:

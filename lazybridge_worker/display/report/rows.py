@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from lazybridge_worker.display.progress import counted
 from lazybridge_worker.display.report.differences import Excerpt, excerpts
 from lazybridge_worker.display.report.hiding import HIDDEN, Hide, hiding, is_secret, secrets_in
 from lazybridge_worker.display.traces import ending_of, texts_of
+from lazybridge_worker.flow.display import counted
 from lazybridge_worker.flow.fields import as_text
 from lazybridge_worker.runtime.rows import INPUT_ROW, Reading
 from lazybridge_worker.store.checkpoints import EXCERPT
