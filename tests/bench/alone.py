@@ -1,6 +1,5 @@
 """This package by itself, with nothing configured, through Python and the command line."""
 
-import json
 import os
 import shutil
 import statistics
@@ -12,12 +11,11 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from lazybridge_worker import Agent, open_batch
+from lazybridge_worker import Agent
 from lazybridge_worker.client.deployment import shutdown
 from lazybridge_worker.files import read_rows, write_records
 from lazybridge_worker.testing.standin import StandIn
 from tests.bench import pipelines
-from tests.bench.memory import PeakMemory
 from tests.bench.ours import COMMAND
 from tests.bench.workload import IN_FLIGHT, prompt
 
@@ -37,6 +35,12 @@ def timed(work, *arguments, **options):
     began = time.perf_counter()
     work(*arguments, **options)
     return time.perf_counter() - began
+
+
+def print_figures(title, figures):
+    print(f"\n{title}")
+    for name, figure in figures:
+        print(f"{name:48}{figure:12,.{0 if figure > 99 else 2}f}", flush=True)
 
 
 def quietly(*command):
@@ -163,54 +167,3 @@ def rates(options):
         assert (bill["calls"], bill["repeated"]) == (12_000, 0)
         used, refused = bill["calls"] / (bill["last_call_at"] - bill["first_call_at"]) / 200, bill["refused"][429]
         print(f"{title:38}{used:9.1%}{refused / (refused + bill['calls']):9.1%}", flush=True)
-
-
-def scale(options):
-    """Ten thousand rows and a million, through the command line on two worker processes."""
-    for rows in (10_000, options.rows):
-        with scratch():
-            print(f"\n{rows:,} rows of {options.length} characters")
-            for title, figure in _at_scale(rows, options.length):
-                print(f"{title:48}{figure:12,.{0 if figure > 99 else 2}f}", flush=True)
-
-
-def _at_scale(rows, length):
-    def texts():
-        return (f"{number:08d} ".ljust(length, "x") for number in range(rows))
-
-    write_rows("in.jsonl", texts())
-    command = run_command("trivial", "in.jsonl", f"--concurrency={IN_FLIGHT}", "--workers=2")
-    began, status_seconds = time.time(), [0]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run, PeakMemory(run.pid) as memory:
-        while not (os.path.exists(".lazybridge/.gitignore") and _has_made_a_call()):
-            time.sleep(0.1)
-        first_call = time.time()
-        while run.poll() is None:
-            time.sleep(0.2)
-            if time.time() - first_call > 60 * len(status_seconds):
-                status_seconds.append(timed(quietly, *COMMAND, "status", "b"))
-    assert run.returncode == 0
-    ended = open_batch("b").status().updated_at
-    with open("out.jsonl") as output:
-        check("trivial", texts(), (json.loads(line)["output"] for line in output))
-    yield "seconds to the first call", first_call - began
-    yield "stages/s from then on", 3 * rows / (ended - first_call)
-    yield "largest process, MB", memory.largest
-    yield "Redis, MB", memory.redis
-    yield "slowest status command, seconds", max(*status_seconds, timed(quietly, *COMMAND, "status", "b"))
-    exporting = [*COMMAND, "export", "b", "-o", "out.jsonl"]
-    with subprocess.Popen(exporting, stderr=subprocess.DEVNULL) as export, PeakMemory(export.pid) as memory:
-        seconds = timed(export.wait)
-    yield "export, rows/s", rows / seconds
-    yield "export, MB", memory.largest
-    yield "rerun with nothing to do, rows/s", rows / timed(lambda: pipelines.trivial.batch("in.jsonl", name="b").wait())
-    yield "the same command again, with its export, rows/s", rows / timed(quietly, *command)
-    shutdown()
-    yield "store, bytes a row", os.path.getsize(".lazybridge/store.db") / rows
-
-
-def _has_made_a_call():
-    try:
-        return open_batch("b").status().stages[0].done > 0
-    except ValueError:  # it is not stored yet
-        return False

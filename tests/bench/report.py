@@ -5,7 +5,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from tests.bench.alone import quietly, run_command, scratch, timed, write_rows
+from tests.bench.alone import print_figures, quietly, scratch, timed, write_rows
 from tests.bench.memory import PeakMemory
 from tests.bench.ours import COMMAND
 from tests.bench.workload import IN_FLIGHT
@@ -15,30 +15,21 @@ PAINTED = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(do
 
 
 def report(options):
-    """Writing and opening the page of a batch of --rows, and of a comparison of a tenth as many."""
-    compared = [f"tests.bench.pipelines:{name}" for name in ("trivial", "verify")]
-    flight = f"--concurrency={IN_FLIGHT}"
-    commands = {
-        "batch": (options.rows, run_command("trivial", "in.jsonl", flight, "--workers=2")),
-        "comparison": (options.rows // 10, [*COMMAND, "compare", *compared, "in.jsonl", "--name=b", flight]),
-    }
-    for kind in options.only or commands:
-        rows, command = commands[kind]
-        with scratch():
-            write_rows("in.jsonl", (f"{number:08d} ".ljust(options.length, "x") for number in range(rows)))
-            quietly(*command)
-            print(f"\nA {kind} of {rows:,} rows of {options.length} characters")
-            for title, figure in _figures(options.runs):
-                print(f"{title:48}{figure:12,.{0 if figure > 99 else 2}f}", flush=True)
+    """Writing and opening the page of a comparison of a hundredth of --rows. That of a batch is part of scale."""
+    rows, compared = options.rows // 100, [f"tests.bench.pipelines:{name}" for name in ("trivial", "verify")]
+    with scratch():
+        write_rows("in.jsonl", (f"{number:08d} ".ljust(options.length, "x") for number in range(rows)))
+        quietly(*COMMAND, "compare", *compared, "in.jsonl", "--name=b", f"--concurrency={IN_FLIGHT}")
+        print_figures(f"A comparison of {rows:,} rows of {options.length} characters", report_figures(options.runs))
 
 
-def _figures(runs):
+def report_figures(runs):
     writing = [*COMMAND, "report", "b", "-o", "report.html"]
     with subprocess.Popen(writing, stderr=subprocess.DEVNULL) as command, PeakMemory(command.pid) as memory:
-        yield "seconds to write", timed(command.wait)
+        yield "report, seconds to write", timed(command.wait)
     assert command.returncode == 0
-    yield "its process, MB", memory.largest
-    yield "the page, MB", Path("report.html").stat().st_size / 2**20
+    yield "report, MB", memory.largest
+    yield "its page, MB", Path("report.html").stat().st_size / 2**20
     with chromium() as browser:
         rows, opening, searching = map(statistics.median, zip(*(_visit(browser) for _ in range(runs)), strict=True))
     yield "rows on the page", rows
