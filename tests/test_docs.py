@@ -9,6 +9,7 @@ A page's Python blocks are one program. No Envelope or row may fail, and no batc
 Output is shown by `# prints: LINE` in the code, or by a `text` block after it. `...` stands for any text.
 """
 
+import csv
 import json
 import re
 import subprocess
@@ -82,7 +83,7 @@ EXAMPLES = [path.name for path in sorted(ROOT.glob("examples/*.py")) if not path
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks_in(page)])
 def test_a_page_ends_well_and_prints_what_it_shows(name, standin):
-    if name == "recipes":  # they ask real models' names for typed answers
+    if name in {"README", "recipes"}:  # they ask real models' names for typed answers
         standin.configure(schemas="obeyed")
     check_page(PAGES[name], standin, name)
 
@@ -92,6 +93,39 @@ def test_an_example_ends_well_with_no_key(example):
     path = ROOT / "examples" / example
     text = path.read_text("utf-8")
     assert check(path, text, PRINTS.findall(text))
+
+
+def test_the_readmes_first_command_writes_the_columns_that_it_shows(standin):
+    standin.configure(schemas="obeyed")
+    readme = PAGES["README"]
+    Path("inbox.csv").write_text(re.search(r"```csv\n(.*?)```", readme, re.DOTALL)[1])
+    Path("support.py").write_text(blocks_in(readme)[0]["code"])
+    arguments = re.search(r"^lazybridge-worker (.*)", readme, re.MULTILINE)[1].split()
+    subprocess.run([sys.executable, "-m", "lazybridge_worker", *arguments], check=True)
+    rows = list(csv.DictReader(Path("results.csv").read_text("utf-8-sig").splitlines(keepends=True)))
+    shown = re.search(r"^\| (id \|.*) \|$", readme, re.MULTILINE)[1].split(" | ")
+    assert [row["status"] for row in rows] == ["done", "done"]
+    assert all(row[column] for row in rows for column in shown)
+
+
+def leads_somewhere(link, page):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    if not anchor:
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_between_pages_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(link, page) for page in pages for link in re.findall(r"]\(([\w./#-]+)\)", page.read_text("utf-8"))]
+    assert links
+    assert [(link, page.name) for link, page in links if not leads_somewhere(link, page)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert {"README", *re.findall(r"^\| \[.*]\(docs/(\w+)\.md\)", PAGES["README"], re.MULTILINE)} == set(PAGES)
 
 
 # The check itself
