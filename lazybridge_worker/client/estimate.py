@@ -18,7 +18,7 @@ from lazybridge_worker.client.reruns import Rerun, plan_rerun
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.mapping import ASSUMED_ITEMS, Map
 from lazybridge_worker.flow.node import Call
-from lazybridge_worker.flow.values import Outcome
+from lazybridge_worker.flow.values import Outcome, total_cost
 from lazybridge_worker.models.batch_api import batch_cost
 from lazybridge_worker.runtime.rows import planner_of_row, run_id_in, seed_of
 from lazybridge_worker.runtime.setting_aside import stale_keys, with_those_round
@@ -83,8 +83,8 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
         read = stage.input_tokens(call.prompt)
         total.calls += 1
         live = stage.engine.cost(cache.billed_tokens(stage, call.prompt, label, read), tokens)
-        total.cost_usd = _total([total.cost_usd, live])
-        total.batch_cost_usd = _total([total.batch_cost_usd, batch_cost(stage.engine, read, tokens)])
+        total.cost_usd = total_cost([total.cost_usd, live])
+        total.batch_cost_usd = total_cost([total.batch_cost_usd, batch_cost(stage.engine, read, tokens)])
         return Outcome(GUESS * (tokens * CHARACTERS_PER_TOKEN), key=call.key, guessed=True)
 
     def answer(call: Call, keys_in_use: set[str], run_id: int) -> Outcome:
@@ -112,16 +112,12 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
     for each in found.stages:  # a deadline leaves a stage live where its cache makes that cheaper
         each.batch_cost_usd = each.batch_cost_usd and min(each.batch_cost_usd, each.cost_usd or each.batch_cost_usd)
     found.calls = sum(stage.calls for stage in found.stages)
-    found.cost_usd = _total([stage.cost_usd for stage in found.stages])
-    found.batch_cost_usd = _total([stage.batch_cost_usd for stage in found.stages])
+    found.cost_usd = total_cost(stage.cost_usd for stage in found.stages)
+    found.batch_cost_usd = total_cost(stage.batch_cost_usd for stage in found.stages)
     found.basis = _basis(found.stages, list(functions), rerun.is_left_to_fleet)
     if found.stages and any(type(node) is Map for node in flow.nodes):
         found.basis += f" A list that is not made yet is taken to have {ASSUMED_ITEMS} items, all of which are kept."
     return found
-
-
-def _total(costs: Sequence[float | None]) -> float | None:
-    return None if None in costs else sum(filter(None, costs))
 
 
 def _with_checkpoints(

@@ -135,9 +135,7 @@ def _has_failure(whole: Outcome) -> bool:
 
 
 def _ending(outcome: Outcome, status: str = "") -> Record:
-    status = status or str(
-        RunState.SKIPPED if outcome.skip_reason else RunState.FAILED if outcome.error else RunState.DONE
-    )
+    status = status or outcome.status
     output = outcome.text if status == RunState.DONE else outcome.text or None
     error, usage = outcome.failure and str(outcome.failure), outcome.usage
     values = status, output, error, usage.cost_usd, usage.input_tokens, usage.output_tokens

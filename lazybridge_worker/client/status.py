@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lazybridge_worker.codec import loads
+from lazybridge_worker.flow.values import total_cost
 from lazybridge_worker.runtime.deadlines.deadline import Deadline
 from lazybridge_worker.runtime.rows import spec_of
 from lazybridge_worker.store import handovers, results, runs, submissions, tallies, tickets, waits, workers
@@ -136,7 +137,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
     rate = batch.finished / elapsed if batch.finished and elapsed > 0 else None
     served = workers.served(database, tx, batch.flow, batch.owner) if active and left else None
     wanted = {group.queue for group in due} or (set() if served else {"default"})
-    costs = [stage.cost_usd for stage in stages]
+    cost = total_cost(stage.cost_usd for stage in stages)
     stopped = _waits(tx, batch) if batch.waits else []
     for stage in stages if stopped else ():
         stage.waiting += sum(group.rows for group in stopped if group.stage == stage.name)
@@ -156,7 +157,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
         calls_used=sum(tally.calls_used for tally in tallied),
         input_tokens=sum(stage.input_tokens for stage in stages),
         output_tokens=sum(stage.output_tokens for stage in stages),
-        cost_usd=None if None in costs else round(sum(filter(None, costs)), 10),
+        cost_usd=cost and round(cost, 10),
         max_cost=batch.max_cost,
         rows_per_second=rate,
         seconds_left=left / rate if rate and active else None,

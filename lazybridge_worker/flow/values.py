@@ -35,6 +35,12 @@ class Usage(NamedTuple):
 FREE = Usage()
 
 
+def total_cost(costs: Iterable[float | None]) -> float | None:
+    """None if any price is unknown."""
+    listed = list(costs)
+    return None if None in listed else sum(filter(None, listed), 0.0)
+
+
 class Failure(NamedTuple):
     type: str
     message: str
@@ -144,6 +150,10 @@ class Outcome:
     @property
     def skip_reason(self) -> str | None:
         return self.error.message if self.error and self.error.skipped else None
+
+    @property
+    def status(self) -> str:
+        return "skipped" if self.skip_reason else "failed" if self.error else "done"
 
     @property
     def failure(self) -> Failure | None:

@@ -9,11 +9,12 @@ from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.client.batch import Batch, open_batch
 from lazybridge_worker.client.choosing import Candidates
 from lazybridge_worker.client.comparing.figures import Tally, VariantFigures
-from lazybridge_worker.client.comparing.rows import PairedRow, total_cost
+from lazybridge_worker.client.comparing.rows import PairedRow
 from lazybridge_worker.client.comparing.sources import OneBatch, SeveralBatches
 from lazybridge_worker.client.records import Trace, check_not_replaced
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.columns import listed
+from lazybridge_worker.flow.values import total_cost
 from lazybridge_worker.runtime.rows import INPUT_ROW, spec_of
 
 

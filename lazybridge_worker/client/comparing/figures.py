@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from lazybridge_worker.client.comparing import intervals
 from lazybridge_worker.client.comparing.intervals import ALPHA, Interval, Moments
-from lazybridge_worker.client.comparing.rows import PairedRow, VariantRow, total_cost
+from lazybridge_worker.client.comparing.rows import PairedRow, VariantRow
 from lazybridge_worker.client.status import MOST_CAUSES, ErrorGroup
-from lazybridge_worker.flow.values import Failure
+from lazybridge_worker.flow.values import Failure, total_cost
 from lazybridge_worker.store.results import cause_of
 
 MOST_KINDS = 200  # of fields, causes or stages. A dict's keys, say, may differ in every row.

@@ -47,10 +47,10 @@ class Moments:
         return Moments(self.count, self.mean + by, self.squares, self.least + by, self.most + by)
 
 
-def proportion(hits: int, rows: int, alpha: float = ALPHA) -> Interval:
+def proportion(hits: int, rows: int) -> Interval:
     """Clopper and Pearson's exact interval."""
-    low = _beta_quantile(alpha / 2, hits, rows - hits + 1) if hits else 0.0
-    high = _beta_quantile(1 - alpha / 2, hits + 1, rows - hits) if hits < rows else 1.0
+    low = _beta_quantile(ALPHA / 2, hits, rows - hits + 1) if hits else 0.0
+    high = _beta_quantile(1 - ALPHA / 2, hits + 1, rows - hits) if hits < rows else 1.0
     return Interval(hits / rows, low, high)
 
 
@@ -67,14 +67,14 @@ def mcnemar(gains: int, losses: int) -> float:
     return min(1.0, 2 * _beta(0.5, more, fewer + 1)) if more else 1.0
 
 
-def mean(values: Moments, span: float, alpha: float = ALPHA) -> Interval:
+def mean(values: Moments, span: float) -> Interval:
     """Student's t, with one more row at each end of the range, which takes in 0.
 
     Without those it is too narrow where most rows are equal, or where a few bad ones have not been drawn.
     If all are 0, the range is the `span` of the other variants' scores, on either side.
     """
     low, high = min(0.0, values.least), max(0.0, values.most)
-    return _student(values, low, high, alpha) if low < high else _student(values, -span, span, alpha)
+    return _student(values, low, high, ALPHA) if low < high else _student(values, -span, span, ALPHA)
 
 
 def paired_mean(differences: Moments, span: float, alpha: float = ALPHA) -> Interval:

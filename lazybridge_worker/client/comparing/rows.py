@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.scores import KEY_END
-from lazybridge_worker.flow.values import Failure, Outcome
+from lazybridge_worker.flow.values import Failure, Outcome, total_cost
 from lazybridge_worker.store import checkpoints
 from lazybridge_worker.store.checkpoints import CheckpointRow
 
@@ -90,12 +90,6 @@ class PairedRow:
         if first == other or all(score is None or score is False for score in (first, other)):
             return "same"
         return "better" if first is None or (other is not None and other > first) else "worse"
-
-
-def total_cost(costs: Iterable[float | None]) -> float | None:
-    """None if any price is unknown."""
-    listed = list(costs)
-    return None if None in listed else sum(filter(None, listed), 0.0)
 
 
 def expenses_of(rows: Iterable[CheckpointRow]) -> dict[str, Expense]:

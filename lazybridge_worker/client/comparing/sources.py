@@ -78,8 +78,7 @@ class OneBatch:
         own = {_below(name, label): steps[label] for label in below}
         labels = _labels(whole, name).items()
         paid = [expenses[mark]._replace(stage=_below(name, label)) for mark, label in labels if mark in expenses]
-        status = "skipped" if outcome.skip_reason else "failed" if error else "done"
-        row = VariantRow(run.position + 1, status, outcome, own, paid)
+        row = VariantRow(run.position + 1, outcome.status, outcome, own, paid)
         return _scored(row, steps.get(score_label(name))) if self.is_scored else row
 
 
