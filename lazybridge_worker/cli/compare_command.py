@@ -46,8 +46,7 @@ def dry_run(
     stdout, flow = reserve_stdout(), target.load()
     again = in_every_variant(flow, RedoRequest.of(redo, redo_rows))
     found = estimate(flow, *_read(flow, rows, sample, seed), rows.fresh, again)
-    with stdout, redirect_stdout(stdout):
-        print_json(found.to_dict()) if as_json else views.show(views.estimate(found))
+    views.show_estimate(found, as_json, stdout)
 
 
 class CompareCommand(BatchCommand):

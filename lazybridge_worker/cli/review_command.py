@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from lazybridge_worker.cli.signals import interrupt_on_signals
 from lazybridge_worker.cli.terminal import Exit, say
-from lazybridge_worker.cli.views import command
+from lazybridge_worker.cli.views import command, waiting_for_a_person
 from lazybridge_worker.client.batch import Batch, open_batch
 from lazybridge_worker.client.waiting import Waiting
 from lazybridge_worker.errors import DecisionRefused, UsageError
@@ -133,8 +133,8 @@ def _edited(text: str) -> str:
 
 def _say_what_is_next(batch: Batch) -> None:
     status = batch.status()
-    groups = [f"{counted(group.rows, 'row')} at {group.stage}" for group in status.waits if group.for_person]
-    say(f"Still waiting for a person: {', '.join(groups)}." if groups else "No draft waits for a person.")
+    places = waiting_for_a_person(status)
+    say(f"Still waiting for a person: {places}." if places else "No draft waits for a person.")
     if status.state == "active" and not status.unserved:
         say("Running workers go on with the rest.")
     elif status.state in ("active", "paused") and not status.only_waits_left:

@@ -55,8 +55,7 @@ def dry_run(target: Target, rows: Rows, as_json: bool, redo: list[str] | None, r
     stdout, flow = reserve_stdout(), target.load()
     intake = Intake(flow, rows.path, rows.column, check_limit(rows.limit), rows.attach)
     found = estimate(flow, intake, rows.batch_name(target), rows.fresh, RedoRequest.of(redo, redo_rows))
-    with stdout, redirect_stdout(stdout):
-        print_json(found.to_dict()) if as_json else views.show(views.estimate(found))
+    views.show_estimate(found, as_json, stdout)
 
 
 class BatchCommand:

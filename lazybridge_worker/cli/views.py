@@ -5,14 +5,16 @@ from __future__ import annotations
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from lazybridge_worker.cli.terminal import print_json
 from lazybridge_worker.display.progress import (
     STATE_STYLES,
     deadline_lines,
@@ -21,6 +23,7 @@ from lazybridge_worker.display.progress import (
     plain,
     rows_of,
     table,
+    unwrapped,
 )
 from lazybridge_worker.display.traces import ending_of, facts_of, texts_of, title_of
 from lazybridge_worker.flow.display import counted, dollars
@@ -30,17 +33,14 @@ if TYPE_CHECKING:
     from lazybridge_worker.client.records import Trace, TracedCall
     from lazybridge_worker.client.status import Status
 
-UNWRAPPED = 100_000  # columns, so that a pipe gets each line whole
-
 
 def show(view: RenderableType) -> None:
     console = Console()
     if console.is_terminal:
         console.print(view)
         return
-    console.width = UNWRAPPED
-    for line in console.render_lines(view, pad=False):
-        print("".join(segment.text for segment in line).rstrip())
+    for line in unwrapped(view):
+        print(line)
     console.file.flush()
 
 
@@ -88,8 +88,7 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
     if status.state == "paused" and not (status.only_waits_left and asking == status.waits):
         lines.append(f"Paused. {status.reason}")
     if asking:
-        places = ", ".join(f"{counted(group.rows, 'row')} at {group.stage}" for group in asking)
-        lines.append(f"Waiting for a person: {places}.")
+        lines.append(f"Waiting for a person: {waiting_for_a_person(status)}.")
         lines.append(f"To decide: {command('review', status.name)}  (with -o SHEET.xlsx, in a spreadsheet)")
     if status.state == "active" and not has_own_workers:
         lines.append(f"Running workers go on with it. To stop them: {command('pause', status.name)}")
@@ -100,6 +99,10 @@ def summary(status: Status, before: Status | None, output: str | None, has_own_w
     return "\n".join(lines)
 
 
+def waiting_for_a_person(status: Status) -> str:
+    return ", ".join(f"{counted(group.rows, 'row')} at {group.stage}" for group in status.waits if group.for_person)
+
+
 def detached(name: str, process_id: int, log: Path) -> str:
     return (
         f"{name} is running in the background, as process {process_id}.\n"
@@ -108,7 +111,12 @@ def detached(name: str, process_id: int, log: Path) -> str:
     )
 
 
-def estimate(found: Estimate) -> RenderableType:
+def show_estimate(found: Estimate, as_json: bool, stdout: TextIO) -> None:
+    with stdout, redirect_stdout(stdout):
+        print_json(found.to_dict()) if as_json else show(_estimate(found))
+
+
+def _estimate(found: Estimate) -> RenderableType:
     stages = table(["stage"], ["calls", "cost"])
     for stage in found.stages:
         stages.add_row(plain(stage.name), f"{stage.calls:,}", dollars(stage.cost_usd))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator
 from math import floor, log10
 from typing import TYPE_CHECKING
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 
-from lazybridge_worker.display.progress import duration, error_line, plain
+from lazybridge_worker.display.progress import duration, error_line, plain, unwrapped
 from lazybridge_worker.flow.display import counted, dollars
 
 if TYPE_CHECKING:
@@ -96,6 +95,4 @@ def comparison_view(comparison: Comparison) -> RenderableType:
 
 
 def comparison_text(comparison: Comparison) -> str:
-    console = Console(file=io.StringIO(), width=100_000)  # so that each line stays whole
-    lines = console.render_lines(comparison_view(comparison), pad=False)
-    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
+    return "\n".join(unwrapped(comparison_view(comparison)))

@@ -134,6 +134,12 @@ def figures_of(stage: StageStatus) -> list[str]:
     return [*counts, latency, *paid]
 
 
+def unwrapped(view: RenderableType) -> list[str]:
+    """Its lines with no styles, each whole however long it is."""
+    lines = Console(width=100_000).render_lines(view, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
+
+
 def plain(text: str, style: str = "") -> Text:
     """Somebody else's text, which must not be taken for markup or terminal codes."""
     return Text(printable(text), style)
