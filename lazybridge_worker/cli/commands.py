@@ -1,18 +1,46 @@
-"""The commands and their options."""
+"""The commands."""
 
 from dataclasses import asdict
 from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option, Typer
 
+from lazybridge_worker.cli.parameters import (
+    BY_FORMS,
+    EXPLODE_HELP,
+    FLOWER_PORT,
+    OUTPUT_HELP,
+    TARGET_HELP,
+    Attach,
+    BatchName,
+    By,
+    Column,
+    Concurrency,
+    Detach,
+    DryRun,
+    Explode,
+    Fresh,
+    Json,
+    Limit,
+    MaxCost,
+    Name,
+    Output,
+    Port,
+    RedoRows,
+    RedoStages,
+    Rpm,
+    Source,
+    Tpm,
+    WithFlower,
+    Workers,
+    deadline_in,
+    limits_of,
+    seconds_of,
+)
 from lazybridge_worker.cli.signals import interrupt_on_signals
 from lazybridge_worker.cli.target import Target
 from lazybridge_worker.cli.terminal import print_json, say, start_logging
 from lazybridge_worker.errors import UsageError
-
-FLOWER_PORT = 5555
-TARGET_HELP = "file.py:name or package.module:name."
-OUTPUT_HELP = "A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file, or - for JSONL on standard output."
 
 app = Typer(
     help="Run batches of prompts through durable chains of LLM agents, on Celery.",
@@ -23,39 +51,6 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-BatchName = Annotated[str, Argument(metavar="BATCH", help="The batch's name, as `status` lists it.")]
-Output = Annotated[str | None, Option("--output", "-o", metavar="FILE", help=OUTPUT_HELP)]
-Concurrency = Annotated[int | None, Option(metavar="N", help="Calls in flight, over all workers. 100 at first.")]
-Workers = Annotated[int, Option(metavar="N", min=0, help="Local worker processes. 0 leaves it to running workers.")]
-MaxCost = Annotated[
-    str | None, Option(metavar="USD", help="Pause on spending this much in all. It stays until `none`.")
-]
-BY_FORMS = "12h, 3d, 08:00, a date and time, or `none`."
-By = Annotated[str | None, Option(metavar="TIME", help=f"Finish by then, at half price through batch APIs: {BY_FORMS}")]
-Rpm = Annotated[float | None, Option(metavar="N", help="Requests a minute, over all workers.")]
-Tpm = Annotated[float | None, Option(metavar="N", help="Tokens a minute, over all workers.")]
-WithFlower = Annotated[bool, Option("--flower", help="Run Flower on 127.0.0.1 while the batch runs.")]
-Port = Annotated[int, Option(metavar="PORT", min=1, max=65535, help="Flower's port.")]
-Detach = Annotated[bool, Option("--detach", help="Check and store the rows, then go on in the background.")]
-EXPLODE_HELP = "Write a record for each item of a row's list."
-Explode = Annotated[bool, Option("--explode", help=EXPLODE_HELP)]
-RedoStages = Annotated[
-    list[str] | None, Option("--redo", metavar="STAGE", help="Run this stage again. It can be repeated.")
-]
-RedoRows = Annotated[
-    str | None, Option("--rows", metavar="ROWS", help="With --redo: only rows such as 3,10-20, or `detoured`.")
-]
-Source = Annotated[str, Argument(metavar="INPUT", help="A table, JSON or text file, or - for standard input.")]
-Name = Annotated[str | None, Option(metavar="BATCH", help="By default, from the target and the input's path.")]
-Column = Annotated[str | None, Option(metavar="NAME", help="The column that holds the prompt.")]
-Attach = Annotated[
-    str | None, Option(metavar="COLUMN", help="The column with each row's images or PDFs: paths, bytes or URLs.")
-]
-Limit = Annotated[int | None, Option(metavar="N", help="Run only the first N rows now. A full run reuses them.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Say what would be reused and paid for. Spend nothing.")]
-Fresh = Annotated[bool, Option("--fresh", help="Pay for new samples, reusing nothing.")]
-Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
 
 
 @app.command(short_help="Run every row of a file. The same command again resumes.")
@@ -92,7 +87,7 @@ def run(
     pipeline, rows = Target.parse(target), run_command.Rows(source, column, limit, fresh, name, attach)
     if dry_run:
         return run_command.dry_run(pipeline, rows, as_json, redo, redo_rows)
-    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost) | _deadline(by)
+    limits = limits_of(concurrency, max_cost, by, rpm, tpm)
     command = run_command.BatchCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, explode)
     raise Exit(command.run(pipeline, rows, output, workers, limits))
 
@@ -119,7 +114,7 @@ def resume(
     """Continue a batch, retrying its failed rows. What is not given stays as it was."""
     from lazybridge_worker.cli.run_command import BatchCommand
 
-    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost) | _deadline(by)
+    limits = limits_of(concurrency, max_cost, by, rpm, tpm)
     raise Exit(
         BatchCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, explode).resume(
             batch, target, output, workers, limits
@@ -172,7 +167,7 @@ def compare(
     rows = Rows(source, column, limit, fresh, name, attach)
     if dry_run:
         return compare_command.dry_run(target, rows, sample, seed, as_json, redo, redo_rows)
-    limits = _given(concurrency=concurrency, rpm=rpm, tpm=tpm) | _budget(max_cost) | _deadline(by)
+    limits = limits_of(concurrency, max_cost, by, rpm, tpm)
     command = compare_command.CompareCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, None)
     raise Exit(command.compare(target, rows, sample, seed, output, workers, limits))
 
@@ -262,7 +257,7 @@ def deadline(batch: BatchName, by: Annotated[str, Argument(metavar="TIME", help=
     from lazybridge_worker.client.batch import open_batch
     from lazybridge_worker.flow.display import shown_time
 
-    (found := open_batch(batch)).finish_by(_deadline(by)["by"])
+    (found := open_batch(batch)).finish_by(deadline_in(by))
     at = found.status().deadline
     say(f"{batch} is to finish by {shown_time(at)}." if at else f"{batch} has no deadline, so its calls go live.")
 
@@ -291,7 +286,7 @@ def delete(
         open_to_stop(batch).delete()
         say(f"Deleted {batch}.")
     elif older_than is not None and batch is None:
-        say(f"Batches and submitted runs deleted: {delete_older_than(_seconds(older_than)):,}")
+        say(f"Batches and submitted runs deleted: {delete_older_than(seconds_of(older_than)):,}")
     else:
         raise UsageError("Give either a batch's name or --older-than.")
 
@@ -323,28 +318,3 @@ def flower(
 
     start_logging("WARNING")
     serve_flower(address, port, lambda: say(f"Flower is ready at http://{address}:{port}"), basic_auth)
-
-
-def _given(**options: object) -> dict[str, object]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _budget(max_cost: str | None) -> dict[str, object]:
-    if max_cost is None:
-        return {}
-    try:
-        return {"max_cost": None if max_cost.strip().lower() == "none" else float(max_cost)}
-    except ValueError:
-        raise UsageError(f"--max-cost is {max_cost!r}. Give US dollars, such as 2.50, or none.") from None
-
-
-def _deadline(by: str | None) -> dict[str, str | None]:
-    return {} if by is None else {"by": None if by.strip().lower() == "none" else by}
-
-
-def _seconds(age: str) -> float:
-    from lazybridge_worker.runtime.deadlines.deadline import seconds_in
-
-    if (seconds := seconds_in(age)) is not None:
-        return seconds
-    raise UsageError(f"--older-than is {age!r}. Give a number and one of s, m, h, d or w, such as 30d.")
