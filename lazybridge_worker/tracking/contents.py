@@ -17,6 +17,7 @@ from types import FunctionType
 from typing import Any
 
 from lazybridge_worker.codec import digest
+from lazybridge_worker.tracking.facts import ANY_KEY, ITEM, literal
 from lazybridge_worker.tracking.fingerprint import LITERALS, PRINTABLE, Description
 from lazybridge_worker.tracking.objects import (
     CONTAINERS,
@@ -30,7 +31,6 @@ from lazybridge_worker.tracking.objects import (
 )
 from lazybridge_worker.tracking.outside import Holder, is_credential
 from lazybridge_worker.tracking.ownership import is_own
-from lazybridge_worker.tracking.source import ANY_KEY, ITEM, literal
 from lazybridge_worker.tracking.state import Mutations
 
 MOST_WORDS, LONGEST_WORD = 10_000, 300

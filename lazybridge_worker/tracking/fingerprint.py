@@ -27,6 +27,7 @@ from pydantic.fields import FieldInfo
 
 from lazybridge_worker.annotations import annotations_of
 from lazybridge_worker.codec import digest
+from lazybridge_worker.tracking.facts import Chain, literal
 from lazybridge_worker.tracking.objects import (
     CONTAINERS,
     UNKNOWN,
@@ -45,7 +46,7 @@ from lazybridge_worker.tracking.objects import (
     place_of,
 )
 from lazybridge_worker.tracking.ownership import is_own, project_only
-from lazybridge_worker.tracking.source import Chain, literal, read
+from lazybridge_worker.tracking.source import read
 from lazybridge_worker.tracking.state import Mutations
 
 LITERALS = (type(None), bool, int, float, complex, str, bytes)

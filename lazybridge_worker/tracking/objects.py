@@ -15,8 +15,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from lazybridge_worker.settings import SECRET_NAME
+from lazybridge_worker.tracking.facts import Chain, Import
 from lazybridge_worker.tracking.ownership import is_own, is_own_file
-from lazybridge_worker.tracking.source import Chain, Import, read
+from lazybridge_worker.tracking.source import read
 
 UNKNOWN = object()
 CONTAINERS = (tuple, list, dict, set, frozenset, deque, bytearray, MappingProxyType)

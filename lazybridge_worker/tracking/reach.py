@@ -11,9 +11,10 @@ from typing import Any
 from lazybridge_worker.codec import digest
 from lazybridge_worker.settings import redactor
 from lazybridge_worker.tracking.contents import Contents, Encounters
+from lazybridge_worker.tracking.facts import Chain
 from lazybridge_worker.tracking.objects import UNKNOWN, defaults_of, descend, follow_chain, has
 from lazybridge_worker.tracking.outside import look_at_variable, names_a_credential
-from lazybridge_worker.tracking.source import Chain, nested, read
+from lazybridge_worker.tracking.source import nested, read
 from lazybridge_worker.tracking.state import Mutations
 from lazybridge_worker.tracking.statements import origins
 

@@ -7,85 +7,38 @@ as exact but differs between versions of Python.
 import __future__
 
 import ast
-import dis
-import inspect
 import linecache
 import re
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import pairwise
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from lazybridge_worker.codec import digest
-
-Chain = tuple[str, ...]
-"""A name and what is taken from it: `seen[x].append` is ("seen", ITEM, "append"). Empty for any other expression."""
-ITEM = "[]"
-ANY_KEY = object()
+from lazybridge_worker.tracking import bytecode
+from lazybridge_worker.tracking.facts import ANY_KEY, ITEM, CallSite, Chain, CodeFacts, literal, signature
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LAYOUT_FIELDS = {"ctx", "kind", "type_comment", "is_lazy"}
 _ENCLOSING_CLASS = re.compile(r"([^\W_]\w*)\.(?!<locals>)")
-
-
-class CallSite(NamedTuple):
-    callee: Chain
-    args: list[Chain]
-    keywords: dict[str, Chain]
-
-
-class Import(NamedTuple):
-    module: str
-    level: int
-    names: tuple[str, ...]
-    attributes: Chain  # from what `__import__` returns to what the statement binds
-
-
-@dataclass
-class CodeFacts:
-    """Covers nested functions too. Leaves out defaults, annotations and decorators, which live outside the code."""
-
-    form: str = ""
-    reads: set[Chain] = field(default_factory=set)
-    writes: set[Chain] = field(default_factory=set)
-    keys: dict[Chain, set[object]] = field(default_factory=dict)  # for a chain that may change an item: its first key
-    calls: list[CallSite] = field(default_factory=list)
-    globals: set[str] = field(default_factory=set)
-    assigned: set[str] = field(default_factory=set)
-    imports: dict[str, list[Import]] = field(default_factory=dict)
 
 
 @lru_cache(maxsize=8192)
 def read(code: CodeType, filename: str) -> CodeFacts:
     """`filename` is the code's own. It is part of the cache's key because code objects compare equal without it."""
     reading = CodeFacts()
-    bodies = [_instructions(each) for each in nested(code)]
+    bodies = [bytecode.instructions(each) for each in nested(code)]
     for body in bodies:
-        _note_names(body, reading)
+        bytecode.note_names(body, reading)
     if definition := _definition(code, filename):
         _note_source(definition, code, reading)
     else:
-        reading.form = digest(*map(_bytecode_form, nested(code), bodies))
+        reading.form = digest(*map(bytecode.form, nested(code), bodies))
         for body in bodies:
-            _note_bytecode_chains(body, reading)
+            bytecode.note_chains(body, reading)
     return reading
-
-
-def literal(value: object) -> str:
-    """A constant of the language, spelled the same in every process."""
-    if isinstance(value, tuple):
-        return f"({','.join(map(literal, value))})"
-    if isinstance(value, frozenset):
-        return f"{{{','.join(sorted(map(literal, value)))}}}"
-    if isinstance(value, CodeType):
-        return value.co_name
-    return hex(value) if type(value) is int else ascii(value)  # decimal has a limit on its length
 
 
 # Finding the source of running code
@@ -122,7 +75,9 @@ def _definitions(source: str, flags: int, compiler: str) -> dict[CodeType, _Defi
         places.append((code, (code.co_name, code.co_firstlineno)))
         if any(isinstance(constant, CodeType) and constant.co_name == "<lambda>" for constant in code.co_consts):
             # Only the instruction that loads a lambda knows its columns.
-            places += [(op.argval, op.positions) for op in _instructions(code) if isinstance(op.argval, CodeType)]
+            places += [
+                (op.argval, op.positions) for op in bytecode.instructions(code) if isinstance(op.argval, CodeType)
+            ]
     return {key: nodes[place] for code, place in places if place in nodes for key in (_without_positions(code), code)}
 
 
@@ -156,7 +111,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 def _note_source(definition: _Definition, code: CodeType, reading: CodeFacts) -> None:
     body = [definition.body] if isinstance(definition, ast.Lambda) else definition.body
-    tokens = _signature(code)
+    tokens = signature(code)
     inner: set[ast.AST] = set()
     pending: list[Any] = [body]
     while pending:  # not recursion: a long sum or a long `elif` is a very deep tree
@@ -178,11 +133,6 @@ def _note_source(definition: _Definition, code: CodeType, reading: CodeFacts) ->
         else:
             tokens.append(node)
     reading.form = digest(tokens)
-
-
-def _signature(code: CodeType) -> list[Any]:
-    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _STARRED).bit_count()
-    return [code.co_flags & (_STARRED | _ASYNC), code.co_posonlyargcount, code.co_argcount, code.co_varnames[:count]]
 
 
 def _is_docstring(node: object) -> bool:
@@ -246,75 +196,3 @@ def _mangled(name: str, code: CodeType) -> str:
     if name.startswith("__") and not name.endswith("__") and (classes := _ENCLOSING_CLASS.findall(code.co_qualname)):
         return f"_{classes[-1]}{name}"
     return name
-
-
-# Reading bytecode
-
-
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [op for op in dis.get_instructions(code) if op.opname not in ("NOP", "EXTENDED_ARG")]
-
-
-def _operands(op: dis.Instruction) -> tuple[str, ...]:
-    return op.argval if isinstance(op.argval, tuple) else (op.argval,)
-
-
-def _note_names(body: list[dis.Instruction], reading: CodeFacts) -> None:
-    """Scopes are the compiler's business, so these come from the bytecode even when there is source."""
-    importing: Import | None = None
-    for index, op in enumerate(body):
-        if op.opname.endswith("_GLOBAL") or op.opname == "LOAD_NAME":
-            reading.globals.add(op.argval)
-        if op.opname == "IMPORT_NAME":
-            importing = Import(op.argval, body[index - 2].argval, body[index - 1].argval or (), ())
-        elif op.opname == "IMPORT_FROM" and importing:
-            importing = importing._replace(attributes=(*importing.attributes, op.argval))
-        elif op.opname.startswith(("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")):
-            names = _operands(op) if op.opname == "STORE_FAST_STORE_FAST" else _operands(op)[:1]
-            reading.assigned.update(names)
-            if importing:
-                reading.imports.setdefault(names[0], []).append(importing)
-                more = importing.names and body[index + 1].opname == "IMPORT_FROM"
-                importing = importing._replace(attributes=()) if more else None
-
-
-def _bytecode_form(code: CodeType, body: list[dis.Instruction]) -> list[Any]:
-    offsets = [op.offset for op in body]
-
-    def operand(op: dis.Instruction) -> object:
-        # A jump counts in instructions, since the padding left out above follows the line breaks.
-        return sum(offset < op.argval for offset in offsets) if op.opcode in dis.hasjrel else literal(op.argval)
-
-    return [_signature(code), [(op.opname, operand(op)) for op in body]]
-
-
-def _gives_slice(op: dis.Instruction) -> bool:
-    return op.opname == "BUILD_SLICE" or isinstance(op.argval, slice)  # a constant from 3.14 on
-
-
-def _is_subscript(op: dis.Instruction) -> bool:
-    return op.opname == "BINARY_OP" and op.argrepr == "[]"  # from 3.14 on
-
-
-def _note_bytecode_chains(body: list[dis.Instruction], reading: CodeFacts) -> None:
-    """The instructions of one chain all start at the line and column of its name."""
-    chains: dict[object, Chain] = {}
-    for before, op in pairwise(body):
-        start = op.positions and (op.positions.lineno, op.positions.col_offset)
-        if op.opname.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")):
-            reading.reads.add(chains.pop(start, ()))
-            chains[start] = _operands(op)[:1]
-            if len(_operands(op)) > 1:  # two loads in one instruction: the position of the second is lost
-                chains[None] = _operands(op)[1:]
-        elif op.opname.startswith("CALL") or op.opname == "BINARY_SLICE" or _gives_slice(before):
-            reading.reads.add(chains.pop(start, ()))  # what comes of it is another object
-        elif op.opname.endswith(("_ATTR", "_METHOD", "_SUBSCR", "STORE_SLICE")) or _is_subscript(op):
-            chain = chains.get(start) or chains.pop(None, ())
-            step = op.argval if isinstance(op.argval, str) else ITEM
-            stores = op.opname.startswith(("STORE", "DELETE"))
-            if chain and not (stores and chain[-1] == step):  # `a.b += 1` has already loaded `a.b`
-                chains[start] = chain = (*chain, step)
-            if chain and stores:
-                reading.writes.add(chain)
-    reading.reads.update(chains.values())
-    reading.reads.discard(())

@@ -7,6 +7,7 @@ from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
+from lazybridge_worker.tracking.facts import ANY_KEY, Chain
 from lazybridge_worker.tracking.objects import (
     CONTAINERS,
     UNKNOWN,
@@ -19,7 +20,7 @@ from lazybridge_worker.tracking.objects import (
     whole,
 )
 from lazybridge_worker.tracking.ownership import is_own
-from lazybridge_worker.tracking.source import ANY_KEY, Chain, read
+from lazybridge_worker.tracking.source import read
 
 _MUTATOR = re.compile(
     r"add|(append|extend|pop)(left)?|clear|discard|insert|move_to_end|popitem|remove|reverse|rotate|setdefault|sort"
