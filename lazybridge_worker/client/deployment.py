@@ -164,7 +164,7 @@ class Deployment:
 class Host(NamedTuple):
     """A Celery app of the user's, with which pipelines are registered."""
 
-    broker_url: Callable[[], str]
+    broker_url: Callable[[], str | None]
     while_waiting: Callable[[Deployment, int], None]  # for the batch with that id
 
 

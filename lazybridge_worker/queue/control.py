@@ -1,5 +1,6 @@
 """A stock Celery worker that runs no tasks. In a thread, it sends heartbeats and answers Celery's commands."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -18,6 +19,8 @@ from lazybridge_worker.queue.canvas import Courier
 RECONNECT_SECONDS = 0.5
 LISTEN_SECONDS = 0.025  # nothing can wake kombu from its wait, so stopping takes up to this long
 STOP_SECONDS = 15  # longer than its connections' timeouts
+
+log = logging.getLogger(__name__)
 
 
 class AsyncioPool(BasePool):  # type: ignore[misc]
@@ -40,11 +43,19 @@ class Control:
         app, broker, stopping, starting = courier.app, courier.broker, self._stopping, ExitStack()
 
         class ControlOnly(Consumer):  # type: ignore[misc]
+            has_complained = False
+
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **options)
                 (node,) = nodes_of(self)
                 node.handlers, node.mailbox = handlers, copy(node.mailbox)
                 node.mailbox.producer_pool = None  # a pooled connection could still lead to the last primary
+
+            def on_decode_error(self, message: Any, error: Exception) -> None:
+                """An app sends commands as it does its tasks, perhaps pickled. Celery would log a trace for each."""
+                if not self.has_complained:
+                    log.warning("It ignores Celery's commands that are not JSON. Send them with `celery -b URL`.")
+                self.has_complained = True
 
             def loop(self, _: Any, connection: Any, *others: Any) -> None:
                 starting.close()

@@ -170,6 +170,7 @@ class StagePool:
             block_on(self._runner.close())
             self._runner.heartbeat.stop()
         self._shut_down()
+        self._deployment = None  # an app's tests may start another worker in this process
 
     def runner_of(self, ticket: str) -> Runner | None:
         """The one that is making that call, if it is in this process."""

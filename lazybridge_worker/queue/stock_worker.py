@@ -38,8 +38,15 @@ MODEL_CALL_SECONDS = 3600  # in place of the worker's time limits; a model call 
 log = logging.getLogger(__name__)
 
 
-def broker_url_of(app: Any) -> str:
-    """Raises UsageError unless the app's broker is a Redis that a URL can name."""
+def _stays_in_process(app: Any) -> bool:
+    """As an app is set up for its own tests."""
+    return bool(app.conf.task_always_eager) or str(app.conf.broker_write_url).startswith("memory:")
+
+
+def broker_url_of(app: Any) -> str | None:
+    """Raises UsageError unless the app's broker is a Redis that a URL can name, or it has none."""
+    if _stays_in_process(app):
+        return None
     url, options = app.conf.broker_write_url, app.conf.broker_transport_options
     scheme = url.partition("://")[0] if isinstance(url, str) and not app.conf.broker_use_ssl else ""
     if scheme == "sentinel":
@@ -142,6 +149,8 @@ class Stages(bootsteps.StartStopStep):  # type: ignore[misc]
     def _prepare(self, consumer: Any) -> bool:
         """Before the pool forks. Returns whether this worker takes any stages."""
         pool, app = self.pool, consumer.app
+        if _stays_in_process(app):
+            return False
         known = {queue for flow in pool.flows for queue in flow.queues}
         chosen, excluded = (
             stage_queues(app, str_to_list(pool.options.get(name)) or []) for name in ("queues", "exclude_queues")

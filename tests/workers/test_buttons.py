@@ -100,3 +100,13 @@ def test_a_programs_own_worker_is_not_shut_down_under_it(app):
     serve(app, agent, owner="program")
     assert "belongs to" in tell(app, "shutdown")["error"]
     assert not deployments.current().worker.asked_to_stop.is_set()
+
+
+def test_an_apps_pickled_commands_are_ignored_with_one_line_in_the_log(app, redis_server, caplog):
+    worker = serve(app, Agent(str.upper))
+    with create_app(redis_server.url) as theirs:
+        theirs.conf.task_serializer = "pickle"
+        theirs.control.shutdown(), theirs.control.ping(timeout=0.01)
+    assert tell(app, "ping") == {"ok": "pong"} and not worker.asked_to_stop.is_set()
+    (line,) = caplog.messages
+    assert "not JSON" in line

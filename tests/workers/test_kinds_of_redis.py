@@ -149,7 +149,7 @@ def test_work_control_and_flower_follow_a_sentinels_failover(cli, monkeypatch, c
 
         primary.kill()
         with sentinel.client() as watching, replica.client() as admin:  # a replica drops its clients when promoted
-            wait_until(lambda: watching.sentinel_master("main")["port"] == replica.port)
+            wait_until(lambda: watching.execute_command("SENTINEL MASTER", "main")["port"] == replica.port)
             wait_until(lambda: admin.pubsub_numpat() == 2)  # for control commands, and for Flower's events
         with create_app(url) as app:
             shown = all_that_is_shown(app, port, name_of_worker(app))

@@ -15,6 +15,7 @@ from celery import Celery
 
 from lazybridge_worker import Agent, UsageError, register
 from lazybridge_worker.client import deployment
+from lazybridge_worker.queue.stock_pool import StagePool
 from lazybridge_worker.runtime.stages import check_engines
 from tests.support import fleet_pipelines as pipelines
 from tests.support.fleet import PATIENCE_SECONDS, Fleet, queues
@@ -198,6 +199,22 @@ def test_registering_changes_no_setting_and_a_broker_that_is_not_redis_is_refuse
     for arguments, complaint in [((agent, app), "app first"), ((app,), "no pipeline"), ((app, [agent]), "a list")]:
         with pytest.raises(UsageError, match=complaint):
             register(*arguments)
+
+
+@pytest.mark.parametrize("settings", [{"task_always_eager": True}, {"broker_url": "memory://"}], ids=str)
+def test_an_app_that_is_set_up_for_its_own_tests_needs_no_redis(settings):
+    app, agent = Celery(set_as_current=False), Agent(str.upper)
+    register(app, agent)
+    app.conf.update(settings)
+    assert agent.submit("x").result(PATIENCE_SECONDS).text() == "X"
+
+
+def test_a_second_worker_in_one_process_does_not_use_what_the_first_closed():
+    pool = StagePool(deployment.current, deployment.shutdown)
+    pool.enter()
+    first = pool.deployment
+    pool.leave()
+    assert first is not pool.deployment is deployment.current()
 
 
 def test_a_worker_that_lacks_a_key_does_not_start(project, fleet, redis_server):
