@@ -12,7 +12,7 @@ from lazybridge_worker.client.comparing.comparison import Comparison, NothingInC
 from lazybridge_worker.client.records import check_not_replaced
 from lazybridge_worker.client.status import Status
 from lazybridge_worker.display.report.page import batches_page, comparison_page
-from lazybridge_worker.display.report.rows import Run
+from lazybridge_worker.display.report.rows import VariantRun
 from lazybridge_worker.errors import LazyBridgeError
 from lazybridge_worker.files.output import check_file, replacing
 from lazybridge_worker.runtime.rows import Reading, spec_of
@@ -69,7 +69,9 @@ def _of_batches(batches: Sequence[Batch], readings: Sequence[Reading]) -> str:
     totals, numbers = zip(*map(_totals_and_rows, batches, statuses), strict=True)
     chosen = in_turn([], ([(index, number) for number in own] for index, own in enumerate(numbers)))
     traces = ((index, batches[index].show(number)) for index, number in chosen)
-    return batches_page(statuses, totals, ([Run(at, each, [kind_of(each.status)])] for at, each in traces), readings)
+    return batches_page(
+        statuses, totals, ([VariantRun(at, each, [kind_of(each.status)])] for at, each in traces), readings
+    )
 
 
 def _totals_and_rows(batch: Batch, status: Status) -> tuple[Counter[str], list[int]]:
@@ -90,7 +92,7 @@ def _of_comparison(comparison: Comparison, readings: Sequence[Reading]) -> str:
     errors = {(at, group.first_row) for at, each in enumerate(variants) for group in (*each.errors, *each.score_errors)}
     rows = (
         [
-            Run(at, comparison.show(variants[at].name, each.number), each.kinds, each.score)
+            VariantRun(at, comparison.show(variants[at].name, each.number), each.kinds, each.score)
             for at, each in enumerate(row)
         ]
         for row in candidates.chosen(errors)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.files.rows import MAX_ROW_BYTES, Row, check_size
-from lazybridge_worker.files.tables import Cells, Header, Line, check_header, find_header, head_of, named_rows
+from lazybridge_worker.files.tables import Cells, Header, HeadRow, check_header, find_header, head_of, named_rows
 from lazybridge_worker.files.text import lines
 
 _SEPARATORS = ",\t;|"
@@ -18,7 +18,7 @@ _FENCE = "```"
 
 class Layout(NamedTuple):
     separator: str
-    head: list[Line]
+    head: list[HeadRow]
     header: Header
 
 
@@ -73,7 +73,7 @@ def _fit(layout: Layout) -> tuple[int, bool, int, int]:
     return layout.header.matches, columns > 1 and columns == usual_columns, columns, usual_columns
 
 
-def _is_one_column(rows: list[Line]) -> bool:
+def _is_one_column(rows: list[HeadRow]) -> bool:
     """Some have one cell, and the others are cut only where a sentence has its commas."""
     return any(len(row.cells) == 1 for row in rows) and all(len(row.cells) == 1 or row.is_prose for row in rows)
 

@@ -21,7 +21,7 @@ _USUAL_NAME = re.compile(
 )
 
 
-class Line(NamedTuple):
+class HeadRow(NamedTuple):
     """One of the first rows that are not empty."""
 
     number: int
@@ -43,16 +43,16 @@ class Line(NamedTuple):
 
 
 class Header(NamedTuple):
-    line: Line
+    line: HeadRow
     matches: int
     """How many of the wanted names it has."""
 
 
-def head_of(grid: Iterable[tuple[int, Cells]]) -> list[Line]:
-    head: list[Line] = []
+def head_of(grid: Iterable[tuple[int, Cells]]) -> list[HeadRow]:
+    head: list[HeadRow] = []
     follows_gap = False
     for number, cells in grid:
-        line = Line(number, ["" if cell is None else str(cell) for cell in cells], follows_gap)
+        line = HeadRow(number, ["" if cell is None else str(cell) for cell in cells], follows_gap)
         follows_gap = not line.filled
         if line.filled:
             head.append(line)
@@ -61,10 +61,10 @@ def head_of(grid: Iterable[tuple[int, Cells]]) -> list[Line]:
     return head
 
 
-def find_header(head: Sequence[Line], wanted: Sequence[str]) -> Header:
+def find_header(head: Sequence[HeadRow], wanted: Sequence[str]) -> Header:
     """The row with the wanted names, else a full row that is plainly set apart from a title, else the first."""
     if NO_HEADER in wanted:
-        return Header(Line(0, [PROMPT], False), 1)
+        return Header(HeadRow(0, [PROMPT], False), 1)
     candidates = [
         Header(line, _matches(line.cells, wanted))
         for position, line in enumerate(head[: _MAX_TITLE_ROWS + 1])
@@ -87,7 +87,7 @@ def _matches(cells: Sequence[str], wanted: Sequence[str]) -> int:
     return sum(bool(matching(cells, name) or nested(cells, name)) for name in wanted)
 
 
-def check_header(header: Header, head: Sequence[Line]) -> None:
+def check_header(header: Header, head: Sequence[HeadRow]) -> None:
     """A single column's first line is a header if it was asked for, or is plainly a name above rows that are not."""
     if header.matches or header.line.filled > 1:
         return
@@ -102,7 +102,7 @@ def check_header(header: Header, head: Sequence[Line]) -> None:
         )
 
 
-def _could_be_title(line: Line, header: Line) -> bool:
+def _could_be_title(line: HeadRow, header: HeadRow) -> bool:
     """Keeps a data cell that happens to say "prompt" from turning the rows above it into a title."""
     return (
         line.filled < max(header.filled, 2)
@@ -111,7 +111,7 @@ def _could_be_title(line: Line, header: Line) -> bool:
     )
 
 
-def named_rows(grid: Iterable[tuple[int, Cells]], header: Line, place: str, empty: str | None) -> Iterator[Row]:
+def named_rows(grid: Iterable[tuple[int, Cells]], header: HeadRow, place: str, empty: str | None) -> Iterator[Row]:
     """The rows under the header. `empty` is what this format has in an empty cell."""
     width = header.width
     names = [cell if cell.strip() else f"column {index}" for index, cell in enumerate(header.cells[:width], 1)]

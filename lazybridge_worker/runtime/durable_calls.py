@@ -38,7 +38,7 @@ class Caller(NamedTuple):
         context.on_text = self.call.hear if self.call.scope.setting.streaming else None
 
 
-class Host(Protocol):
+class CallHost(Protocol):
     """Whatever makes the calls of the function's stage."""
 
     @property
@@ -57,7 +57,7 @@ class DurableCalls(InnerCalls):
 
     def __init__(
         self,
-        host: Host,
+        host: CallHost,
         context: StageContext,
         label: str,
         seconds_left: float | None,

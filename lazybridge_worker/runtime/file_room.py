@@ -8,7 +8,7 @@ from functools import lru_cache
 MOST_BYTES = 128 * 1024 * 1024  # a request takes about five times its files while it is encoded and sent
 
 
-class Room:
+class FileRoom:
     def __init__(self) -> None:
         self._taken, self._queue, self._freed = 0, asyncio.Lock(), asyncio.Event()
 
@@ -28,6 +28,6 @@ class Room:
 
 
 @lru_cache(maxsize=1)
-def room_on(loop: asyncio.AbstractEventLoop) -> Room:
+def room_on(loop: asyncio.AbstractEventLoop) -> FileRoom:
     """A forked child has a loop of its own, and none of its parent's calls."""
-    return Room()
+    return FileRoom()

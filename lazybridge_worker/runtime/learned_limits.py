@@ -27,7 +27,7 @@ LONG_STOPPAGE = 0.15  # as a share of its period
 SHORTEST_PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 8.0, 60.0  # of a quota
 
 
-class Round(NamedTuple):
+class CutRound(NamedTuple):
     """The calls that led to a cut."""
 
     throughput: float  # taken a second
@@ -105,7 +105,7 @@ class Pace:
         self.climb, self.climb_to, self.period = CLIMB / 4, FASTEST, 0
         self._change(now, self.rate)
 
-    def review(self, now: float) -> Round | None:
+    def review(self, now: float) -> CutRound | None:
         """Cut the pace, if a round of refusals is complete."""
         seconds, is_guess = now - self.round_began, self.climb == CLIMB and self.rate <= self.climb_to
         if self.refused < ROUND_REFUSALS or (seconds < ROUND_SECONDS and not is_guess):
@@ -121,10 +121,10 @@ class Pace:
             self._change(now, max(CLIMB, self.taken / max(RECENT_SECONDS, seconds)))
         return None
 
-    def _cut(self, now: float, share: float) -> Round:
+    def _cut(self, now: float, share: float) -> CutRound:
         calls, seconds = self.taken + self.refused + self.excused, self.last_sent_at - self.first_sent_at
         sent_rate = min(self.rate, calls / seconds) if seconds >= ROUND_SECONDS else self.rate
-        ended = Round(max(SLOWEST, sent_rate * self.taken / calls), 1 - self.taken / calls)
+        ended = CutRound(max(SLOWEST, sent_rate * self.taken / calls), 1 - self.taken / calls)
         cut = min(share + NOISE, DEEPEST_CUT, max(self.deepest_cut, 2 * self.climb, CUT_PER_LAG_SECOND * self.lag))
         self.deepest_cut = min(DEEPEST_CUT, 2 * self.deepest_cut)
         self.climb, self.climb_to = max(self.climb / 4, cut**2 / 8), 0.9 * self.rate_before_cuts

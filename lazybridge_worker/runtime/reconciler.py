@@ -41,7 +41,7 @@ class Queues(Protocol):
         """Take from the queues that these batches, and the flows now served, call for."""
 
 
-class Findings(NamedTuple):
+class Sweep(NamedTuple):
     missing: set[tuple[str, float]]  # tickets whose messages were not seen, with when they were sent
     claims: list[OwnClaim]
     demand: list[Demand]
@@ -75,7 +75,7 @@ class Reconciler:
         emptied_at, oldest, oldest_in_inbox = await self._queues.inspect()
         deliveries, in_hand, flows = dict(runner.deliveries), set(runner.in_hand), list(runner.flows.by_hash)
 
-        def work(tx: Transaction) -> Findings:
+        def work(tx: Transaction) -> Sweep:
             began, claimants = thread_time(), tickets.claimants(tx)
             living, gone = workers.roll_call(runner.database, tx, runner.heartbeat.trusts_leases)
             dead = list({*claimants, *gone} - {runner.heartbeat.worker, *(worker.id for worker in living)})
@@ -92,7 +92,7 @@ class Reconciler:
             awaited = [claim for claim in claims if claim.id not in in_hand and claim.due_at < passed]
             suspects = {(each.id, each.due_at) for each in missing} | {(each.id, each.due_at) for each in awaited}
             unchecked = dependencies.unchecked_batches(tx, flows) if demand else {}
-            findings = Findings(suspects, claims, demand, batches.with_work(tx, flows), unchecked)
+            findings = Sweep(suspects, claims, demand, batches.with_work(tx, flows), unchecked)
             self._work_seconds = thread_time() - began
             return findings
 

@@ -5,9 +5,17 @@ from datetime import UTC, datetime
 from functools import partial
 
 from lazybridge_worker import codec
-from lazybridge_worker.testing.standin_batches import Batch, Batches, Line, Route, invalid, not_found, page
+from lazybridge_worker.testing.standin_batches import (
+    Batches,
+    Endpoint,
+    HostedBatch,
+    InputLine,
+    invalid,
+    not_found,
+    page,
+)
 from lazybridge_worker.testing.standin_dialects import Json
-from lazybridge_worker.testing.standin_http import Asked, Response, error, ok
+from lazybridge_worker.testing.standin_http import HttpRequest, Response, error, ok
 
 PATH = "/v1/messages/batches"
 MAX_LINES, MAX_BYTES = 100_000, 256_000_000
@@ -19,14 +27,14 @@ class Anthropic:
     def __init__(self, batches: Batches) -> None:
         self.batches = batches
 
-    def route(self, asked: Asked) -> Route | None:
+    def route(self, asked: HttpRequest) -> Endpoint | None:
         if not asked.path.startswith(PATH):
             return None
         match asked.method, *asked.path.removeprefix(PATH).split("/")[1:]:
             case ("POST",):
-                return Route("create", partial(self.create, asked.body))
+                return Endpoint("create", partial(self.create, asked.body))
             case ("GET",):
-                return Route("list", partial(self.list_batches, asked.query))
+                return Endpoint("list", partial(self.list_batches, asked.query))
             case "GET", id:
                 move, act = "poll", self.poll
             case "GET", id, "results":
@@ -38,7 +46,7 @@ class Anthropic:
             case _:
                 return None
         batch = self.batches.all.get(id)
-        return Route(move, lambda: act(batch) if batch and not batch.deleted else not_found())
+        return Endpoint(move, lambda: act(batch) if batch and not batch.deleted else not_found())
 
     def create(self, raw: bytes) -> Response:
         behaviour = self.batches.behaviour
@@ -47,7 +55,7 @@ class Anthropic:
         if len(raw) > (behaviour.max_bytes or MAX_BYTES):
             return error(413, "request_too_large", "The request exceeds the maximum size.")
         requests = codec.loads(raw)["requests"]
-        lines = [Line(each["custom_id"], bytes(memoryview(codec.dumps(each["params"])))) for each in requests]
+        lines = [InputLine(each["custom_id"], bytes(memoryview(codec.dumps(each["params"])))) for each in requests]
         if len(lines) > (most := behaviour.max_lines or MAX_LINES):
             return invalid(f"requests: List should have at most {most} items.")
         if not lines or len({line.id for line in lines if ID.fullmatch(line.id)}) < len(lines):
@@ -63,22 +71,22 @@ class Anthropic:
             return invalid("The limit is from 1 to 1000.")
         return ok(page(list(map(self._shown, self.batches.listed("msgbatch"))), query.get("after_id"), limit))
 
-    def poll(self, batch: Batch) -> Response:
+    def poll(self, batch: HostedBatch) -> Response:
         return ok(self._shown(batch))
 
-    def cancel(self, batch: Batch) -> Response:
+    def cancel(self, batch: HostedBatch) -> Response:
         if batch.ending:
             return invalid("The batch has already ended.")
         batch.cancelled_at = batch.cancelled_at or self.batches.now()
         return self.poll(batch)
 
-    def delete(self, batch: Batch) -> Response:
+    def delete(self, batch: HostedBatch) -> Response:
         if not batch.ending:
             return invalid("The batch has not ended. Cancel it first.")
         batch.deleted = True
         return ok({"id": batch.id, "message_batch_id": batch.id, "type": "message_batch_deleted"})
 
-    def download(self, batch: Batch) -> Response:
+    def download(self, batch: HostedBatch) -> Response:
         def result(answer: Response | None) -> bytes:
             if not answer:
                 return codec.dumps({"type": NEVER_RUN[batch.ending]})
@@ -90,7 +98,7 @@ class Anthropic:
         results, line = self.batches.in_order(batch), b'{"custom_id":%b,"result":%b}\n'
         return Response(200, b"".join(line % (codec.dumps(id), result(answer)) for id, answer in results), b"")
 
-    def _shown(self, batch: Batch) -> Json:
+    def _shown(self, batch: HostedBatch) -> Json:
         counts = dict.fromkeys(["processing", "succeeded", "errored", "canceled", "expired"], 0)
         if batch.ending:
             counts |= {"succeeded": batch.succeeded, "errored": len(batch.answers) - batch.succeeded}

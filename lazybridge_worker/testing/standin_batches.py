@@ -59,16 +59,16 @@ class BatchBehaviour:
             raise UsageError(f"cut is {self.cut!r}. Use one of: {', '.join(get_args(Cut))}.")
 
 
-class Line(NamedTuple):
+class InputLine(NamedTuple):
     id: str
     body: bytes
 
 
 @dataclass
-class Batch:
+class HostedBatch:
     id: str
     api: str
-    lines: list[Line]
+    lines: list[InputLine]
     created_at: float
     details: Json = field(default_factory=dict)  # the vendor's own
     answers: list[Response | None] = field(default_factory=list)  # of the lines run so far. None has gone missing.
@@ -87,7 +87,7 @@ class Batch:
         return {"id": self.id, "api": self.api, "state": state, "deleted": self.deleted, **counts}
 
 
-class Route(NamedTuple):
+class Endpoint(NamedTuple):
     move: str
     act: Callable[[], Response]
 
@@ -116,7 +116,7 @@ class Batches:
 
     def __init__(self, answer: Callable[[str, bytes, bool], Response], refusal: Callable[[str], Response | None]):
         self.behaviour, self.hold = BatchBehaviour(), Hold()
-        self.all: dict[str, Batch] = {}
+        self.all: dict[str, HostedBatch] = {}
         self.refusal, self._answer = refusal, answer
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -141,7 +141,7 @@ class Batches:
         self.hold.drops = drop
         self.hold.released.set()
 
-    async def serve(self, route: Route) -> Response:
+    async def serve(self, route: Endpoint) -> Response:
         before, after = MOVES[route.move]
         if await self.hold.passes(before):
             response = self._act(route)
@@ -152,7 +152,7 @@ class Batches:
     def _date(self) -> bytes:
         return formatdate(self.now(), usegmt=True).encode()
 
-    def _act(self, route: Route) -> Response:
+    def _act(self, route: Endpoint) -> Response:
         if route.move in ("poll", "cancel", "download") and self.is_due("not_found"):
             return not_found()
         if route.move == "create" and self.is_due("failed_creates"):
@@ -164,12 +164,12 @@ class Batches:
             return _cut(response.body, self.behaviour.cut)
         return response
 
-    def add(self, prefix: str, api: str, lines: list[Line], **details: Any) -> Batch:
-        batch = Batch(f"{prefix}_{secrets.token_hex(8)}", api, lines, self.now(), details)
+    def add(self, prefix: str, api: str, lines: list[InputLine], **details: Any) -> HostedBatch:
+        batch = HostedBatch(f"{prefix}_{secrets.token_hex(8)}", api, lines, self.now(), details)
         self.all[batch.id] = batch
         return batch
 
-    def start(self, batch: Batch, when_ended: Callable[[Batch], None] | None = None) -> None:
+    def start(self, batch: HostedBatch, when_ended: Callable[[HostedBatch], None] | None = None) -> None:
         async def live() -> None:
             self.end(batch, await self._run(batch))
             if when_ended:
@@ -178,10 +178,10 @@ class Batches:
         self._tasks.add(task := asyncio.create_task(live()))
         task.add_done_callback(self._tasks.discard)
 
-    def end(self, batch: Batch, ending: str) -> None:
+    def end(self, batch: HostedBatch, ending: str) -> None:
         batch.ending, batch.ended_at = ending, self.now()
 
-    async def _run(self, batch: Batch) -> str:
+    async def _run(self, batch: HostedBatch) -> str:
         while len(batch.answers) < len(batch.lines):
             now, behaviour, done = self.now(), self.behaviour, len(batch.answers)
             if batch.cancelled_at and now >= batch.cancelled_at + behaviour.cancel_seconds:
@@ -194,14 +194,14 @@ class Batches:
             await asyncio.sleep(0 if due > done else TICK_SECONDS)
         return "completed"
 
-    def _run_line(self, api: str, line: Line) -> Response | None:
+    def _run_line(self, api: str, line: InputLine) -> Response | None:
         if self.is_due("missing"):
             return None
         if self.is_due("errored"):
             return failure()
         return self._answer(api, line.body, self.behaviour.credit is None or self.is_due("credit"))
 
-    def in_order(self, batch: Batch) -> list[tuple[str, Response | None]]:
+    def in_order(self, batch: HostedBatch) -> list[tuple[str, Response | None]]:
         """Each line's id and answer, as its results have them. None is for a line whose turn never came."""
         run = [(line.id, answer) for line, answer in zip(batch.lines, batch.answers, strict=False) if answer]
         results = [*run, *((line.id, None) for line in batch.lines[len(batch.answers) :])]
@@ -209,11 +209,11 @@ class Batches:
             random.Random(batch.id).shuffle(results)
         return results
 
-    def of(self, prefix: str) -> list[Batch]:
+    def of(self, prefix: str) -> list[HostedBatch]:
         """One vendor's, newest first."""
         return [batch for batch in reversed(self.all.values()) if batch.id.startswith(prefix) and not batch.deleted]
 
-    def listed(self, prefix: str) -> list[Batch]:
+    def listed(self, prefix: str) -> list[HostedBatch]:
         return [batch for batch in self.of(prefix) if self.now() >= batch.created_at + self.behaviour.listing_lag]
 
 

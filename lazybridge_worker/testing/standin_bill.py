@@ -48,7 +48,7 @@ def dollars(model: str, usage: Json) -> float:
     return ((read + surcharge(model, usage)) * price.input + written * price.output) / 1e6
 
 
-class Bill:
+class Ledger:
     def __init__(self) -> None:
         self.calls = self.batched = 0
         self.live_dollars = self.batch_dollars = 0.0

@@ -23,7 +23,7 @@ class Enquiry:
     schema: Json | None = None  # that which the answer is asked to fit
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     text: str
     calls: list[tuple[str, str, Json]]  # id, tool, arguments
     truncated: bool = False
@@ -85,7 +85,7 @@ def _thirds(text: str) -> list[str]:
     return [text[start : start + size] for start in range(0, len(text), size)]
 
 
-def _message(model: str, answer: Answer) -> Json:
+def _message(model: str, answer: Completion) -> Json:
     uses = [{"type": "tool_use", "id": id, "name": name, "input": arguments} for id, name, arguments in answer.calls]
     return {
         "id": "msg_standin",
@@ -118,7 +118,7 @@ def _message_events(message: Json) -> Iterator[Json]:
     yield {"type": "message_stop"}
 
 
-def _response(model: str, answer: Answer) -> Json:
+def _response(model: str, answer: Completion) -> Json:
     calls = [
         {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name, "arguments": _json_text(arguments)}
         for id, name, arguments in answer.calls
@@ -151,7 +151,7 @@ def _response_events(response: Json) -> Iterator[Json]:
     yield {"type": "response." + response["status"], "response": response}
 
 
-def _completion(model: str, answer: Answer) -> Json:
+def _completion(model: str, answer: Completion) -> Json:
     message: Json = {"role": "assistant", "content": answer.text or None}
     if answer.calls:
         message["tool_calls"] = [
@@ -188,11 +188,11 @@ def _completion_events(completion: Json) -> Iterator[Json]:
 
 
 class Api(NamedTuple):
-    whole: Callable[[str, Answer], Json]
+    whole: Callable[[str, Completion], Json]
     events: Callable[[Json], Iterator[Json]]
     last_line: bytes = b""
 
-    def write(self, model: str, answer: Answer, streamed: bool) -> bytes:
+    def write(self, model: str, answer: Completion, streamed: bool) -> bytes:
         return self.spell(self.whole(model, answer), streamed)
 
     def spell(self, reply: Json, streamed: bool) -> bytes:

@@ -11,20 +11,20 @@ CONTENT_LENGTH = re.compile(rb"(?im)^content-length:\s*(\d+)")
 JSON = b"content-type: application/json\r\n"
 
 
-class Asked(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     path: str
     query: dict[str, str]
     body: bytes
 
     @staticmethod
-    async def read(reader: asyncio.StreamReader) -> "Asked":
+    async def read(reader: asyncio.StreamReader) -> "HttpRequest":
         head = await reader.readuntil(b"\r\n\r\n")
         length = CONTENT_LENGTH.search(head)
         method, target, _ = head.split(maxsplit=2)
         path, _, query = target.decode().partition("?")
         body = await reader.readexactly(int(length[1]) if length else 0)
-        return Asked(method.decode(), path, dict(parse_qsl(query)) if query else {}, body)
+        return HttpRequest(method.decode(), path, dict(parse_qsl(query)) if query else {}, body)
 
 
 class Response(NamedTuple):

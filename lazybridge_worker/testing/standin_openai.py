@@ -6,16 +6,24 @@ from itertools import count
 from typing import NamedTuple
 
 from lazybridge_worker import codec
-from lazybridge_worker.testing.standin_batches import Batch, Batches, Line, Route, invalid, not_found, page
+from lazybridge_worker.testing.standin_batches import (
+    Batches,
+    Endpoint,
+    HostedBatch,
+    InputLine,
+    invalid,
+    not_found,
+    page,
+)
 from lazybridge_worker.testing.standin_dialects import INPUT_TOKENS, Json
-from lazybridge_worker.testing.standin_http import Asked, Response, error, ok
+from lazybridge_worker.testing.standin_http import HttpRequest, Response, error, ok
 
 MAX_LINES, MAX_BYTES = 50_000, 200_000_000
 ENDPOINTS = {"/v1/responses": "responses", "/v1/chat/completions": "completions"}
 PART = re.compile(rb'name="(\w+)"(?:; filename="([^"]*)")?.*?\r\n\r\n', re.DOTALL)
 
 
-class File(NamedTuple):
+class HostedFile(NamedTuple):
     about: Json
     content: bytes
 
@@ -27,26 +35,26 @@ class Rejected(Exception):
 class OpenAI:
     def __init__(self, batches: Batches) -> None:
         self.batches, self._numbers = batches, count(1)
-        self.files: dict[str, File] = {}
+        self.files: dict[str, HostedFile] = {}
 
-    def route(self, asked: Asked) -> Route | None:
+    def route(self, asked: HttpRequest) -> Endpoint | None:
         match asked.method, *asked.path.removeprefix("/v1").strip("/").split("/"):
             case "POST", "files":
-                return Route("upload", partial(self.upload, asked.body))
+                return Endpoint("upload", partial(self.upload, asked.body))
             case "GET", "files":
-                return Route("list", partial(self.list_files, asked.query))
+                return Endpoint("list", partial(self.list_files, asked.query))
             case "GET", "files", id, "content":
-                return Route("download", partial(self.download, id))
+                return Endpoint("download", partial(self.download, id))
             case "DELETE", "files", id:
-                return Route("delete", partial(self.delete, id))
+                return Endpoint("delete", partial(self.delete, id))
             case "POST", "batches":
-                return Route("create", partial(self.create, asked.body))
+                return Endpoint("create", partial(self.create, asked.body))
             case "GET", "batches":
-                return Route("list", partial(self.list_batches, asked.query))
+                return Endpoint("list", partial(self.list_batches, asked.query))
             case "GET", "batches", id:
-                return Route("poll", partial(self.poll, id))
+                return Endpoint("poll", partial(self.poll, id))
             case "POST", "batches", id, "cancel":
-                return Route("cancel", partial(self.cancel, id))
+                return Endpoint("cancel", partial(self.cancel, id))
         return None
 
     def upload(self, form: bytes) -> Response:
@@ -60,7 +68,7 @@ class OpenAI:
     def _keep(self, name: str, purpose: str, content: bytes) -> Json:
         about: Json = {"id": f"file-{next(self._numbers):06}", "object": "file", "filename": name, "purpose": purpose}
         about |= {"bytes": len(content), "created_at": int(self.batches.now()), "status": "processed"}
-        self.files[about["id"]] = File(about, content)
+        self.files[about["id"]] = HostedFile(about, content)
         return about
 
     def list_files(self, query: dict[str, str]) -> Response:
@@ -91,13 +99,13 @@ class OpenAI:
             self.batches.start(batch, self._write_results)
         return ok(self._shown(batch) | {"status": "validating", "errors": None, "failed_at": None})
 
-    def _validated(self, batch: Batch) -> list[Line]:
+    def _validated(self, batch: HostedBatch) -> list[InputLine]:
         behaviour, lines, models = self.batches.behaviour, [], set()
         for text in self.files[batch.details["input_file_id"]].content.removesuffix(b"\n").split(b"\n"):
             try:
                 line = codec.loads(text)
                 models.add(line["body"]["model"])
-                lines.append(Line(line["custom_id"], bytes(memoryview(codec.dumps(line["body"])))))
+                lines.append(InputLine(line["custom_id"], bytes(memoryview(codec.dumps(line["body"])))))
             except (ValueError, LookupError, TypeError):
                 raise Rejected("invalid_json_line", "This line is not a request in valid JSON.") from None
             if (line.get("method"), line.get("url")) != ("POST", batch.details["endpoint"]):
@@ -118,7 +126,7 @@ class OpenAI:
             raise Rejected("token_limit_exceeded", f"{said} Please try again once some batches have been completed.")
         return lines
 
-    def _write_results(self, batch: Batch) -> None:
+    def _write_results(self, batch: HostedBatch) -> None:
         files: dict[str, list[bytes]] = {"output": [], "error": []}
         never_run = {"code": f"batch_{batch.ending}", "message": "This request was not run before the batch ended."}
         for id, answer in self.batches.in_order(batch):
@@ -149,7 +157,7 @@ class OpenAI:
             batch.cancelled_at = batch.cancelled_at or self.batches.now()
         return self.poll(id)
 
-    def _shown(self, batch: Batch) -> Json:
+    def _shown(self, batch: HostedBatch) -> Json:
         total, completed = len(batch.lines), batch.succeeded
         failed = (total if batch.ending else len(batch.answers)) - completed
         return {

@@ -13,10 +13,10 @@ from lazybridge_worker import codec
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.testing.standin_anthropic import Anthropic
 from lazybridge_worker.testing.standin_batches import Batches, Hold, invalid
-from lazybridge_worker.testing.standin_bill import Bill
+from lazybridge_worker.testing.standin_bill import Ledger
 from lazybridge_worker.testing.standin_cache import PromptCache, objection
-from lazybridge_worker.testing.standin_dialects import APIS, Answer, Enquiry, Json, read_question
-from lazybridge_worker.testing.standin_http import JSON, Asked, Response, error, ok
+from lazybridge_worker.testing.standin_dialects import APIS, Completion, Enquiry, Json, read_question
+from lazybridge_worker.testing.standin_http import JSON, HttpRequest, Response, error, ok
 from lazybridge_worker.testing.standin_openai import OpenAI
 
 Account = Literal["good", "empty", "revoked", "down"]
@@ -58,7 +58,7 @@ class Rule(NamedTuple):
     headers: dict[str, str]
 
 
-def _answer(question: Enquiry, behaviour: Behaviour) -> Answer:
+def _answer(question: Enquiry, behaviour: Behaviour) -> Completion:
     prompt, truncated = question.prompt, "[[cut]]" in question.prompt
     if question.tools and (mark := TOOLS_MARK.search(prompt)):
         if question.turn < int(mark[1]):
@@ -66,12 +66,12 @@ def _answer(question: Enquiry, behaviour: Behaviour) -> Answer:
                 (f"call_{question.turn}_{position}", name, _arguments(schema, prompt.replace(mark[0], "")))
                 for position, (name, schema) in enumerate(question.tools.items())
             ]
-            return Answer("", calls, truncated)
+            return Completion("", calls, truncated)
         prompt = ",".join(question.results)
     prompt = prompt.replace("[[nul]]", "\0\ud83d")
     if question.schema and behaviour.schemas == "obeyed":
-        return Answer(codec.dumps(_example(question.schema, question.schema, prompt)).decode(), [], truncated)
-    return Answer(f"{question.system}({prompt})", [], truncated)
+        return Completion(codec.dumps(_example(question.schema, question.schema, prompt)).decode(), [], truncated)
+    return Completion(f"{question.system}({prompt})", [], truncated)
 
 
 def _example(rule: Json, schema: Json, text: str, depth: int = 0) -> Any:
@@ -103,7 +103,7 @@ class Server:
 
     def reset(self) -> None:
         self.behaviour = self.initial
-        self.bill, self.peak_in_flight = Bill(), 0
+        self.bill, self.peak_in_flight = Ledger(), 0
         self.cache = PromptCache()
         self.batches.stop()
         self.batches = Batches(self.answer_line, self.account_refusal)
@@ -126,7 +126,7 @@ class Server:
         with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 try:
-                    response = await self.respond(await Asked.read(reader))
+                    response = await self.respond(await HttpRequest.read(reader))
                 except MALFORMED as problem:
                     response = self.refuse(400, "invalid_request_error", f"The request is malformed: {problem!r}")
                 if writer.is_closing():
@@ -135,7 +135,7 @@ class Server:
                 if response.cut_at is not None:
                     return
 
-    async def respond(self, asked: Asked) -> Response:
+    async def respond(self, asked: HttpRequest) -> Response:
         action = asked.path.rpartition("/")[2]
         if action in APIS:
             return await self.call(action, asked.body)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from lazybridge_worker.testing.standin_dialects import APIS, Answer, read_question
+from lazybridge_worker.testing.standin_dialects import APIS, Completion, read_question
 
 KEY = "stand-in-key"
 ROW = re.compile(r"([a-z][\w-]*)#(\d+)")
@@ -18,16 +18,18 @@ TOO_LONG = 400, "context_length_exceeded", "The prompt is too long."
 def answer(role, row, question):
     match role:
         case "typed_sort":
-            return Answer(json.dumps({"row": row[0], "desk": "billing" if int(row[2]) % 2 else "repairs"}), [])
+            return Completion(json.dumps({"row": row[0], "desk": "billing" if int(row[2]) % 2 else "repairs"}), [])
         case "judged_judge":
-            return Answer("approved" if "revised" in question.prompt else "rejected: once more", [])
+            return Completion("approved" if "revised" in question.prompt else "rejected: once more", [])
         case "team_coordinator":
             waiting = [member for member in ("writer", "critic") if f"{member}(" not in question.prompt]
-            return Answer(json.dumps({"next_agent": waiting[0], "prompt": row[0]} if waiting else {"done": True}), [])
+            return Completion(
+                json.dumps({"next_agent": waiting[0], "prompt": row[0]} if waiting else {"done": True}), []
+            )
         case "tools_search" if not question.turn:
-            return Answer("", [("call_1", "look_up", {"query": row[0]}), ("call_2", "expert", {"task": row[0]})])
+            return Completion("", [("call_1", "look_up", {"query": row[0]}), ("call_2", "expert", {"task": row[0]})])
     verb = "revised" if "once more" in question.system else role.partition("_")[2]
-    return Answer(f"{verb}({','.join(question.results) or question.prompt})", [])
+    return Completion(f"{verb}({','.join(question.results) or question.prompt})", [])
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -1,6 +1,6 @@
 import asyncio
 
-from lazybridge_worker.runtime.file_room import MOST_BYTES, Room
+from lazybridge_worker.runtime.file_room import MOST_BYTES, FileRoom
 
 
 def test_files_in_flight_stay_under_the_cap_in_order_and_a_larger_one_goes_alone():
@@ -14,7 +14,7 @@ def test_files_in_flight_stay_under_the_cap_in_order_and_a_larger_one_goes_alone
             in_flight.remove(size)
 
     async def send_all():
-        room = Room()
+        room = FileRoom()
         await asyncio.gather(*(send(room, size) for size in sizes))
 
     asyncio.run(send_all())

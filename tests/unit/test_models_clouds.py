@@ -20,7 +20,7 @@ from lazybridge_worker.errors import AccountFault, UsageError
 from lazybridge_worker.models.base import Request
 from lazybridge_worker.models.clients import close_clients
 from lazybridge_worker.models.engine import LLMEngine
-from lazybridge_worker.testing.standin_dialects import APIS, Answer
+from lazybridge_worker.testing.standin_dialects import APIS, Completion
 
 CLAUDE_ON_AWS = "global.anthropic.claude-haiku-4-5-20251001-v1:0"
 GOOGLE = "/v1/projects/my-project/locations/europe-west4"
@@ -77,7 +77,7 @@ def clouds(script, monkeypatch, tmp_path):
 
 
 def whole(api):
-    return APIS[api].whole("model", Answer("hello there", []))
+    return APIS[api].whole("model", Completion("hello there", []))
 
 
 def amazon_frame(event):
@@ -105,7 +105,7 @@ def test_a_call_goes_to_the_clouds_path_under_its_usual_sign_in(script, provider
 
 @each_case
 def test_a_key_is_used_in_place_of_signing_in_and_replies_stream(script, provider, model, api, path):
-    body, kind = APIS[api].write("model", Answer("hello there", []), streamed=True), "text/event-stream"
+    body, kind = APIS[api].write("model", Completion("hello there", []), streamed=True), "text/event-stream"
     if model == CLAUDE_ON_AWS:
         body, kind = b"".join(map(amazon_frame, APIS[api].events(whole(api)))), "application/vnd.amazon.eventstream"
     script.response, pieces = web.Response(body=body, content_type=kind), []

@@ -17,7 +17,7 @@ from lazybridge_worker.display.comparison import heading_of, small_dollars, tabl
 from lazybridge_worker.display.progress import duration
 from lazybridge_worker.display.report.chart import chart_of
 from lazybridge_worker.display.report.hiding import Hide, hiding
-from lazybridge_worker.display.report.rows import Row, Run, row_of
+from lazybridge_worker.display.report.rows import Row, VariantRun, row_of
 from lazybridge_worker.display.traces import facts_of
 from lazybridge_worker.flow.display import counted, printable
 from lazybridge_worker.settings import redactor
@@ -30,10 +30,10 @@ if TYPE_CHECKING:
 MOST_LINES = 1500  # of the table, where a row has one for each variant
 MOST_BYTES = 5_000_000  # of the rows and their traces
 
-Rows = Iterable[Sequence[Run]]  # the most useful first
+Rows = Iterable[Sequence[VariantRun]]  # the most useful first
 
 
-class Line(NamedTuple):
+class TableLine(NamedTuple):
     """One variant's part of a row in the table."""
 
     variant: int
@@ -42,12 +42,12 @@ class Line(NamedTuple):
     ending: Markup  # the cells after those
 
 
-class Listed(NamedTuple):
+class ListedRow(NamedTuple):
     """A row that is on the page."""
 
     kinds: list[str]
     task: Markup
-    lines: list[Line]
+    lines: list[TableLine]
     trace: Markup
     secrets: list[str]
 
@@ -67,16 +67,16 @@ class Listed(NamedTuple):
         return sum(len(part.encode()) for part in (self.task, self.trace, *cells))
 
 
-class Inline(NamedTuple):
+class InlineCode(NamedTuple):
     """Our own style or script. The page's policy allows it by its hash, and nothing else."""
 
     code: Markup
     hash: Markup
 
     @staticmethod
-    def read(name: str) -> Inline:
+    def read(name: str) -> InlineCode:
         code = files(__package__).joinpath("templates", name).read_text("utf-8")
-        return Inline(Markup(code), Markup(f"'sha256-{b64encode(sha256(code.encode()).digest()).decode()}'"))
+        return InlineCode(Markup(code), Markup(f"'sha256-{b64encode(sha256(code.encode()).digest()).decode()}'"))
 
 
 def batches_page(
@@ -120,8 +120,8 @@ def _page(
         links={(line.variant, line.number): row for row in listed for line in row.lines},
         hide=hiding(redact, (secret for row in listed for secret in row.secrets)),  # an error may quote its row
         written=datetime.now(UTC),
-        style=Inline.read("style.css"),
-        script=Inline.read("script.js"),
+        style=InlineCode.read("style.css"),
+        script=InlineCode.read("script.js"),
     )
 
 
@@ -148,14 +148,14 @@ def _templates(hide: Hide, subject: Mapping[str, Any]) -> Environment:
     return templates
 
 
-def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[Listed], list[str]]:
+def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[ListedRow], list[str]]:
     """The rows that there is room for, and the stages that are worth a column."""
     parts: Any = templates.get_template("row.html").module
-    listed: list[Listed] = []
+    listed: list[ListedRow] = []
     stages, room = dict[str, None](), MOST_BYTES
     for row in rows:
         lines = [
-            Line(
+            TableLine(
                 side.run.variant,
                 side.run.trace.row,
                 {stage: parts.stage(side, stage) for stage in side.cells if stage},
@@ -164,7 +164,7 @@ def _listed(templates: Environment, rows: Iterable[Row]) -> tuple[list[Listed], 
             for side in row.sides
         ]
         kinds = list(dict.fromkeys(["all", *(kind for side in row.sides for kind in side.run.kinds)]))
-        listed.append(Listed(kinds, parts.task(row), lines, parts.trace(row), row.secrets))
+        listed.append(ListedRow(kinds, parts.task(row), lines, parts.trace(row), row.secrets))
         stages |= dict.fromkeys(stage for side in row.sides for stage in side.stages)
         room -= listed[-1].size
         if room <= 0 or len(listed) >= MOST_LINES / len(lines):

@@ -27,7 +27,7 @@ Texts = dict[str, str]
 Shown = dict[str, Excerpt]
 
 
-class Run(NamedTuple):
+class VariantRun(NamedTuple):
     """A row as one variant did it."""
 
     variant: int  # its place among the variants, or among the batches
@@ -36,7 +36,7 @@ class Run(NamedTuple):
     score: float | None = None
 
 
-class Call(NamedTuple):
+class ShownCall(NamedTuple):
     traced: TracedCall
     texts: Shown
     source: str  # where its input is shown, if it is not among its texts
@@ -46,10 +46,10 @@ class Call(NamedTuple):
 class Side(NamedTuple):
     """A run as it is shown."""
 
-    run: Run
+    run: VariantRun
     cells: Shown  # by stage, with the result under ""
     ending: Shown
-    calls: list[Call]
+    calls: list[ShownCall]
     stages: list[str]  # those whose output is not simply the result
     repeated: list[str]  # and those whose output is the first variant's
 
@@ -62,7 +62,7 @@ class Row(NamedTuple):
     input_row: int | None  # where a sample drew it from
 
 
-def row_of(runs: Sequence[Run], reading: Reading, redact: Hide) -> Row:
+def row_of(runs: Sequence[VariantRun], reading: Reading, redact: Hide) -> Row:
     cells, secrets = runs[0].trace.cells, list(secrets_in([run.trace.cells for run in runs]))
     hide = hiding(redact, secrets)
     columns = {name: HIDDEN if is_secret(name) else as_text(cells[name]) for name in list(cells)[:MOST_COLUMNS]}
@@ -120,19 +120,19 @@ def _marked(variants: Sequence[Texts], longest: int, names: Sequence[str] | None
     return shown
 
 
-def _calls(runs: Sequence[Run], hide: Hide) -> list[list[Call]]:
+def _calls(runs: Sequence[VariantRun], hide: Hide) -> list[list[ShownCall]]:
     chosen = [_chosen(run.trace.calls) for run in runs]
     keyed = [_by_counterpart(calls, chosen[0]) for calls in chosen]
     longest = max(SHORTEST_TEXT, min(LONGEST_TEXT, CALLS_TEXT // max(1, *map(len, chosen))))
     sources = [_sources(run.trace, calls) for run, calls in zip(runs, chosen, strict=True)]
-    made: dict[int, Call] = {}
+    made: dict[int, ShownCall] = {}
     for key in dict.fromkeys(key for calls in keyed for key in calls):
         calls = [each.get(key) for each in keyed]
         texts = [_texts(call, known, hide) if call else {} for call, known in zip(calls, sources, strict=True)]
         is_common = len(runs) > 1 and all(call and calls[0] and texts_of(call) == texts_of(calls[0]) for call in calls)
         for call, shown, known in zip(calls, _marked(texts, longest, COMPARED), sources, strict=True):
             if call:
-                made[id(call)] = Call(call, shown, known.get(id(call), ""), is_common)
+                made[id(call)] = ShownCall(call, shown, known.get(id(call), ""), is_common)
     return [[made[id(call)] for call in calls] for calls in chosen]
 
 
