@@ -70,12 +70,29 @@ def isolation(tmp_path, monkeypatch, closed_url, lone_authority):
         deployment.shutdown()
 
 
+def send_models_to(provider, monkeypatch):
+    for name, value in provider.env.items():
+        monkeypatch.setenv(name, value)
+    return provider
+
+
 @pytest.fixture
 def standin(isolation, monkeypatch):
     with StandIn() as provider:
-        for name, value in provider.env.items():
-            monkeypatch.setenv(name, value)
+        yield send_models_to(provider, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def running_standin():
+    with StandIn() as provider:
         yield provider
+
+
+@pytest.fixture
+def shared_standin(isolation, running_standin, monkeypatch):
+    """One process for a whole file, which is quicker. It is for tests that leave no call in flight."""
+    running_standin.reset()
+    return send_models_to(running_standin, monkeypatch)
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field, TypeAdapter
 from lazybridge_worker import Agent, LLMEngine
 from lazybridge_worker.models import requests
 from lazybridge_worker.models.schemas import strict_form
-from lazybridge_worker.testing.standin import StandIn
 
 
 class Cat(BaseModel):
@@ -53,20 +52,11 @@ def look_up(query: str) -> str:
     return "found"
 
 
-@pytest.fixture(scope="module")
-def provider():
-    with StandIn() as provider:
-        yield provider
-
-
 @pytest.fixture
-def standin(provider, monkeypatch):
-    provider.reset()
-    provider.configure(schemas="obeyed")
+def standin(shared_standin, monkeypatch):
+    shared_standin.configure(schemas="obeyed")
     monkeypatch.setattr(requests, "_refused_schemas", set())
-    for name, value in provider.env.items():
-        monkeypatch.setenv(name, value)
-    return provider
+    return shared_standin
 
 
 @pytest.fixture(params=["claude-haiku-4-5", "gpt-5.5", "local"])

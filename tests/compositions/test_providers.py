@@ -9,24 +9,14 @@ import pytest
 
 from lazybridge_worker import Agent, AgentTeam, LLMEngine, Plan, Step, TeamAgent, UsageError
 from lazybridge_worker.testing import ScriptedModel
-from lazybridge_worker.testing.standin import StandIn
 from tests.compositions.cast import DONE, assign, caller, delegate
 
 CLAUDE, GPT = "claude-haiku-4-5", "gpt-5-mini"
 
 
-@pytest.fixture(scope="module")
-def provider():
-    with StandIn() as provider:
-        yield provider
-
-
 @pytest.fixture
-def standin(provider, monkeypatch):
-    provider.reset()
-    for name, value in provider.env.items():
-        monkeypatch.setenv(name, value)
-    return provider
+def standin(shared_standin):
+    return shared_standin
 
 
 @pytest.fixture(params=["messages", "responses", "chat"])

@@ -11,7 +11,6 @@ from itertools import product
 
 import psutil
 import pytest
-import uvloop
 from anthropic.types.message_create_params import MessageCreateParams
 from openai.types.chat.completion_create_params import CompletionCreateParams
 from openai.types.responses.response_create_params import ResponseCreateParams
@@ -20,7 +19,6 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, Refusal, StageError
 from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Exchange, Request, ToolResult, ToolSpec
-from lazybridge_worker.models.clients import close_clients
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.models.providers import CHAT
 from lazybridge_worker.testing.standin import StandIn
@@ -35,27 +33,12 @@ PARAMETERS = {
 }
 
 
-@pytest.fixture(scope="module")
-def run():
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        yield runner.run
-        runner.run(close_clients())
-
-
-@pytest.fixture(scope="module")
-def running():
-    with StandIn() as standin:
-        yield standin
-
-
 @pytest.fixture(autouse=True)
-def provider(running, monkeypatch, tmp_path):
-    running.reset()
-    monkeypatch.chdir(tmp_path)
-    others = {f"{name}_BASE_URL": running.url for name in ("GEMINI", "DEEPSEEK")}
-    for name, value in (running.env | others | {"GEMINI_API_KEY": "g", "DEEPSEEK_API_KEY": "d"}).items():
-        monkeypatch.setenv(name, value)
-    return running
+def provider(shared_standin, monkeypatch):
+    for vendor, key in ("GEMINI", "g"), ("DEEPSEEK", "d"):
+        monkeypatch.setenv(f"{vendor}_BASE_URL", shared_standin.url)
+        monkeypatch.setenv(f"{vendor}_API_KEY", key)
+    return shared_standin
 
 
 @pytest.fixture(params=MODELS.values(), ids=MODELS)
