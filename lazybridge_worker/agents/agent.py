@@ -29,15 +29,7 @@ from lazybridge_worker.agents.keywords import (
     refuse,
 )
 from lazybridge_worker.agents.lists import repeated
-from lazybridge_worker.agents.lowering import (
-    Reviewer,
-    StageLike,
-    limited,
-    lower,
-    named_steps,
-    validated,
-    verified,
-)
+from lazybridge_worker.agents.lowering import Reviewer, StageLike, limited, lower, named_steps, validated, verified
 from lazybridge_worker.agents.parallel import ParallelAgent
 from lazybridge_worker.agents.plan import Plan
 from lazybridge_worker.agents.running import Awaited

@@ -3,12 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lazybridge_worker.agents.keywords import (
-    refuse,
-)
-from lazybridge_worker.agents.lowering import (
-    limited,
-)
+from lazybridge_worker.agents.keywords import refuse
+from lazybridge_worker.agents.lowering import limited
 from lazybridge_worker.agents.mcp import toolbox
 from lazybridge_worker.agents.tools import tools_from
 from lazybridge_worker.errors import PlanCompileError

@@ -28,6 +28,7 @@ from lazybridge_worker.settings import redact
 from lazybridge_worker.tracking.fingerprint import fingerprint
 
 F = TypeVar("F", bound=Callable[..., Any])
+_NEED_NO_KIND = (None, str, Any, dict, list, int, float, bool, type(None), Envelope)
 
 
 def version(label: str) -> Callable[[F], F]:
@@ -74,18 +75,7 @@ def hints_of(function: Any) -> dict[str, Any]:
 def declared_kind(function: Any) -> str:
     """The kind of its return annotation, if that is a type worth restoring from a checkpoint."""
     returns = hints_of(function).get("return")
-    if (get_origin(returns) is not Envelope) and returns not in (
-        None,
-        str,
-        Any,
-        dict,
-        list,
-        int,
-        float,
-        bool,
-        type(None),
-        Envelope,
-    ):
+    if get_origin(returns) is not Envelope and returns not in _NEED_NO_KIND:
         with suppress(Exception):
             return kind_of(returns)
     return ""

@@ -5,16 +5,14 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from lazybridge_worker.agents.foreign import is_foreign_agent
 from lazybridge_worker.agents.functions import function_stage, picks_an_item
-from lazybridge_worker.agents.lowering import Lowerable, Member, StageLike, lower, validated
+from lazybridge_worker.agents.lowering import StageLike, is_agent, lower, validated
 from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.errors import PlanCompileError, Skip
 from lazybridge_worker.flow.mapping import Keep
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import written
 from lazybridge_worker.flow.shapes import Named
-from lazybridge_worker.models.base import Engine
 from lazybridge_worker.options import Frozen
 
 
@@ -27,7 +25,7 @@ def repeated(stage: StageLike) -> Node:
 def truth_test(test: StageLike, asker: str) -> Node:
     """A node that answers `true` or `false`."""
     lowered = lower(test)
-    if not (isinstance(test, Lowerable | Member | Engine) or is_foreign_agent(test)):
+    if not is_agent(test):
         return function_stage(test, as_truth=True)
     if getattr(test, "output", str) in (str, None):
         return validated(lowered.node, bool)

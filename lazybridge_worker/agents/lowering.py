@@ -97,6 +97,11 @@ def checked_name(name: object) -> str:
     return name
 
 
+def is_agent(target: Any) -> bool:
+    """As against a plain function, whose return value is taken as it is."""
+    return isinstance(target, Lowerable | Member | Engine) or is_foreign_agent(target)
+
+
 def lower(target: Any, name: str | None = None) -> Lowered:
     if isinstance(target, Lowerable):
         if target.checkpointing:
@@ -153,7 +158,7 @@ def verified(node: Node, judge: Any, max_verify: int) -> Node:
         return node
     if isinstance(judge, Reviewer):
         return Reviewed(node, judge.node, judge.name, judge.rounds or max_verify)
-    if isinstance(judge, Lowerable | Member | Engine) or is_foreign_agent(judge):
+    if is_agent(judge):
         return Verify(node, lower(judge).node, max_verify, judge_is_agent=True)
     if not callable(judge):
         raise PlanCompileError(f"verify= takes a function or an agent, not {judge!r:.80}.")

@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from lazybridge_worker.agents.lowering import (
-    StageLike,
-    limited,
-    named_steps,
-)
+from lazybridge_worker.agents.lowering import StageLike, limited, named_steps
 from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.agents.watching import Session, watched
 from lazybridge_worker.errors import PlanCompileError

@@ -9,14 +9,7 @@ from typing import Annotated, Any
 from pydantic import InstanceOf
 
 from lazybridge_worker.agents.functions import function_stage, user_stage
-from lazybridge_worker.agents.lowering import (
-    Lowerable,
-    StageLike,
-    checked_name,
-    lower,
-    unique_names,
-    validated,
-)
+from lazybridge_worker.agents.lowering import Lowerable, StageLike, checked_name, lower, unique_names, validated
 from lazybridge_worker.agents.narration import narrate_steps
 from lazybridge_worker.agents.prompts import Earlier, Prompts
 from lazybridge_worker.agents.running import Blocking

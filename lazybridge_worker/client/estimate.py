@@ -20,6 +20,7 @@ from lazybridge_worker.flow.mapping import ASSUMED_ITEMS, Map
 from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.values import Outcome, total_cost
 from lazybridge_worker.models.batch_api import batch_cost
+from lazybridge_worker.runtime.budget import ASSUMED_OUTPUT_TOKENS
 from lazybridge_worker.runtime.rows import planner_of_row, run_id_in, seed_of
 from lazybridge_worker.runtime.setting_aside import stale_keys, with_those_round
 from lazybridge_worker.runtime.stages import CHARACTERS_PER_TOKEN, ModelCall
@@ -27,7 +28,6 @@ from lazybridge_worker.store import batches, checkpoints, dependencies, results,
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.states import RunState
 
-ASSUMED_OUTPUT_TOKENS = 500
 PAGE = 200
 
 
