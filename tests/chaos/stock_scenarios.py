@@ -124,6 +124,17 @@ def wait_on_a_worker_without_keys(rig):
     return finish_a_small_batch(rig)
 
 
+def meet_a_deadline(pool, batched, rig):
+    """Half the calls are made by an agent inside a function. On prefork only a child knows it, so those go live."""
+    start(rig, f"--pool={pool}", "--concurrency=2", LAZYBRIDGE_BATCH_LAG="0.3")
+    batch = pipelines.nested.batch(["x", "y"], by="1h", progress=False)
+    batch.wait(PATIENCE_SECONDS)
+    assert [result.text() for result in batch.results()] == ["inner(a(x))", "inner(a(y))"]
+    bill = rig.standin.stats()
+    assert (bill["calls"], bill["batched"]) == (4, batched)
+    return finish_a_small_batch(rig)
+
+
 STOCK_SCENARIOS = [
     Scenario(f"Stock worker: {fault}", play, is_quick=False)
     for fault, play in {
@@ -137,5 +148,7 @@ STOCK_SCENARIOS = [
         "a rate limit": wait_for_a_rate_limit,
         "a waiting child ends": wait_for_what_an_ended_child_left,
         "a waiter has no keys": wait_on_a_worker_without_keys,
+        "a deadline, on prefork": partial(meet_a_deadline, "prefork", 2),
+        "a deadline, on threads": partial(meet_a_deadline, "threads", 4),
     }.items()
 ]

@@ -32,17 +32,12 @@ def dawdle(text):
     return text
 
 
-def ask_inside(text):
-    return pipelines.model("inner")(text).text()
-
-
-nested = Agent.chain(pipelines.model("a"), ask_inside, name="nested")
 gated = Agent.chain(pipelines.model("a"), lambda text: text[2:-1], pipelines.wait_at_gate, name="gated")
 limited = Agent.chain(dawdle, pipelines.model("a"), name="limited")
 unregistered = Agent(str.upper, name="unregistered")
 
 register(app, pipelines.chain, pipelines.joined, pipelines.placed)
-register(app, gated, limited, nested)
+register(app, gated, limited, pipelines.nested)
 
 
 @app.task(name="add", shared=False)

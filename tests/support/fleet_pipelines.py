@@ -81,6 +81,10 @@ def show_the_key(_):
     raise ValueError(f"Refused: {os.environ['OPENAI_API_KEY']}")
 
 
+def ask_inside(text):
+    return model("inner")(text).text()
+
+
 def process_id(_):
     return str(os.getpid())
 
@@ -91,4 +95,5 @@ timed = Agent.chain(Agent(misbehave, timeout=4), model("a"), name="timed")
 lasting = Agent.parallel(model("a"), block_a_thread, block_the_loop, name="lasting")
 gated = Agent.chain(wait_at_gate, model("a", tools=[wait_at_gate]), name="gated")
 placed = Agent.chain(Agent(process_id, name="anywhere"), Agent(process_id, name="special", queue="gpu"), name="placed")
+nested = Agent.chain(model("a"), ask_inside, name="nested")
 careless = Agent.chain(model("a"), show_the_key, name="careless")

@@ -40,7 +40,6 @@ def project(standin, redis_server, monkeypatch):
     """No LAZYBRIDGE_BROKER_URL is set, so all use the app's."""
     monkeypatch.setenv("PROJECT_BROKER", redis_server.url)
     monkeypatch.setenv("LAZYBRIDGE_LOCAL_WORKER", "off")
-    monkeypatch.setenv("LAZYBRIDGE_BATCH_LAG", "0.3")
     sys.modules.pop(PROJECT, None)
     project = import_module(PROJECT)
     for pipeline in (pipelines.chain, pipelines.joined):
@@ -70,15 +69,6 @@ def texts(batch):
     return [result.text() if result.ok else result.error.type for result in batch.results()]
 
 
-def calls_batched_by_a_deadline(project, standin):
-    """Of two rows' four calls, half of which are made by an agent inside a function."""
-    before = standin.stats()["calls"]
-    batch = project.nested.batch(["x", "y"], by="1h", progress=False)
-    assert texts(batch) == ["inner(a(x))", "inner(a(y))"]
-    assert standin.stats()["calls"] - before == 4
-    return standin.stats()["batched"]
-
-
 def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_recorded_call(
     project, fleet, standin, redis_server
 ):
@@ -89,21 +79,20 @@ def test_a_prefork_worker_alone_survives_lost_messages_and_deaths_and_repays_no_
     def arrivals():
         return sum(count for effect, count in effects().items() if effect[:2] == ("wait_at_gate", "wait"))
 
-    worker = stock_worker(fleet, redis_server, "--concurrency=2", "--max-tasks-per-child=4").ready()
+    worker = stock_worker(fleet, redis_server, "--concurrency=2").ready()
     wait_until(lambda: batch.status().done == len(rows) and arrivals() == 1, PATIENCE_SECONDS)
     ((claimant,),) = fleet.query("SELECT worker FROM lazybridge_ticket")
     (child,) = [child for child in psutil.Process(worker.pid).children() if claimant.startswith(f"{child.pid}.")]
     child.kill()
     wait_until(lambda: arrivals() == 2, PATIENCE_SECONDS)
     assert result_of(redis_server, project.add.delay(1, 2)) == 3
-    assert calls_batched_by_a_deadline(project, standin) == 2  # only a child knows the inner agent
 
     worker.signal(signal.SIGTERM)
     wait_until(lambda: "Warm shutdown" in worker.log)
     Path("open").touch()
     assert worker.wait() == 0
     assert texts(batch) == ["wait", *rows]
-    assert (arrivals(), standin.stats()["calls"]) == (2, 1 + len(rows) + 4)
+    assert (arrivals(), standin.stats()["calls"]) == (2, 1 + len(rows))
     assert fleet.query("SELECT * FROM lazybridge_worker") == []
 
 
@@ -157,7 +146,6 @@ def test_a_threads_worker_shares_a_batch_with_ours_and_its_stages_show_in_the_ap
 
     rows = {("placed.anywhere", f"batch {batch.name!r} {row} {row!r}", f"'{stock.pid}'") for row in numbered(20)}
     wait_until(lambda: len(shown() & rows) >= 10)
-    assert calls_batched_by_a_deadline(project, standin) == 4
 
 
 def test_buttons_reach_a_stock_workers_stages_and_a_revoke_is_stored(project, fleet, standin, redis_server):
