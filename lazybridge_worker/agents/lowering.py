@@ -218,5 +218,6 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
 
     schema = json.dumps(adapter_of(output).json_schema()) if typed else ""
     check = FunctionStage(act, ["validate", kind, fingerprint((output, validator))], reaches=(output, validator))
+    check.only_validates = validator is None
     check.kind = kind
     return Validate(node, check, retries + 1, schema)

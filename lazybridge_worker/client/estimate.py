@@ -76,7 +76,8 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
     def guess(call: Call) -> Outcome:
         stage, label = call.link.stage, call.link.label
         if not isinstance(stage, ModelCall):
-            functions[label or flow.name] = None
+            if not (stage.only_validates and call.prompt.text.startswith(GUESS)):
+                functions[label or flow.name] = None
             return Outcome(call.prompt.text, key=call.key, guessed=True)
         tokens = min(past.get(label, ASSUMED_OUTPUT_TOKENS), stage.engine.max_tokens or sys.maxsize)
         total = stages.setdefault(label, StageEstimate(label or flow.name, measured=label in past))

@@ -170,7 +170,11 @@ def deadline_lines(status: Status) -> list[str]:
     lines = []
     if status.batched_calls:
         saved = f", which saved {dollars(status.saved_usd)}" if status.saved_usd else ""
-        share = f" ({status.saved_usd / (status.saved_usd + status.cost_usd):.0%})" if saved and status.cost_usd else ""
+        share = (
+            f" ({status.saved_usd / (status.saved_usd + status.cost_usd):.0%} of the batch's bill)"
+            if saved and status.cost_usd
+            else ""
+        )
         lines.append(f"{counted(status.batched_calls, 'call')} went through batch APIs{saved}{share}.")
     if status.deadline and status.live_from and status.state in ("active", "paused"):
         lines.append(

@@ -61,6 +61,7 @@ def prompt_column(columns: Sequence[str], asked: str | None) -> str:
     if PROMPT not in map(folded, columns):
         raise UsageError(
             f"Which column holds the prompt? The columns are {listed(columns)}. "
-            f"Choose one with --column (column= in Python), or give --column {NO_HEADER} if each line is a prompt."
+            f"Choose one with --column (column= in Python), or give --column {NO_HEADER} if each line is a prompt. "
+            'To use several, name them in the prompts of a Pipeline: step(..., prompt="{one} {another}").'
         )
     return find_column(columns, PROMPT)

@@ -149,6 +149,7 @@ class Stage(Node):
     kind = ""  # the type that it is declared to give, as in Outcome
     picks_an_item = False  # of the list that it is given, and so has the items' type
     runs_user_code = True
+    only_validates = False  # it reads a reply as a type, with no function of the user's
     writes_to_memory = False  # this process's, so a function that is run again must repeat it; it is safe to repeat
     location = ""  # the server or store that it uses. That shapes no checkpoint, but a worker must have the same.
 

@@ -22,7 +22,7 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
 from http.client import HTTPConnection
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import uvloop
 
@@ -31,7 +31,7 @@ from lazybridge_worker.errors import LazyBridgeError, UsageError
 from lazybridge_worker.open_files import allow_many_connections
 from lazybridge_worker.testing.standin_batches import MOVES, BatchBehaviour
 from lazybridge_worker.testing.standin_dialects import Json
-from lazybridge_worker.testing.standin_server import Behaviour, Server
+from lazybridge_worker.testing.standin_server import Behaviour, Schemas, Server
 
 HOST = "127.0.0.1"
 KEY = "stand-in-key"
@@ -157,6 +157,7 @@ def main() -> None:
     parser.add_argument("--rps", type=float, default=0, help="answer 429 above this many requests a second")
     parser.add_argument("--error-rate", type=float, default=0, help="answer 500 to this share of requests")
     parser.add_argument("--cut-rate", type=float, default=0, help="bill, then hang up on, this share of requests")
+    parser.add_argument("--schemas", choices=get_args(Schemas), default="ignored", help="obeyed gives valid examples")
     options = vars(parser.parse_args())
     with suppress(KeyboardInterrupt):
         uvloop.run(serve(options.pop("port"), Behaviour(**options)))

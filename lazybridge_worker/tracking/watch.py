@@ -24,8 +24,8 @@ _OURS = tuple(f"lazybridge_worker.{name}" for name in ("client", "models", "queu
 _IMPORTING = ("importlib._bootstrap", "_frozen_importlib", "zipimport")
 _HOUSEKEEPING = (*_OURS, *_IMPORTING, "importlib.metadata", "linecache", "logging", "tempfile")
 _PASSING_ON = ("os", "posixpath", "string", "collections", "collections.abc", "_collections_abc")
-_ASKING_IF_THERE = {"exists", "isfile", "isdir", "is_file", "is_dir"}
-_ASKING_FOR_STATUS = {"stat", "getsize", "getmtime"}
+_ASKING_IF_THERE = {"access", "exists", "lexists", "isfile", "isdir", "is_file", "is_dir"}
+_ASKING_FOR_STATUS = {"stat", "lstat", "getsize", "getmtime"}
 _LONGEST_PATH = 4096
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 _WRITES = os.O_WRONLY | os.O_RDWR
@@ -121,13 +121,18 @@ def install_hooks() -> None:
             _hear(_expanded, expanded)
         return expanded
 
-    ask = os.stat
+    def heard(name: str) -> None:
+        ask = getattr(os, name)
 
-    @wraps(ask)
-    def stat(path: Any, **options: Any) -> os.stat_result:
-        if watching.get() and options.get("dir_fd") is None:
-            _hear(_asked_about, path)
-        return ask(path, **options)
+        @wraps(ask)
+        def asking(path: Any, *others: Any, **options: Any) -> Any:
+            if watching.get() and options.get("dir_fd") is None:
+                _hear(_asked_about, path, name)
+            return ask(path, *others, **options)
+
+        setattr(os, name, asking)
+        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+            able.update([asking] if ask in able else [])
 
     class WatchedEnviron(type(os.environ)):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
@@ -147,9 +152,8 @@ def install_hooks() -> None:
 
     sys.addaudithook(audit)
     os.path.expanduser = expanduser  # pyarrow and polars open files in native code, but expand each path first
-    os.stat = stat  # it has no audit event
-    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-        able.update([stat] if ask in able else [])
+    for name in "stat", "lstat", "access":  # these have no audit event
+        heard(name)
     with suppress(TypeError):  # the program has put a dict in its place
         os.environ.__class__ = WatchedEnviron
 
@@ -211,12 +215,12 @@ def _changed(watch: Watch, _caller: FrameType, *paths: Any) -> None:
     watch.written.update(f"{FILE} {portable(path)}" for path in named if _is_data(path))
 
 
-def _asked_about(watch: Watch, caller: FrameType, path: Any) -> None:
+def _asked_about(watch: Watch, caller: FrameType, path: Any, function: str) -> None:
     """Only what the user's code asks counts. Libraries look for many files that shape no result."""
     asker = next((each for each in _frames(caller) if not _is_about_paths(each)), caller)
     path = os.fsdecode(path)
     if is_own_namespace(asker.f_globals) and len(path) < _LONGEST_PATH and path.isprintable() and _is_data(path):
-        called = (_libraries_above(caller) or ["stat"])[-1].rpartition(":")[2]
+        called = (_libraries_above(caller) or [function])[-1].rpartition(":")[2]
         if called in _ASKING_IF_THERE:
             watch.read(outside.look_for, portable(path))
         elif called in _ASKING_FOR_STATUS:
@@ -224,7 +228,7 @@ def _asked_about(watch: Watch, caller: FrameType, path: Any) -> None:
 
 
 def _is_about_paths(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("genericpath", "pathlib")
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("genericpath", "posixpath", "pathlib")
 
 
 def _made_folder(watch: Watch, caller: FrameType, path: Any, _mode: int, within: int) -> None:

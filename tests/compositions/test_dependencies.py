@@ -319,3 +319,10 @@ def test_an_estimate_keeps_to_max_tokens_and_admits_what_it_cannot_know(key):
     assert (cost(), cost(max_tokens=10)) == (0.5, 0.01)
     inner = MockAgent("reply")
     assert "cannot know what would come of lambda" in Agent(lambda text: inner(text)).dry_run(["a"], name=key).basis
+
+
+def test_a_dry_run_does_not_take_a_type_for_a_function(key):
+    typed = Agent(ScriptedModel("1"), output=int, name="count")
+    assert "function" not in typed.dry_run(["a"], name=key).basis
+    checked = Agent(ScriptedModel("1"), output=int, output_validator=abs, name="count")
+    assert "cannot know what would come of" in checked.dry_run(["a"], name=key).basis

@@ -56,6 +56,13 @@ STALE = {
     "file that appears": """
         <<Path("stop").unlink(missing_ok=True)|Path("stop").touch()>>
         def stage(t): return f"{t} {os.path.exists('stop')}\"""",
+    "file that becomes readable": """
+        <<Path("key").unlink(missing_ok=True)|Path("key").touch()>>
+        def stage(t): return f"{t} {os.access('key', os.R_OK)}\"""",
+    "size of a file, by lstat": """
+        def stage(t): return f"{t} {os.lstat('p.txt').st_size}"
+        --- p.txt
+        <<old|longer>>""",
     "file that a row names, and that goes": """
         <<Path("b.txt").touch()|Path("b.txt").unlink(missing_ok=True)>>
         def stage(t): return f"{t} {Path(f'{t}.txt').is_file()}\"""",

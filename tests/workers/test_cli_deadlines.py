@@ -50,7 +50,7 @@ def test_a_batch_that_the_provider_took_just_before_a_kill_is_adopted_and_flower
     standin.release()
     wait_until(lambda: second_stages("SUCCESS"))
     open_gate()
-    assert "4 calls went through batch APIs, which saved $0.0040 (50%)" in again.ends(0).stderr
+    assert "4 calls went through batch APIs, which saved $0.0040 (50% of the batch's bill)" in again.ends(0).stderr
     assert again.stderr.splitlines()[1] == killed.stderr.splitlines()[0]
     assert column("output") == ["b(a(x))", "b(a(y))"]
     assert (standin.stats()["calls"], len(standin.batches()), standin.stats()["files"]) == (4, 2, 0)
