@@ -117,12 +117,17 @@ class Handle:
             stop_at_provider(self._database, self._id, self._flow)
 
     def delete(self) -> None:
-        """Remove its rows, checkpoints and results."""
+        """Remove its rows, checkpoints and results. What it has at a provider is cancelled and cleaned up first."""
         with self._database.reading() as tx:
             is_at_provider = bool(submissions.still_open(tx, self._id))
         if is_at_provider:
             self.cancel()
         with self._database.writing() as tx:
+            batches.lock(tx, [self._id])
+            if submissions.still_open(tx, self._id):
+                raise UsageError(
+                    f"'{self.name}' is not deleted, since a provider still has its calls. Delete it again in a few minutes."
+                )
             batches.delete(tx, self._id)
 
     def _change(self, change: Callable[[Changes, LockedBatch], None]) -> None:

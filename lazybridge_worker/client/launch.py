@@ -80,12 +80,12 @@ class Limits:
         if self.max_cost:
             check_prices(flow)
 
-    def apply(self, tx: Transaction, batch: BatchRow, fresh: bool) -> None:
+    def apply(self, tx: Transaction, batch: BatchRow, asked: Start) -> None:
         batch.concurrency, batch.max_cost, batch.rpm, batch.tpm = self.concurrency, self.max_cost, self.rpm, self.tpm
         if self.by is not None or batch.deadline:
             from lazybridge_worker.client import deadlines
 
-            deadlines.start(tx, batch, self.by, fresh)
+            deadlines.start(tx, batch, self.by, asked)
 
 
 OF_A_TASK = Limits(MOST_CONCURRENCY)
@@ -270,7 +270,7 @@ class Launch:
             spec["all_labels"] = self._flow.all_labels
         spec["reading"], spec["earlier_readings"] = reading._asdict(), earlier
         batch.row.spec, batch.row.pipeline = as_json(spec), self._flow.name
-        limits.apply(changes.tx, batch.row, asked.fresh)
+        limits.apply(changes.tx, batch.row, asked)
         control.start(changes, batch, asked)
 
     def _find_earlier_runs(self, name: str, intake: Intake) -> None:

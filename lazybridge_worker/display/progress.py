@@ -176,14 +176,17 @@ def deadline_lines(status: Status) -> list[str]:
             else ""
         )
         lines.append(f"{counted(status.batched_calls, 'call')} went through batch APIs{saved}{share}.")
-    if status.deadline and status.live_from and status.state in ("active", "paused"):
+    is_due = status.state in ("active", "paused") and not status.only_waits_left
+    if is_due and status.deadline and status.deadline <= time():
+        lines.append(f"Its deadline, {shown_time(status.deadline)}, has passed. What is left goes live when it runs.")
+    elif is_due and status.deadline and status.live_from:
         lines.append(
             f"To finish by {shown_time(status.deadline)}. What is left at {shown_time(status.live_from)} goes live."
         )
     away = [each for each in status.at_provider if each.state != "ended"]
     for each in away[:MOST_PROVIDER_BATCHES]:
         since = f"{shown_time(each.since)}, {duration(max(1, time() - each.since))} ago"
-        state = f"{each.id} is {each.state}" if each.id else each.state
+        state = f"{each.id} was {each.state} when last asked" if each.id else each.state
         lines.append(f"At the provider: {counted(each.calls, 'call')} to {each.model} since {since} ({state}).")
     if others := away[MOST_PROVIDER_BATCHES:]:
         lines.append(f"And {sum(each.calls for each in others):,} more, in {len(others):,} other batches.")

@@ -218,7 +218,7 @@ class CallMaker:
     def _note_ending(self, call: DueCall, outcome: Outcome, context: StageContext, made: Try) -> None:
         made.began = self._writer.store_time(context.began)
         if self._batch.deadline and outcome.usage.calls:
-            self._door.note_live_answer(call, self._batch, outcome.usage)
+            self._door.note_live_answer(call, self._batch, outcome.usage, context.cache)
         made.was_answered = bool(outcome.usage.calls) or not outcome.error
         made.shows_cost = made.was_answered or not isinstance(call.link.stage, ModelCall)
         if outcome.error and outcome.error.type == "TimeoutError" and (call.seconds_left or 0) > 0:

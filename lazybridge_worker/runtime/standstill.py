@@ -9,6 +9,8 @@ from lazybridge_worker.runtime.changes import Changes, tries_of
 from lazybridge_worker.runtime.faults import rows_are_to_blame
 from lazybridge_worker.runtime.locked_batch import ROWS_WAIT, LockedBatch
 from lazybridge_worker.store import runs, submissions, tickets, waits
+from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.tickets import Ticket
 
 UNEXPLAINED = "Its calls are refused, row after row. Check the account, the engine's settings and the prompts."
@@ -16,7 +18,7 @@ UNEXPLAINED = "Its calls are refused, row after row. Check the account, the engi
 
 def settle(changes: Changes, batch: LockedBatch, window_is_full: bool) -> None:
     tx, row = changes.tx, batch.row
-    if row.deadline and not window_is_full and (row.handed_over or submissions.still_open(tx, row.id)):
+    if row.deadline and not window_is_full and (row.handed_over or _awaits_provider(tx, row)):
         return  # a provider has work of it
     changes.save_tickets()
     pending = [] if batch.none_pending else runs.pending(tx, row, row.total, 1)
@@ -34,6 +36,14 @@ def settle(changes: Changes, batch: LockedBatch, window_is_full: bool) -> None:
         batch.pause(f"{ROWS_WAIT}, as at {wait.label or row.pipeline!r}: {loads(wait.reason)}")
     else:
         batch.pause(f"Its last run was limited to the first {row.selected:,} rows. Start it again for the rest.")
+
+
+def _awaits_provider(tx: Transaction, row: BatchRow) -> bool:
+    """A run of only some rows leaves the others' lines where they are."""
+    away = submissions.still_open(tx, row.id)
+    if away and row.row_limit and runs.pending(tx, row, row.total, 1):
+        return any(each.has_ended or each.stopped_at for each in away)
+    return bool(away)
 
 
 def _judge_parked(changes: Changes, batch: LockedBatch, window_is_full: bool) -> None:

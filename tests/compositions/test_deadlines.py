@@ -325,7 +325,7 @@ def test_a_dry_run_gives_both_prices():
     assert found.batch_cost_usd == approx(found.cost_usd / 2)
 
 
-@pytest.mark.parametrize("by", ["soon", 12, "0s", "2020-01-01 08:00"])
+@pytest.mark.parametrize("by", ["soon", "1M", 12, "0s", "2020-01-01 08:00"])
 def test_a_deadline_that_cannot_be_kept_to_is_refused_before_anything_is_stored(by):
     with pytest.raises(UsageError, match="12h"):
         start(agent("a"), by=by)
@@ -346,3 +346,79 @@ def test_a_draft_is_decided_while_its_rows_other_branch_is_at_the_provider(stand
     next(batch.waiting()).approve()
     assert outputs(batch) == [f"[a]\na(row {n})\n\n[asked]\nROW {n}" for n in range(2)]
     check_bill(batch, standin, batched=0, live=2)
+
+
+def test_resuming_after_a_cancel_or_a_failure_keeps_the_deadline(standin, tmp_path):
+    def check(text):
+        return text + (tmp_path / "suffix").read_text()
+
+    batch = half_done(Agent.chain(agent("a"), check, agent("b")), standin)
+    deadline = batch.status().deadline
+    batch.cancel()
+    standin.configure_batches(finishes=1)
+    assert outputs(batch := batch.resume()) == ["FileNotFoundError"] * len(ROWS)
+    (tmp_path / "suffix").touch()
+    assert outputs(batch := batch.resume()) == wrapped("a", "b")
+    assert batch.status().deadline == deadline
+    check_bill(batch, standin, batched=2 * len(ROWS))
+
+
+def test_a_look_at_the_first_rows_leaves_the_others_at_the_provider(standin):
+    rows = ["new", *ROWS]
+    deadline = half_done(agent("a"), standin).status().deadline
+    assert outputs(start(agent("a"), rows, by=None, limit=1)) == ["a(new)"]
+    batch = at_provider(start(agent("a"), rows))
+    assert batch.status().deadline == deadline
+    standin.configure_batches(finishes=1)
+    assert outputs(batch) == wrapped("a", rows=rows)
+    check_bill(batch, standin, batched=len(ROWS), live=1)
+
+
+def test_a_nightly_job_with_a_draft_still_waiting_gets_a_new_deadline(standin):
+    pipeline = Agent.chain(agent("a"), approval())
+    batch = start(pipeline, ROWS[:1])
+    assert batch.wait(30).only_waits_left
+    batch.finish_by(timedelta(microseconds=1))
+    assert start(pipeline, ROWS[:3]).wait(30).batched_calls == 3
+
+
+def test_a_batch_is_not_deleted_until_the_provider_has_stopped(standin, monkeypatch):
+    monkeypatch.setattr("lazybridge_worker.client.deadlines.STOPPING_SECONDS", 0.2)
+    standin.configure_batches(cancel_seconds=600)
+    batch = half_done(agent("a"), standin)
+    with pytest.raises(UsageError, match="not deleted"):
+        batch.delete()
+    standin.configure_batches(cancel_seconds=0)
+    monkeypatch.setattr("lazybridge_worker.client.deadlines.STOPPING_SECONDS", 15)
+    batch.delete()
+    assert standin.stats()["files"] == 0
+
+
+def test_a_cancel_that_cannot_reach_the_provider_says_so(standin, monkeypatch):
+    half_done(agent("a"), standin)
+    deployment.shutdown()
+    with monkeypatch.context() as without_key:
+        without_key.delenv("OPENAI_API_KEY")
+        for stop in open_batch("nightly").delete, open_batch("nightly").cancel:
+            with pytest.raises(UsageError, match=f"may still be running {standin.batches()[0]['id']}"):
+                stop()
+    assert [each.state for each in open_batch("nightly").status().at_provider] == ["running"]
+    open_batch("nightly").delete()
+    assert (standin.batches()[0]["state"], standin.stats()["files"]) == ("cancelled", 0)
+
+
+@pytest.mark.parametrize("step", ["cancel", "--by none"])
+def test_a_providers_batch_that_is_gone_for_good_is_given_up_on_request(standin, step):
+    batch = half_done(agent("a"), standin)
+    standin.reset()
+    assert f"`{step}`" in batch.wait(30).reason
+    if step == "cancel":
+        batch.cancel()
+    assert outputs(batch.resume() if step == "cancel" else batch.resume(by=None)) == wrapped("a")
+
+
+def test_cached_calls_that_come_one_at_a_time_stay_live_too(standin):
+    standin.configure(caching=True)
+    reader = Agent(LLMEngine("claude-sonnet-5", system=LONG_PROMPT, max_tokens=50), name="reader")
+    assert len(outputs(start(reader, [*ROWS, *map(str.upper, ROWS)], concurrency=1))) == 2 * len(ROWS)
+    assert standin.stats()["batched"] <= 1

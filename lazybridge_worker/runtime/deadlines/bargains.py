@@ -3,6 +3,7 @@
 Whether they do depends on the length of their replies, and on the server. A few are made live, and their bills decide.
 """
 
+import logging
 import math
 from collections import deque
 from collections.abc import MutableMapping
@@ -19,9 +20,12 @@ from lazybridge_worker.runtime.stages import CHARACTERS_PER_TOKEN, ModelCall
 
 LEAST_UNMARKED_TOKENS = 1024  # that a model which caches by itself caches
 TRIALS = 4
+MOST_COLD_TRIALS = 4  # more, since calls that come one at a time are slower to find what they share
 TRIAL_SECONDS = 60  # for their answers, after which more are made
 RECENT_BILLS = 32
 KEPT_PREFIXES = 4096
+
+log = logging.getLogger(__name__)
 
 
 def least_cached_tokens(stage: ModelCall) -> float:
@@ -42,6 +46,7 @@ class Bargain:
         self._first_with: MutableMapping[int, str] = LRUCache(KEPT_PREFIXES)  # a call's key, or "" once there are two
         self._savings: deque[float] = deque(maxlen=RECENT_BILLS)
         self._trials: dict[str, float] = {}
+        self._cold_trials = 0
 
     def note_prompt(self, stage: ModelCall, prompt: Prompt, key: str) -> int | None:
         """Names a prefix that it must share for the cache to pay, or None if it is too short to be cached."""
@@ -70,9 +75,16 @@ class Bargain:
             self._trials[key] = monotonic()
         return key in self._trials
 
-    def note_bill(self, stage: ModelCall, usage: Usage) -> None:
+    def note_bill(self, stage: ModelCall, key: str, usage: Usage, was_cold: bool) -> None:
+        """A call that read nothing, before the cache has had its chance, leaves its trial to another."""
+        if was_cold and len(self._savings) == 2 and self._cold_trials < MOST_COLD_TRIALS:
+            self._cold_trials += 1
+            self._trials.pop(key, None)
+            return
         in_batch = batch_cost(stage.engine, usage.input_tokens, usage.output_tokens)
         self._savings.append(-1 if in_batch is None or usage.cost_usd is None else in_batch - usage.cost_usd)
+        if len(self._savings) == TRIALS and not self._is_lost:
+            log.warning("Calls to %s that share a long prefix stay live: its cache makes that cheaper.", stage.model)
 
     @property
     def _is_lost(self) -> bool:

@@ -12,7 +12,7 @@ from lazybridge_worker.flow.display import shown_time
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import as_json
 
-By = str | datetime | timedelta
+By = str | datetime | time | timedelta
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 LONGEST_SECONDS = 3650 * 86400
 FORMS = "Give a length of time, such as 90m, 12h or 3d; a time of day, such as 08:00; or both, as in 2031-05-04 08:00."
@@ -30,6 +30,7 @@ class Deadline:
     set_at: float = 0
     live_from: float = 0  # when the provider's batches must be given up, for live calls to finish in time
     call_seconds: float | None = None  # how long its live calls have taken
+    is_set_aside: bool = False  # by a run of only some rows, which has none: its new calls are live
 
     @staticmethod
     def of(batch: BatchRow) -> "Deadline":
@@ -71,14 +72,20 @@ def future_moment_of(by: By, now: float) -> float:
 def _given(by: Any, now: float) -> float | None:
     if isinstance(by, timedelta):
         return now + by.total_seconds()
+    if isinstance(by, time):
+        return _next(by, now)
     return by.timestamp() if isinstance(by, datetime) else None
 
 
 def _read(text: str, now: float) -> float | None:
-    if (seconds := seconds_in(text.lower())) is not None:
+    if "M" not in text and (seconds := seconds_in(text.lower())) is not None:  # 1M may be meant as a month
         return now + seconds
     if match := _TIME_OF_DAY.fullmatch(text):
         hour, minute, second = map(int, match.groups("0"))
-        today = datetime.combine(datetime.fromtimestamp(now).date(), time(hour, minute, second))
-        return today.timestamp() if today.timestamp() > now else (today + timedelta(days=1)).timestamp()
+        return _next(time(hour, minute, second), now)
     return datetime.fromisoformat(text).timestamp() if _DATE_AND_TIME.match(text) else None
+
+
+def _next(of_day: time, now: float) -> float:
+    today = datetime.combine(datetime.fromtimestamp(now, of_day.tzinfo).date(), of_day)
+    return today.timestamp() if today.timestamp() > now else (today + timedelta(days=1)).timestamp()

@@ -16,6 +16,7 @@ from lazybridge_worker.flow.values import Usage
 from lazybridge_worker.models.base import Reply
 from lazybridge_worker.models.batch_api import batch_cost
 from lazybridge_worker.runtime import budget
+from lazybridge_worker.runtime.caching import CacheUse
 from lazybridge_worker.runtime.deadlines import pacing
 from lazybridge_worker.runtime.deadlines.bargains import Bargain
 from lazybridge_worker.runtime.deadlines.deadline import Deadline
@@ -117,9 +118,9 @@ class Door:
             self._live_since[call.key] = bool(sender), monotonic()
         return way
 
-    def note_live_answer(self, call: DueCall, batch: BatchRow, usage: Usage) -> None:
+    def note_live_answer(self, call: DueCall, batch: BatchRow, usage: Usage, cache: CacheUse | None) -> None:
         if (bargain := self._bargains.pop(call.key, None)) and isinstance(stage := call.link.stage, ModelCall):
-            bargain.note_bill(stage, usage)
+            bargain.note_bill(stage, call.key, usage, was_cold=bool(cache and cache.billed and not cache.billed[0]))
         if since := self._live_since.pop(call.key, None):
             self._outlook.note_live_call(batch.id, since[0], monotonic() - since[1])
 

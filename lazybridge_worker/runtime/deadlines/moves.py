@@ -13,6 +13,7 @@ from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, St
 from lazybridge_worker.models.batch_api import Charge, NotFound, QueueFull, TooLarge, lag_seconds
 from lazybridge_worker.runtime.deadlines import pacing
 from lazybridge_worker.runtime.deadlines.deadline import Deadline
+from lazybridge_worker.runtime.deadlines.senders import NO_KEY
 from lazybridge_worker.runtime.deadlines.splitting import Room
 from lazybridge_worker.runtime.faults import FEW_ROWS
 from lazybridge_worker.runtime.locked_batch import LockedBatch
@@ -20,12 +21,13 @@ from lazybridge_worker.settings import redact
 from lazybridge_worker.store import handovers, lines, submissions, tallies
 from lazybridge_worker.store.lines import SentLine
 from lazybridge_worker.store.sql import Transaction, as_json
-from lazybridge_worker.store.states import LineState, Move, SubmissionMove, SubmissionState
+from lazybridge_worker.store.states import BatchState, LineState, Move, SubmissionMove, SubmissionState
 from lazybridge_worker.store.submissions import Submission
 
 MOST_TRIES = 3  # submissions that end without a line's answer, before its call goes live
 RESULTS_KEPT_SECONDS = 30 * 86400
 CLEANING_SECONDS = 30  # of failing to delete files, after which they are left to expire
+TO_GIVE_UP = "If it is gone for good, `cancel` or `--by none` gives it up, and its calls are made again."
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +130,7 @@ class Moves:
             if is_lasting or seconds > CLEANING_SECONDS:
                 log.warning("batch %r: its files at the provider could not be deleted. %s", self._row.name, fault)
                 self.close()
-        elif is_lasting and self._is_lost():
+        elif is_lasting and self._is_lost(fault):
             log.warning(
                 "batch %r: the provider's batch %s is given up. %s", self._row.name, submission.provider_id, fault
             )
@@ -136,13 +138,17 @@ class Moves:
             self.finish_collecting(None, Findings())
             self.close()
         elif is_lasting:
-            self._batch.pause(str(fault))
-            if submission.state == SubmissionState.SUBMITTED:
-                submission.troubled_at = None
+            self._batch.pause(f"{fault} {TO_GIVE_UP}" if isinstance(fault, NotFound) else str(fault))
+        if submission.state == SubmissionState.SUBMITTED and not isinstance(fault, NotFound):
+            submission.troubled_at = None  # only a run of 404s tells that it is gone
 
-    def _is_lost(self) -> bool:
-        """Its results are gone by now; or no call wants them, and it would keep its batch from finishing."""
+    def _is_lost(self, fault: StageError) -> bool:
+        """Its results are gone by now; or no call wants them; or it is not found, and a person has said to stop it."""
         submission = self.submission
+        if isinstance(fault, NotFound):
+            is_cancelled = self._row.state == BatchState.CANCELLED and fault.kind != NO_KEY
+            if is_cancelled or (self._batch.is_active and not Deadline.of(self._row).at):
+                return True
         is_unwanted = self._batch.is_active and submission.stopped_at and not lines.one_wanted(self._tx, submission.id)
         return bool(is_unwanted) or self._tx.now - submission.sealed_at > RESULTS_KEPT_SECONDS
 

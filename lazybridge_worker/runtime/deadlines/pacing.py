@@ -57,7 +57,7 @@ def share(deadline: Deadline, began: float, rounds: int) -> float:
 
 
 def has_time(deadline: Deadline, now: float, rounds: int) -> bool:
-    return share(deadline, now, rounds) >= LEAST_SHARE_SECONDS
+    return not deadline.is_set_aside and share(deadline, now, rounds) >= LEAST_SHARE_SECONDS
 
 
 def is_overdue(deadline: Deadline, now: float, sealed_at: float, rounds: int) -> bool:

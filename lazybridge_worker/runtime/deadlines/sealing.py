@@ -94,7 +94,7 @@ class Review:
             return True
         if not self._is_quiet or row.tickets_held or lines.one_wanted(tx, submission.id):
             return False
-        return not runs.pending(tx, row, row.selected, 1)  # after an edit, each row has had its chance to ask again
+        return not runs.pending(tx, row, row.total, 1)  # after an edit, each row has had its chance to ask again
 
     def _seal_one(self, route: RouteRow, senders: Senders, worker: str) -> Submission | None:
         tx, batch_id, room = self._tx, self._row.id, from_fields(Room, loads(route.room))

@@ -18,6 +18,7 @@ from lazybridge_worker.runtime.deadlines.rounds import model_calls_of
 from lazybridge_worker.runtime.stages import ModelCall
 from lazybridge_worker.store.sql import as_json
 
+NO_KEY = "KeyNotAtHand"
 KEPT = 2048  # a function may build a new agent for each row
 
 
@@ -95,7 +96,7 @@ class Senders:
         ]
         if not alike:
             raise NotFound(
-                "BatchNotFound",
+                NO_KEY,
                 f"A batch was sent to {destination['server']} with an api_key= that no engine here has. "
                 "Run the pipeline with an engine that has it.",
             )

@@ -61,9 +61,10 @@ class Tender:
         if has_woken:
             self._refill([batch_id])
 
-    async def faults(self) -> list[StageError]:
-        """Those that the errands under way end with."""
-        return list(filter(None, await asyncio.gather(*(task for _, task in self._errands.values()))))
+    async def faults(self) -> list[StageError] | None:
+        """Those that the errands under way end with, or None if there are no errands."""
+        tasks = [task for _, task in self._errands.values()]
+        return list(filter(None, await asyncio.gather(*tasks))) if tasks else None
 
     async def stop(self) -> None:
         """A batch that is being created is seen through, so that it need not be searched for."""
