@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime, time, timedelta
 from functools import cached_property
 from os import PathLike
 from types import EllipsisType
@@ -56,7 +56,7 @@ class BatchOptions(TypedDict, total=False):
     max_cost: float | EllipsisType | None
     rpm: float | None
     tpm: float | None
-    by: str | datetime | timedelta | None
+    by: str | datetime | time | timedelta | None
 
 
 class Composable(Lowerable, Generic[Payload]):
@@ -150,7 +150,7 @@ class Composable(Lowerable, Generic[Payload]):
         max_cost: float | EllipsisType | None = ...,
         rpm: float | None = None,
         tpm: float | None = None,
-        by: str | datetime | timedelta | None = None,
+        by: str | datetime | time | timedelta | None = None,
     ) -> Batch:
         """Run it durably on strings, dicts or a file's rows. Under the same name, it pays only for what has changed.
 
@@ -220,6 +220,7 @@ class Composable(Lowerable, Generic[Payload]):
         fresh: bool = False,
         redo: str | Sequence[str] | None = None,
         redo_rows: str | int | Iterable[int] | None = None,
+        by: str | datetime | time | timedelta | None = None,
     ) -> Estimate:
         """What `batch` would reuse, call and cost. It spends nothing."""
         from lazybridge_worker.client.batch import check_limit
@@ -228,7 +229,7 @@ class Composable(Lowerable, Generic[Payload]):
         from lazybridge_worker.client.redo import RedoRequest
 
         intake = Intake(self.flow, rows, column, check_limit(limit), attach)
-        return estimate(self.flow, intake, name or self._batch_name(rows), fresh, RedoRequest.of(redo, redo_rows))
+        return estimate(self.flow, intake, name or self._batch_name(rows), fresh, RedoRequest.of(redo, redo_rows), by)
 
     def _batch_name(self, rows: Source) -> str:
         from lazybridge_worker.client.intake import path_of

@@ -86,7 +86,7 @@ def run(
 
     pipeline, rows = Target.parse(target), run_command.Rows(source, column, limit, fresh, name, attach)
     if dry_run:
-        return run_command.dry_run(pipeline, rows, as_json, redo, redo_rows)
+        return run_command.dry_run(pipeline, rows, as_json, redo, redo_rows, by and deadline_in(by))
     limits = limits_of(concurrency, max_cost, by, rpm, tpm)
     command = run_command.BatchCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, explode)
     raise Exit(command.run(pipeline, rows, output, workers, limits))
@@ -166,7 +166,7 @@ def compare(
     target = first._replace(others=tuple(others), scorer=None if score is None else Target.parse(score))
     rows = Rows(source, column, limit, fresh, name, attach)
     if dry_run:
-        return compare_command.dry_run(target, rows, sample, seed, as_json, redo, redo_rows)
+        return compare_command.dry_run(target, rows, sample, seed, as_json, redo, redo_rows, by and deadline_in(by))
     limits = limits_of(concurrency, max_cost, by, rpm, tpm)
     command = compare_command.CompareCommand(detach, flower_port if flower else None, as_json, redo, redo_rows, None)
     raise Exit(command.compare(target, rows, sample, seed, output, workers, limits))

@@ -37,6 +37,7 @@ def dry_run(
     as_json: bool,
     redo: list[str] | None,
     redo_rows: str | None,
+    by: str | None,
 ) -> None:
     from lazybridge_worker.cli import views
     from lazybridge_worker.client.comparing.running import in_every_variant
@@ -45,7 +46,7 @@ def dry_run(
 
     stdout, flow = reserve_stdout(), target.load()
     again = in_every_variant(flow, RedoRequest.of(redo, redo_rows))
-    found = estimate(flow, *_read(flow, rows, sample, seed), rows.fresh, again)
+    found = estimate(flow, *_read(flow, rows, sample, seed), rows.fresh, again, by)
     views.show_estimate(found, as_json, stdout)
 
 

@@ -45,7 +45,9 @@ class Rows:
         return default_name(target.label, self.path) if self.name is None else check_name(self.name, "--name")
 
 
-def dry_run(target: Target, rows: Rows, as_json: bool, redo: list[str] | None, redo_rows: str | None) -> None:
+def dry_run(
+    target: Target, rows: Rows, as_json: bool, redo: list[str] | None, redo_rows: str | None, by: str | None
+) -> None:
     from lazybridge_worker.cli import views
     from lazybridge_worker.client.batch import check_limit
     from lazybridge_worker.client.estimate import estimate
@@ -54,7 +56,7 @@ def dry_run(target: Target, rows: Rows, as_json: bool, redo: list[str] | None, r
 
     stdout, flow = reserve_stdout(), target.load()
     intake = Intake(flow, rows.path, rows.column, check_limit(rows.limit), rows.attach)
-    found = estimate(flow, intake, rows.batch_name(target), rows.fresh, RedoRequest.of(redo, redo_rows))
+    found = estimate(flow, intake, rows.batch_name(target), rows.fresh, RedoRequest.of(redo, redo_rows), by)
     views.show_estimate(found, as_json, stdout)
 
 
@@ -197,6 +199,7 @@ class BatchCommand:
         log = deployment.database.folder / f"batch-{digest(name)[:8]}.log"
         if self._background:
             self._background.log_to(log)
+            start_logging("WARNING")  # what the start says is for the terminal
             self._spawn()
         self._start_flower()
         self._workers.go(**orders)
@@ -215,6 +218,7 @@ class BatchCommand:
         say(views.detached(name, os.getpid(), log))
         self._stdout.close()
         self._background.release()
+        start_logging("WARNING")
 
     def _start_flower(self) -> None:
         if self._flower_port is not None:

@@ -26,7 +26,7 @@ from lazybridge_worker.display.progress import (
     unwrapped,
 )
 from lazybridge_worker.display.traces import ending_of, facts_of, texts_of, title_of
-from lazybridge_worker.flow.display import counted, dollars
+from lazybridge_worker.flow.display import counted, dollars, shown_time
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.estimate import Estimate
@@ -122,11 +122,17 @@ def _estimate(found: Estimate) -> RenderableType:
         stages.add_row(plain(stage.name), f"{stage.calls:,}", dollars(stage.cost_usd))
     cost = "an unknown cost" if found.cost_usd is None else f"about {dollars(found.cost_usd)}"
     saves = found.batch_cost_usd is not None and found.batch_cost_usd != found.cost_usd
+    notes = [f"To finish by {shown_time(found.deadline)}."] if found.deadline else []
+    if found.deadline and found.cost_usd and not saves:
+        notes.append("--by saves nothing here: its models have no batch API, or their prompt cache is cheaper.")
+    if found.at_provider:
+        notes.append(f"Sent to a provider already, and not paid for again: {counted(found.at_provider, 'call')}.")
     return Group(
         plain(f"Dry run of {found.name}: {counted(found.rows, 'row')}. Nothing was spent."),
         *map(plain, found.causes),
         plain(f"It would reuse {counted(found.reused, 'call')} and make {found.calls:,}, at {cost}.", "bold"),
         *([plain(f"With --by, through batch APIs: about {dollars(found.batch_cost_usd)}.", "bold")] if saves else []),
+        *map(plain, notes),
         *([Padding(stages, (1, 0), expand=False)] if found.stages else []),
         plain(found.basis),
     )

@@ -1,14 +1,19 @@
 """A client's side of a deadline: setting it, saying what it will do, and stopping what is at the provider."""
 
 import asyncio
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from time import monotonic
+from functools import cache
+from time import monotonic, sleep
 from types import EllipsisType
 from typing import TypeVar
 
+from lazybridge_worker.client.deployment import Deployment
 from lazybridge_worker.client.reruns import tell
-from lazybridge_worker.errors import PassingFault, StageError, UsageError
+from lazybridge_worker.errors import PassingFault, StageError, StoreUnavailable, UsageError
 from lazybridge_worker.flow.display import shown_time
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.values import Prompt
@@ -24,7 +29,7 @@ from lazybridge_worker.runtime.deadlines.sealing import rate_of, work_left
 from lazybridge_worker.runtime.deadlines.tender import Tender
 from lazybridge_worker.runtime.loop import block_on
 from lazybridge_worker.runtime.stages import ModelCall
-from lazybridge_worker.store import batches, submissions
+from lazybridge_worker.store import batches, lines, runs, submissions
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import Transaction
@@ -33,32 +38,38 @@ from lazybridge_worker.store.submissions import Submission
 
 T = TypeVar("T")
 STOPPING_SECONDS = 15  # a provider may take ten minutes, and then the next command collects
+EXIT_SECONDS = 5  # of nothing being sent, as when the account's queue is full
 LOOK_SECONDS = 0.1
 
 
 def start(tx: Transaction, batch: BatchRow, by: By | EllipsisType | None, asked: Start) -> None:
     """Just before the batch is started. With `...`, or as it was last spelled, it keeps the deadline that it has."""
-    before, is_away = Deadline.of(batch), bool(batch.handed_over or submissions.still_open(tx, batch.id))
-    is_of_use = before.at > tx.now or is_away
-    if by is ...:
-        keeps = is_of_use
-    elif by is None:  # a look at some rows leaves the others their deadline
-        keeps = is_of_use and bool(asked.row_limit)
-    else:
-        was_only_a_trial = batch.row_limit and not (is_away or before.is_set_aside)
-        goes_on = batch.state in (BatchState.ACTIVE, BatchState.PAUSED) and not (was_only_a_trial or asked.fresh)
-        # A job that is run each night may never finish: it has new rows, or a draft still waits for a person.
-        has_had_its_day = before.at <= tx.now < moment_of(by, tx.now) and (
-            (batch.waits and not is_away) or asked.digest != batch.digest
-        )
-        keeps = goes_on and spelling_of(by) == before.asked and not has_had_its_day
-    if keeps:
-        batch.deadline = replace(before, is_set_aside=by is None).pack()
+    if _keeps(tx, batch, by, asked):
+        batch.deadline = replace(Deadline.of(batch), is_set_aside=by is None).pack()
         submissions.hurry(tx, batch.id)
     elif by is None or by is ...:
         change(tx, batch, None, "")
     else:
         change(tx, batch, by, spelling_of(by))
+
+
+def _keeps(tx: Transaction, batch: BatchRow, by: By | EllipsisType | None, asked: Start) -> bool:
+    before, is_away = Deadline.of(batch), bool(batch.handed_over or submissions.still_open(tx, batch.id))
+    if by is None or by is ...:  # a look at some rows leaves the others their deadline
+        return (before.at > tx.now or is_away) and (by is ... or bool(asked.row_limit))
+    was_only_a_trial = batch.row_limit and not (is_away or before.is_set_aside)
+    goes_on = batch.state in (BatchState.ACTIVE, BatchState.PAUSED) and not (was_only_a_trial or asked.fresh)
+    # A job that is run each night may never finish: it has new rows, or a draft still waits for a person.
+    is_next_night = asked.digest != batch.digest or (batch.waits and not is_away)
+    is_renewed = is_next_night and before.at <= tx.now < moment_of(by, tx.now)
+    return goes_on and spelling_of(by) == before.asked and not is_renewed
+
+
+def foreseen_deadline(tx: Transaction, batch: BatchRow | None, by: By, fresh: bool, digest: str) -> float:
+    """The one that a start would give it."""
+    if batch and _keeps(tx, batch, by, Start(batch.flow, digest, 0, "", fresh=fresh)):
+        return Deadline.of(batch).at
+    return future_moment_of(by, tx.now)
 
 
 def change(tx: Transaction, batch: BatchRow, by: By | None, asked: str) -> None:
@@ -101,6 +112,8 @@ def plan_of(tx: Transaction, flow: Flow, batch: BatchRow) -> Iterator[str]:
             f"Making every call live may take all that time, so calls to {batched} go live until there is some to "
             "spare. A later deadline or a higher concurrency would leave more."
         )
+    if batched and batch.max_cost is not None:
+        yield f"If its budget of ${batch.max_cost:g} could run out, a few rows go live first, to learn what calls cost."
     cached = (stage for stage in model_calls_of(flow) if not reasons[stage.model] and _has_long_system_prompt(stage))
     for model in dict.fromkeys(stage.model for stage in cached):
         yield f"Calls to {model} that share its long system prompt go live while its cache makes that cheaper."
@@ -159,3 +172,39 @@ def stop_at_provider(database: Database, batch_id: int, flow: Flow | None) -> No
 
 def named(away: Iterable[Submission]) -> str:
     return ", ".join(each.provider_id or f"a batch of {each.lines:,} calls" for each in away)
+
+
+@cache
+def hand_over_at_exit(deployment: Deployment) -> None:
+    """A script may start a batch as its last line. By `atexit`, the threads that requests need have been stopped."""
+    threading._register_atexit(_hand_over, deployment)  # type: ignore[attr-defined]
+
+
+def _hand_over(deployment: Deployment) -> None:
+    """Unless the program has ended in an error, or by Ctrl-C."""
+    has_said, busy_at = False, monotonic()
+    with suppress(KeyboardInterrupt, StoreUnavailable):
+        while (worker := deployment.worker) and deployment.is_open and not hasattr(sys, "last_value"):
+            with deployment.database.reading() as tx:
+                tended = submissions.batches_to_tend(tx, list(worker.runner.flows.by_hash))
+                ours = filter(None, (batches.get(tx, each) for each, owner in tended.items() if owner == worker.owner))
+                active = (row for row in ours if row.state == BatchState.ACTIVE)
+                rows = [row for row in active if pacing.has_time(Deadline.of(row), tx.now, 1)]
+                if any(row.tickets_out or any(map(_is_being_sent, _unended(tx, row.id))) for row in rows):
+                    busy_at = monotonic()
+                elif monotonic() - busy_at > EXIT_SECONDS or not any(_has_more_to_send(tx, row) for row in rows):
+                    return
+            if not has_said:
+                tell(["Handing the calls over to the provider before exiting. Start it again later to collect them."])
+            has_said = True
+            sleep(LOOK_SECONDS)
+
+
+def _is_being_sent(submission: Submission) -> bool:
+    return not (submission.provider_id or submission.troubled_at)
+
+
+def _has_more_to_send(tx: Transaction, row: BatchRow) -> bool:
+    return (
+        bool(row.tickets_held or runs.pending(tx, row, row.selected, 1)) or lines.fewest_calls(tx, row.id) is not None
+    )

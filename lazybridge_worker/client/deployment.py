@@ -59,6 +59,10 @@ class Deployment:
         return self._broker_url is None
 
     @property
+    def is_open(self) -> bool:
+        return self in _open.values()
+
+    @property
     def courier(self) -> Courier:
         """The first use starts the embedded broker, or raises UsageError if the given one is out of reach."""
         if self._courier:

@@ -1,7 +1,7 @@
 """A dry run: plan every row against the checkpoints, and guess at the calls that would have to be made."""
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -10,6 +10,7 @@ from json import loads
 from typing import Any
 
 from lazybridge_worker.client import deployment as deployments
+from lazybridge_worker.client.deadlines import foreseen_deadline
 from lazybridge_worker.client.foreseen_cache import GUESS, ForeseenCache
 from lazybridge_worker.client.foreseen_replies import ForeseenReplies
 from lazybridge_worker.client.intake import Intake
@@ -21,10 +22,11 @@ from lazybridge_worker.flow.node import Call
 from lazybridge_worker.flow.values import Outcome, total_cost
 from lazybridge_worker.models.batch_api import batch_cost
 from lazybridge_worker.runtime.budget import ASSUMED_OUTPUT_TOKENS
+from lazybridge_worker.runtime.deadlines.deadline import By
 from lazybridge_worker.runtime.rows import planner_of_row, run_id_in, seed_of
 from lazybridge_worker.runtime.setting_aside import stale_keys, with_those_round
 from lazybridge_worker.runtime.stages import CHARACTERS_PER_TOKEN, ModelCall
-from lazybridge_worker.store import batches, checkpoints, dependencies, results, runs, tallies
+from lazybridge_worker.store import batches, checkpoints, dependencies, loans, results, runs, tallies
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.states import RunState
 
@@ -53,25 +55,43 @@ class Estimate:
     stages: list[StageEstimate] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)  # why stages would run again
     batch_cost_usd: float | None = 0.0  # with a deadline that leaves time for every batch API
+    at_provider: int = 0  # calls that have been sent to a batch API already, and are not among `calls`
+    deadline: float | None = None  # how `by` was read, as a Unix time
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: RedoRequest | None = None) -> Estimate:
+def estimate(
+    flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: RedoRequest | None = None, by: By | None = None
+) -> Estimate:
     database = deployments.current().database
     rerun = plan_rerun(database, flow, name, deployments.current().leaves_to_fleet(flow), redo, intake.spool)
     redone, functions = set(rerun.redo.run_ids if rerun.redo else ()), dict[str, None]()
     with database.reading() as tx:
         batch = batches.named(tx, name)
+        deadline = None if by is None else foreseen_deadline(tx, batch, by, fresh, intake.spool.digest)
+        with_lines, taken = [] if fresh else loans.lenders(tx, 0), Counter[str]()
+        if by is None and not (batch and batch.deadline):  # then it looks for no line
+            with_lines = []
         past = {
             tally.label: tally.output_tokens // tally.calls
             for tally in (tallies.get(tx, batch.id) if batch else ())
             if tally.calls
         }
-    found, stages = Estimate(name, intake.spool.total, causes=rerun.causes), dict[str, StageEstimate]()
+    found, stages = (
+        Estimate(name, intake.spool.total, causes=rerun.causes, deadline=deadline),
+        dict[str, StageEstimate](),
+    )
 
     cache = ForeseenCache()
+
+    def is_at_provider(stage: ModelCall, call: Call) -> bool:
+        request = stage.request_digest(call.prompt)
+        with database.reading() as tx:
+            if is_there := taken[request] < loans.count_paid_for(tx, with_lines, request):
+                taken[request] += 1
+        return is_there
 
     def guess(call: Call) -> Outcome:
         stage, label = call.link.stage, call.link.label
@@ -80,13 +100,17 @@ def estimate(flow: Flow, intake: Intake, name: str, fresh: bool = False, redo: R
                 functions[label or flow.name] = None
             return Outcome(call.prompt.text, key=call.key, guessed=True)
         tokens = min(past.get(label, ASSUMED_OUTPUT_TOKENS), stage.engine.max_tokens or sys.maxsize)
+        guessed = Outcome(GUESS * (tokens * CHARACTERS_PER_TOKEN), key=call.key, guessed=True)
+        if with_lines and is_at_provider(stage, call):
+            found.at_provider += 1
+            return guessed
         total = stages.setdefault(label, StageEstimate(label or flow.name, measured=label in past))
         read = stage.input_tokens(call.prompt)
         total.calls += 1
         live = stage.engine.cost(cache.billed_tokens(stage, call.prompt, label, read), tokens)
         total.cost_usd = total_cost([total.cost_usd, live])
         total.batch_cost_usd = total_cost([total.batch_cost_usd, batch_cost(stage.engine, read, tokens)])
-        return Outcome(GUESS * (tokens * CHARACTERS_PER_TOKEN), key=call.key, guessed=True)
+        return guessed
 
     def answer(call: Call, keys_in_use: set[str], run_id: int) -> Outcome:
         is_redone = rerun.redo and run_id in redone and rerun.redo.has(call.link.label)

@@ -126,7 +126,7 @@ class Handle:
             batches.lock(tx, [self._id])
             if submissions.still_open(tx, self._id):
                 raise UsageError(
-                    f"'{self.name}' is not deleted, since a provider still has its calls. Delete it again in a few minutes."
+                    f"'{self.name}' is not deleted, since a provider still has its calls. Try again in a few minutes."
                 )
             batches.delete(tx, self._id)
 

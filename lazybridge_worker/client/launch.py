@@ -241,10 +241,12 @@ class Launch:
 
     def _told_of_deadline(self, started: BatchRow) -> BatchRow:
         if started.deadline:
-            from lazybridge_worker.client.deadlines import plan_of
+            from lazybridge_worker.client.deadlines import hand_over_at_exit, plan_of
 
             with self._deployment.database.reading() as tx:
                 tell(list(plan_of(tx, self._flow, started)))
+            if self._owner and not self._by_command:
+                hand_over_at_exit(self._deployment)
         return started
 
     def _asked(self, rows_digest: str, total: int, row_limit: int | None, fresh: bool) -> Start:

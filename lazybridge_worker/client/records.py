@@ -1,7 +1,7 @@
 """A batch's rows as records for a file, and one row's trace. Neither needs the pipeline's code."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lazybridge_worker.client.added_columns import AddedColumns, fields_by_label, named
@@ -11,7 +11,7 @@ from lazybridge_worker.flow.column_types import DATE_TIME, ColumnType
 from lazybridge_worker.flow.scope import label_under
 from lazybridge_worker.flow.values import ROW, Outcome
 from lazybridge_worker.runtime.rows import BatchSpec, cells_of, seed_of, spec_of, task_of
-from lazybridge_worker.store import batches, checkpoints, results, runs
+from lazybridge_worker.store import batches, checkpoints, handovers, results, runs
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.results import Result
@@ -183,6 +183,7 @@ class Trace:
     cost_usd: float | None
     calls: list[TracedCall]  # in the order they were recorded
     skip_reason: str | None = None
+    at_provider: list[str] = field(default_factory=list)  # its stages that wait for a batch API
 
     def _repr_html_(self) -> str:
         from lazybridge_worker.display.notebook import trace_html  # Rich is slow to import
@@ -228,7 +229,12 @@ def read_trace(tx: Transaction, batch: BatchRow, number: int) -> Trace:
             )
         )
     status, error, cost = status_of(batch, run), outcome.failure and str(outcome.failure), outcome.usage.cost_usd
-    return Trace(batch.name, number, cells_of(run), status, outcome.text, error, cost, calls, outcome.skip_reason)
+    away = (
+        [label or batch.pipeline for label in handovers.stages_of_run(tx, batch.id, run.id)]
+        if batch.handed_over
+        else []
+    )
+    return Trace(batch.name, number, cells_of(run), status, outcome.text, error, cost, calls, outcome.skip_reason, away)
 
 
 def _places(outcomes: Iterable[Outcome], around: str = "") -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.values import total_cost
 from lazybridge_worker.runtime.deadlines.deadline import Deadline
 from lazybridge_worker.runtime.rows import spec_of
-from lazybridge_worker.store import handovers, results, runs, submissions, tallies, tickets, waits, workers
+from lazybridge_worker.store import handovers, loans, results, runs, submissions, tallies, tickets, waits, workers
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.runs import CauseCount
@@ -184,8 +184,11 @@ def _add_deadline(tx: Transaction, batch: BatchRow, status: Status) -> None:
     status.batched_calls, status.saved_usd = int(saving.calls or 0), round(saving.dollars or 0, 10)
     routes = submissions.routes_of(tx, batch.id)
     status.provider_notes = [note for route in routes.values() if (note := loads(route.room).get("trouble"))]
-    for each in submissions.still_open(tx, batch.id):
-        where = loads(routes[each.route].destination)
+    borrowed = (submissions.get(tx, each.submission_id or 0) for each in loans.watched(tx, batch.id))
+    for each in [*submissions.still_open(tx, batch.id), *filter(None, borrowed)]:
+        where = loads(
+            (routes if each.batch_id == batch.id else submissions.routes_of(tx, each.batch_id))[each.route].destination
+        )
         model, state = where["api"]["model"], _state_of(each)
         status.at_provider.append(
             ProviderBatch(model, where["server"], each.lines, state, each.sealed_at, each.provider_id)

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 
 def title_of(row: Trace) -> str:
-    return f"{row.batch}, row {row.row}: {row.status}, cost {dollars(row.cost_usd)}"
+    away = f" (at the provider: {', '.join(row.at_provider)})" if row.at_provider else ""
+    return f"{row.batch}, row {row.row}: {row.status}{away}, cost {dollars(row.cost_usd)}"
 
 
 def ending_of(row: Trace) -> dict[str, str | None]:

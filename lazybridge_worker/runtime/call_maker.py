@@ -94,7 +94,7 @@ class CallMaker:
     def _door(self) -> "Door":
         from lazybridge_worker.runtime.deadlines.door import Door
 
-        return Door(self._facilities.outlook(), self._writer, self.recorder, self._flow, self._link)
+        return Door(self._facilities.outlook(), self._writer, self.recorder, self._flow, self._link, self.handoff.row)
 
     @property
     def has_budget(self) -> bool:

@@ -28,6 +28,7 @@ class Evidence:
 
     calls: int = 0  # whose cost is known
     dearest: float = 0
+    mean: float = 0  # this and the dearest are at live prices
     answered_at: float = 0  # the latest start of a call that was answered
     silent_since: float = 0  # the first fault since any answer
     faulted_at: float = 0  # the latest
@@ -39,7 +40,8 @@ class Evidence:
         return {name: value for name, value in vars(self).items() if value}
 
     def note_cost(self, cost: float) -> None:
-        self.calls += 1
+        self.calls, mean = self.calls + 1, self.mean or self.dearest
+        self.mean = round(mean + (cost - mean) / self.calls, 12)
         self.dearest = max(self.dearest, cost)
 
     def note_answer(self, began: float) -> None:

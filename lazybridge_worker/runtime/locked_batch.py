@@ -68,7 +68,7 @@ class LockedBatch:
     def start(self) -> None:
         """What was seen of its servers is forgotten, so that they are asked again."""
         self.row.state, self.row.reason = BatchMove.START.after(self.row.state), as_json("")
-        self._evidence = {stage: Evidence(each.calls, each.dearest) for stage, each in self.stages.items()}
+        self._evidence = {stage: Evidence(each.calls, each.dearest, each.mean) for stage, each in self.stages.items()}
 
     def pause(self, reason: str) -> None:
         if self.row.state in BatchMove.PAUSE.origins or self._only_waits:

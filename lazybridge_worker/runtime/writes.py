@@ -70,7 +70,7 @@ class FindLine(TicketWrite[FoundLine]):
     """Looks for the call's line in a provider's batch, or takes a spare one that asks the same."""
 
     key: str
-    request: str
+    question: Question
 
 
 @dataclass(slots=True)

@@ -23,6 +23,7 @@ _IS_READY = _c.ready == literal_column("1")  # spelled out, or its partial index
 _AMONG = select(_c.key).where(_KEYED)
 _READY = Query(_Kept, select(handovers).where(_OF_BATCH, _IS_READY).order_by(_c.run_id).limit(bindparam("limit")))
 _BY_STAGE = select(_c.label, func.count()).where(_OF_BATCH).group_by(_c.label)
+_OF_RUN = select(_c.label).where(_OF_BATCH, _c.run_id == bindparam("run")).distinct().order_by(_c.label)
 _WAKE = handovers.update().where(_c.key.in_(select(lines.c.stage).where(Among(lines.c.id, "lines")))).values(ready=1)
 _DELETE, _LIFT = handovers.delete().where(_KEYED), handovers.delete().where(_OF_BATCH)
 
@@ -60,6 +61,10 @@ def take_ready(tx: Transaction, batch_id: int, limit: int) -> list[Ticket]:
 
 def count_by_stage(tx: Transaction, batch_id: int) -> dict[str, int]:
     return tx.mapping(_BY_STAGE, batch=batch_id)
+
+
+def stages_of_run(tx: Transaction, batch_id: int, run_id: int) -> list[str]:
+    return tx.column(_OF_RUN, batch=batch_id, run=run_id)
 
 
 def lift_all(tx: Transaction, batch_id: int) -> None:

@@ -51,6 +51,7 @@ class GatheredLine:
     recipe: str
     evidence: str
     rounds: int
+    calls: float
     tokens: int
     size: int
     input_cost: float
@@ -95,9 +96,11 @@ _ANSWERED_OF_RUN = Query(LineHead, _SPARE_OF_RUN.statement.where(_IS_ANSWERED))
 _RUNS_WITH_ANSWERS = select(_c.run_id).where(_OF_BATCH, _IS_ANSWERED).distinct()
 _ON_ROUTE = _ALL.where(_OF_BATCH, _IS_GATHERED, _c.route == bindparam("of_route"))
 _GATHERED = Query(GatheredLine, _ON_ROUTE.order_by(_c.id).limit(_LIMIT))
+_FURTHEST = Query(GatheredLine, _GATHERED.statement.where(_c.calls <= bindparam("most")))
+_FEWEST_CALLS = select(func.min(_c.calls)).where(_OF_BATCH, _IS_GATHERED, _c.route != "")
 _GATHERED_BEYOND = _ON_ROUTE.with_only_columns(_c.id).order_by(_c.id).limit(1).offset(bindparam("count"))
 _SUBMITTED = _ALL.where(_c.submission_id == bindparam("submission"))
-_OF_SUBMISSION = Query(SentLine, _SUBMITTED.order_by(_c.id))
+_OF_SUBMISSION = Query(SentLine, _SUBMITTED.where(~_IS_GATHERED).order_by(_c.id))  # not its watchers
 _WANTED_OF_SUBMISSION = Query(SentLine, _SUBMITTED.where(_IS_WANTED).limit(1))
 _BY_IDS = Query(SentLine, _ALL.where(_IDS))
 _CONTENTS = select(_c.id, _c.content).where(_IDS)
@@ -150,9 +153,19 @@ def contents(tx: Transaction, ids: list[int]) -> dict[int, str]:
     return tx.mapping(_CONTENTS, ids=ids) if ids else {}
 
 
-def gathered(tx: Transaction, batch_id: int, route: str, limit: int) -> list[GatheredLine]:
+def gathered(
+    tx: Transaction, batch_id: int, route: str, limit: int, most_calls: float | None = None
+) -> list[GatheredLine]:
     """The oldest first."""
-    return tx.rows(_GATHERED, batch=batch_id, of_route=route, limit=limit)
+    if most_calls is None:
+        return tx.rows(_GATHERED, batch=batch_id, of_route=route, limit=limit)
+    return tx.rows(_FURTHEST, batch=batch_id, of_route=route, limit=limit, most=most_calls)
+
+
+def fewest_calls(tx: Transaction, batch_id: int) -> float | None:
+    """That a row with a gathered line is likely to need still."""
+    fewest: float | None = tx.value(_FEWEST_CALLS, batch=batch_id)
+    return fewest
 
 
 def more_gathered_than(tx: Transaction, batch_id: int, route: str, count: int) -> bool:

@@ -59,6 +59,10 @@ def new_number(now: float) -> int:
     return int(now * 1e6) << 10 | random.getrandbits(10)
 
 
+def time_of(number: int) -> float:
+    return (number >> 10) / 1e6
+
+
 def known(tx: Transaction, requests: Iterable[str]) -> set[str]:
     return set(tx.column(_KNOWN, requests=as_json(list(requests))))
 

@@ -175,7 +175,7 @@ class HandoverTable(Model, table=True):
 class LineTable(Model, table=True):
     __tablename__ = "lazybridge_line"
     __table_args__ = (
-        Index("lazybridge_line_batch", "batch_id"),
+        Index("lazybridge_line_batch", "batch_id", "request", "state"),
         Index("lazybridge_line_stage", "stage", **only_where("stage IS NOT NULL")),
         Index("lazybridge_line_spare", "batch_id", "request", "run_id", **only_where("stage IS NULL")),
         Index("lazybridge_line_gathered", "batch_id", "route", "id", **only_where("state = 'gathered'")),

@@ -12,6 +12,7 @@ from pytest import approx
 
 from lazybridge_worker import Agent, LLMEngine, UsageError, approval, open_batch
 from lazybridge_worker.client import deployment
+from lazybridge_worker.store import submissions
 from lazybridge_worker.testing.scripted import ScriptedModel
 from lazybridge_worker.testing.standin import StandIn
 from tests.support import media
@@ -259,14 +260,28 @@ def test_deleting_a_batch_leaves_nothing_at_the_provider(standin):
     assert (standin.batches()[0]["state"], standin.stats()["files"]) == ("cancelled", 0)
 
 
-def test_a_budget_holds_by_reserving_at_submission(standin):
-    rows, line = [f"row {number}" for number in range(60)], (100 * 1 + 50 * 2) / 2e6
-    batch = start(agent("a", "priced", provider="openai", price=(1, 2)), rows, max_cost=20.5 * line)
+def priced_chain():
+    """A row costs $0.0002 through the batch API."""
+    return Agent.chain(*(agent(name, "priced", provider="openai", price=(1, 2)) for name in "ab"))
+
+
+def test_a_budget_with_room_to_spare_takes_no_more_rounds(standin):
+    rows = [f"row {number}" for number in range(40)]
+    batch = start(priced_chain(), rows, max_cost=1.6 * len(rows) * 0.0002)
+    assert outputs(batch) == wrapped("a", "b", rows=rows)
+    check_bill(batch, standin, batched=72, live=8)
+    assert [each["lines"] for each in standin.batches()] == [36, 36]
+
+
+def test_a_budget_that_is_too_small_holds_and_is_spent_on_whole_rows_in_few_rounds(standin):
+    rows, cap = [f"row {number}" for number in range(50)], 30 * 0.0002
+    batch = start(priced_chain(), rows, max_cost=cap)
     status = batch.wait(30)
-    assert (status.state, "budget" in status.reason, status.done) == ("paused", True, status.calls)
-    assert 20 * line <= standin.stats()["dollars"] <= 21.01 * line
-    assert outputs(batch.resume(max_cost=None)) == wrapped("a", rows=rows)
-    check_bill(batch, standin, batched=len(rows))
+    assert (status.state, "budget" in status.reason) == ("paused", True)
+    assert 0.89 * cap <= standin.stats()["dollars"] <= cap
+    assert status.done >= 22 and len(standin.batches()) <= 4
+    assert outputs(batch.resume(max_cost=None)) == wrapped("a", "b", rows=rows)
+    check_bill(batch, standin, batched=92, live=8)
 
 
 def test_a_stored_reply_is_reused_before_anything_is_sent(standin):
@@ -325,10 +340,20 @@ def test_a_dry_run_gives_both_prices():
     assert found.batch_cost_usd == approx(found.cost_usd / 2)
 
 
+def test_a_dry_run_and_a_rows_trace_know_what_is_at_the_provider(standin):
+    pipeline = Agent.chain(agent("a"), agent("b"))
+    batch = half_done(pipeline, standin)
+    found = pipeline.dry_run([*ROWS, ROWS[0]], name="nightly", by="3d")
+    assert (found.at_provider, found.calls, found.deadline) == (len(ROWS), len(ROWS) + 2, batch.status().deadline)
+    assert batch.show(1).at_provider == ["a"]
+
+
 @pytest.mark.parametrize("by", ["soon", "1M", 12, "0s", "2020-01-01 08:00"])
 def test_a_deadline_that_cannot_be_kept_to_is_refused_before_anything_is_stored(by):
     with pytest.raises(UsageError, match="12h"):
         start(agent("a"), by=by)
+    with pytest.raises(UsageError, match="12h"):
+        agent("a").dry_run(ROWS, by=by)
     with pytest.raises(UsageError, match="no batch"):
         open_batch("nightly")
 
@@ -356,9 +381,9 @@ def test_resuming_after_a_cancel_or_a_failure_keeps_the_deadline(standin, tmp_pa
     deadline = batch.status().deadline
     batch.cancel()
     standin.configure_batches(finishes=1)
-    assert outputs(batch := batch.resume()) == ["FileNotFoundError"] * len(ROWS)
+    assert outputs(batch.resume()) == ["FileNotFoundError"] * len(ROWS)
     (tmp_path / "suffix").touch()
-    assert outputs(batch := batch.resume()) == wrapped("a", "b")
+    assert outputs(batch.resume()) == wrapped("a", "b")
     assert batch.status().deadline == deadline
     check_bill(batch, standin, batched=2 * len(ROWS))
 
@@ -394,19 +419,6 @@ def test_a_batch_is_not_deleted_until_the_provider_has_stopped(standin, monkeypa
     assert standin.stats()["files"] == 0
 
 
-def test_a_cancel_that_cannot_reach_the_provider_says_so(standin, monkeypatch):
-    half_done(agent("a"), standin)
-    deployment.shutdown()
-    with monkeypatch.context() as without_key:
-        without_key.delenv("OPENAI_API_KEY")
-        for stop in open_batch("nightly").delete, open_batch("nightly").cancel:
-            with pytest.raises(UsageError, match=f"may still be running {standin.batches()[0]['id']}"):
-                stop()
-    assert [each.state for each in open_batch("nightly").status().at_provider] == ["running"]
-    open_batch("nightly").delete()
-    assert (standin.batches()[0]["state"], standin.stats()["files"]) == ("cancelled", 0)
-
-
 @pytest.mark.parametrize("step", ["cancel", "--by none"])
 def test_a_providers_batch_that_is_gone_for_good_is_given_up_on_request(standin, step):
     batch = half_done(agent("a"), standin)
@@ -422,3 +434,33 @@ def test_cached_calls_that_come_one_at_a_time_stay_live_too(standin):
     reader = Agent(LLMEngine("claude-sonnet-5", system=LONG_PROMPT, max_tokens=50), name="reader")
     assert len(outputs(start(reader, [*ROWS, *map(str.upper, ROWS)], concurrency=1))) == 2 * len(ROWS)
     assert standin.stats()["batched"] <= 1
+
+
+def left_at_the_provider(standin):
+    """With nothing to send or cancel for it, as when its command has ended."""
+    (batch := half_done(agent("a"), standin)).pause()
+    return batch
+
+
+def test_a_renamed_input_waits_for_the_lines_that_its_old_batch_has_at_the_provider(standin, monkeypatch):
+    old, rows = left_at_the_provider(standin), ["new", *ROWS, ROWS[0]]
+    to_tend = submissions.batches_to_tend
+    with monkeypatch.context() as unattended:
+        unattended.setattr(
+            submissions, "batches_to_tend", lambda *args: {k: v for k, v in to_tend(*args).items() if k != old._id}
+        )
+        renamed = at_provider(agent("a").batch(rows, name="renamed", by="3d", progress=False), 13)
+        standin.configure_batches(finishes=1)
+        assert outputs(renamed) == wrapped("a", rows=rows)
+    assert outputs(old.resume()) == wrapped("a")
+    assert [each["lines"] for each in standin.batches()] == [len(ROWS), 1, 1]  # equal rows share no reply
+    assert (standin.stats()["calls"], standin.stats()["files"]) == (len(rows), 0)
+    assert old.status().cost_usd + renamed.status().cost_usd == approx(standin.stats()["dollars"])
+
+
+def test_another_batchs_slow_lines_are_cancelled_in_time_and_not_paid_for_twice(standin):
+    left_at_the_provider(standin)
+    renamed = at_provider(agent("a").batch(["new", *ROWS], name="renamed", by="3d", progress=False), 13)
+    renamed.finish_by("1s")
+    assert outputs(renamed) == wrapped("a", rows=["new", *ROWS])
+    assert (standin.stats()["calls"], standin.stats()["repeated"]) == (len(ROWS) + 1, 0)

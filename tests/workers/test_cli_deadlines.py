@@ -2,8 +2,11 @@
 
 import json
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
+from lazybridge_worker import open_batch
 from tests.support.cli import column, open_gate, write_prompts
 from tests.support.servers import free_port
 from tests.support.steering import LOGIN, ask_flower
@@ -71,3 +74,17 @@ def test_cancel_needs_no_worker_and_the_key_is_never_stored(cli, standin):
     assert (standin.batches()[0]["state"], standin.stats()["files"]) == ("cancelled", 0)
     cli("export b -o out.jsonl")
     assert sorted(column("status")) == ["cancelled", "cancelled", "done", "done"]
+
+
+def test_a_script_hands_its_calls_over_before_it_exits_and_only_the_key_can_delete_them(cli, standin, monkeypatch):
+    script = "from lazybridge_worker import Agent; Agent('gpt-4o-mini').batch(['x', 'y'], name='b', by='8h')"
+    standin.configure_batches(finishes=0)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    assert [each["lines"] for each in standin.batches()] == [2]
+
+    with monkeypatch.context() as without_key:
+        without_key.delenv("OPENAI_API_KEY")
+        assert f"may still be running {standin.batches()[0]['id']}" in cli.start("delete b").ends(2).stderr
+    assert [each.state for each in open_batch("b").status().at_provider] == ["running"]
+    open_batch("b").delete()
+    assert (standin.batches()[0]["state"], standin.stats()["files"]) == ("cancelled", 0)

@@ -17,12 +17,13 @@ from lazybridge_worker.models.base import Reply
 from lazybridge_worker.models.batch_api import batch_cost
 from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.caching import CacheUse
-from lazybridge_worker.runtime.deadlines import pacing
+from lazybridge_worker.runtime.deadlines import pacing, spending
 from lazybridge_worker.runtime.deadlines.bargains import Bargain
 from lazybridge_worker.runtime.deadlines.deadline import Deadline
 from lazybridge_worker.runtime.deadlines.rounds import rounds_of
 from lazybridge_worker.runtime.deadlines.senders import Sender, Senders
 from lazybridge_worker.runtime.faults import Retry
+from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.recorder import DueCall, Recorder
 from lazybridge_worker.runtime.replies import Question, question_of
 from lazybridge_worker.runtime.stages import ModelCall
@@ -84,9 +85,11 @@ class Outlook:
 class Door:
     """For the calls of one delivery."""
 
-    def __init__(self, outlook: Outlook, writer: Writer, recorder: Recorder, flow: Flow, link: Link) -> None:
+    def __init__(
+        self, outlook: Outlook, writer: Writer, recorder: Recorder, flow: Flow, link: Link, row_number: int
+    ) -> None:
         self._outlook, self._writer, self._recorder, self._flow, self._link = outlook, writer, recorder, flow, link
-        self._hand_over = HandOver()
+        self._row_number, self._hand_over = row_number, HandOver()
         self._has_used_a_line = False
         self._lingering = 0
         self._live_since: dict[str, tuple[bool, float]] = {}
@@ -102,7 +105,7 @@ class Door:
         way: Reply | Live | HandOver | Retry = Live()
         if sender := self._outlook.senders.of(self._flow, stage, call.prompt):
             question = question_of(stage, call.prompt)
-            found = await self._writer.write(FindLine(*self._recorder.about, call.key, question.request))
+            found = await self._writer.write(FindLine(*self._recorder.about, call.key, question))
             if found is None:
                 way = Retry()
             elif found.line:
@@ -151,7 +154,10 @@ class Door:
             if bargain.is_shared(prefix):
                 self._bargains[call.key] = bargain
                 return Live() if bargain.may_go_live(call.key) else Retry(TRIAL_POLL_SECONDS)
-        self._hand_over.new.append(self._line(call, sender, question, made, work))
+        line, evidence = self._line(call, sender, question, made, work), LockedBatch(batch).evidence(made.stage)
+        if spending.is_sample(batch, self._row_number, line, evidence, rounds_of(self._flow).whole.calls):
+            return Live()
+        self._hand_over.new.append(line)
         self._hand_over.routes[sender.route] = as_json(sender.destination)
         return self._hand_over
 

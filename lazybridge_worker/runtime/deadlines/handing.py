@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from lazybridge_worker.runtime.changes import Changes
+from lazybridge_worker.runtime.deadlines import borrowing
 from lazybridge_worker.runtime.faults import Tries
 from lazybridge_worker.runtime.writes import Commit, FindLine, FoundLine, HandOver, TicketWrite
-from lazybridge_worker.store import handovers, lines, submissions, tickets
+from lazybridge_worker.store import handovers, lines, loans, submissions, tickets
 from lazybridge_worker.store.lines import LineHead
-from lazybridge_worker.store.sql import Transaction, as_json
+from lazybridge_worker.store.sql import as_json
 from lazybridge_worker.store.states import LineState, TicketState
 from lazybridge_worker.store.submissions import RouteRow
 from lazybridge_worker.store.tickets import Ticket
@@ -34,7 +36,7 @@ def write(
     for line in lines.of_stages(tx, map(tickets.key_of, stages)) if stages else ():
         of_stage[line.stage].append(line)
     _hand_over(changes, handed, of_stage)
-    return _find(tx, finds, of_stage)
+    return _find(changes, finds, of_stage)
 
 
 def _hand_over(changes: Changes, handed: Sequence[Handed], of_stage: Mapping[str | None, list[LineHead]]) -> None:
@@ -53,16 +55,19 @@ def _hand_over(changes: Changes, handed: Sequence[Handed], of_stage: Mapping[str
 
 
 def _find(
-    tx: Transaction, finds: Mapping[int, FindLine], of_stage: Mapping[str | None, list[LineHead]]
+    changes: Changes, finds: Mapping[int, FindLine], of_stage: Mapping[str | None, list[LineHead]]
 ) -> dict[int, FoundLine]:
+    tx = changes.tx
     own = {(line.key, line.request): line for each in of_stage.values() for line in each}
     with_answers = {stage for stage, each in of_stage.items() if any(line.is_back for line in each)}
     with_spares = {batch for batch in {find.batch_id for find in finds.values()} if lines.any_spare(tx, batch)}
-    found = {}
+    found, lenders = {}, cache(partial(loans.lenders, tx))
     for index, find in finds.items():
-        stage, line = tickets.key_of(find.ticket), own.get((find.key, find.request))
+        stage, line = tickets.key_of(find.ticket), own.get((find.key, find.question.request))
         if not line and find.batch_id in with_spares:
-            line = lines.adopt_spare(tx, find.batch_id, find.run_id, stage, find.key, find.request)
+            line = lines.adopt_spare(tx, find.batch_id, find.run_id, stage, find.key, find.question.request)
+        if not (line or find.question.is_local) and (others := lenders(find.batch_id)):
+            line = borrowing.borrow(tx, changes.batches[find.batch_id].row, others, find, stage)
         found[index] = FoundLine(line, stage in with_answers)
     answered = {each.line.id: each for each in found.values() if each.line and each.line.state == LineState.ANSWERED}
     for line_id, result in lines.contents(tx, list(answered)).items():

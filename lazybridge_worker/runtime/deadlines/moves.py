@@ -18,7 +18,7 @@ from lazybridge_worker.runtime.deadlines.splitting import Room
 from lazybridge_worker.runtime.faults import FEW_ROWS
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.settings import redact
-from lazybridge_worker.store import handovers, lines, submissions, tallies
+from lazybridge_worker.store import handovers, lines, loans, submissions, tallies
 from lazybridge_worker.store.lines import SentLine
 from lazybridge_worker.store.sql import Transaction, as_json
 from lazybridge_worker.store.states import BatchState, LineState, Move, SubmissionMove, SubmissionState
@@ -90,7 +90,7 @@ class Moves:
             (usage, live_cost), result = billed[line.id]
             increments.bill(self._row.id, line.label, usage)
             self._batch.pay(usage.cost_usd)
-            self._batch.evidence(line.evidence).note_cost(usage.cost_usd or 0)
+            self._batch.evidence(line.evidence).note_cost(live_cost or usage.cost_usd or 0)
             submission.answered += 1
             submission.saved += live_cost - usage.cost_usd if live_cost and usage.cost_usd is not None else 0
             if result:
@@ -138,6 +138,7 @@ class Moves:
             self.finish_collecting(None, Findings())
             self.close()
         elif is_lasting:
+            loans.turn_away(self._tx, submission.id)
             self._batch.pause(f"{fault} {TO_GIVE_UP}" if isinstance(fault, NotFound) else str(fault))
         if submission.state == SubmissionState.SUBMITTED and not isinstance(fault, NotFound):
             submission.troubled_at = None  # only a run of 404s tells that it is gone

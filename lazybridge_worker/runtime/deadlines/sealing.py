@@ -1,6 +1,5 @@
 """One look at a batch, under its lock: what goes live, what is sealed, what is cancelled, and what is due."""
 
-import math
 from collections.abc import Container, Sequence
 from functools import cached_property
 
@@ -8,11 +7,11 @@ from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.models.batch_api import new_token
 from lazybridge_worker.runtime import budget
-from lazybridge_worker.runtime.deadlines import pacing
+from lazybridge_worker.runtime.deadlines import borrowing, pacing, spending
 from lazybridge_worker.runtime.deadlines.deadline import Deadline
 from lazybridge_worker.runtime.deadlines.pacing import Rate, Work
 from lazybridge_worker.runtime.deadlines.rounds import model_calls_of, rounds_of
-from lazybridge_worker.runtime.deadlines.senders import Senders
+from lazybridge_worker.runtime.deadlines.senders import Sender, Senders
 from lazybridge_worker.runtime.deadlines.splitting import MOST_LINES, Load, Room, count_fitting
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.store import handovers, lines, runs, submissions
@@ -45,7 +44,7 @@ class Review:
         self._tx, self._batch, self._row, self._deadline = tx, batch, batch.row, Deadline.of(batch.row)
         self._open = submissions.still_open(tx, batch.row.id)
         self.routes = submissions.routes_of(tx, batch.row.id)
-        self.has_woken = False
+        self.has_woken, self.awaited = False, list[borrowing.Awaited]()
 
     def set_pace(self, flow: Flow, call_seconds: float | None) -> None:
         deadline = self._deadline
@@ -54,9 +53,13 @@ class Review:
         deadline.live_from = round(pacing.live_from(deadline, work, rate), 1)
         self._row.deadline = deadline.pack()
 
-    def stop_what_is_no_use(self) -> None:
+    def follow_lenders(self, flow: Flow) -> None:
+        self.awaited, self.has_woken = borrowing.follow(self._tx, self._row, max(1, rounds_of(flow).whole.rounds))
+
+    def stop_what_is_no_use(self, overdue: Container[int]) -> None:
+        """`overdue` are those that another batch can wait for no longer."""
         running = [each for each in self._open if not (each.has_ended or each.stopped_at)]
-        for each in (stopped := list(filter(self._is_no_use, running))):
+        for each in (stopped := [each for each in running if each.id in overdue or self._is_no_use(each)]):
             each.stopped_at = each.due_at = self._tx.now
         submissions.save(self._tx, stopped)
 
@@ -72,10 +75,12 @@ class Review:
         submissions.save(self._tx, due)
         return due
 
-    def seal(self, senders: Senders, worker: str, most: int) -> list[Submission]:
+    def seal(self, flow: Flow, senders: Senders, worker: str, most: int) -> list[Submission]:
         sealed: list[Submission] = []
         for route in self.routes.values():
-            while self._batch.is_active and len(sealed) < most and (new := self._seal_one(route, senders, worker)):
+            while (
+                self._batch.is_active and len(sealed) < most and (new := self._seal_one(flow, route, senders, worker))
+            ):
                 sealed.append(new)
         return sealed
 
@@ -96,7 +101,7 @@ class Review:
             return False
         return not runs.pending(tx, row, row.total, 1)  # after an edit, each row has had its chance to ask again
 
-    def _seal_one(self, route: RouteRow, senders: Senders, worker: str) -> Submission | None:
+    def _seal_one(self, flow: Flow, route: RouteRow, senders: Senders, worker: str) -> Submission | None:
         tx, batch_id, room = self._tx, self._row.id, from_fields(Room, loads(route.room))
         if not (first := lines.gathered(tx, batch_id, route.name, 1)):
             return None
@@ -106,17 +111,24 @@ class Review:
         tokens_out = sum(each.tokens for each in self._open if each.route == route.name and not each.has_ended)
         if not (self._is_ripe(route, room, first[0]) and self._has_room(room, tokens_out)):
             return None
-        gathered, known = lines.gathered(tx, batch_id, route.name, room.lines), senders.by_recipe()
+        known = senders.by_recipe()
+        shortfall = self._shortfall(flow, known.get(first[0].recipe))
+        if shortfall and (self._row.promised or not self._is_quiet):
+            return None
+        # If not every row can be finished, those that are furthest on go first.
+        most_calls = lines.fewest_calls(tx, batch_id) if shortfall else None
+        gathered = lines.gathered(tx, batch_id, route.name, room.lines, most_calls)
         # Only the function that built an engine can show it to this worker. Its calls will be handed over again.
         lines.delete(tx, self._wake([line for line in gathered if line.recipe not in known]))
         if not (gathered := [line for line in gathered if line.recipe in known]):
             return None
-        limits = room.limits(*known[gathered[0].recipe].limits, tokens_out)._replace(dollars=self._dollars_left)
-        loads_ = [Load(1, line.size, line.tokens, self._reserve_for(line)) for line in gathered]
-        # With nothing else out, one line goes whatever it needs, as one live call would.
-        if not (count := count_fitting(loads_, limits) or int(not (tokens_out or self._is_committed))):
+        sender = known[gathered[0].recipe]
+        limits = room.limits(*sender.limits, tokens_out)
+        # With nothing else out, one line goes whatever its size, as one live call would.
+        count = count_fitting((Load(1, line.size, line.tokens) for line in gathered), limits) or int(not tokens_out)
+        if not (chosen := self._affordable(sender, gathered[:count], shortfall)):
             return None
-        return self._add(route, gathered[:count], sum(load.dollars for load in loads_[:count]), worker)
+        return self._add(route, chosen, sum(self._reserves(sender, chosen)), worker)
 
     def _is_ripe(self, route: RouteRow, room: Room, oldest: GatheredLine) -> bool:
         tx = self._tx
@@ -132,22 +144,42 @@ class Review:
             if self._is_quiet and not self._open:
                 self._batch.pause(budget.why_paused(self._row))
             return False
-        return self._row.promised <= self._dollars_left and (room.tokens is None or 2 * tokens_out <= room.tokens)
+        return self._row.promised <= spending.dollars_left(self._row) and (
+            room.tokens is None or 2 * tokens_out <= room.tokens
+        )
 
-    @property
-    def _is_committed(self) -> bool:
-        return bool(self._row.promised or self._row.reserved)
-
-    @property
-    def _dollars_left(self) -> float:
+    def _shortfall(self, flow: Flow, sender: Sender | None) -> float:
+        """How much more than its budget the batch is likely to need."""
         row = self._row
-        return math.inf if row.max_cost is None else row.max_cost - row.spent - row.reserved - row.promised
-
-    def _reserve_for(self, line: GatheredLine) -> float:
-        if self._row.max_cost is None:
+        if row.max_cost is None or not sender:
             return 0
-        likely = budget.with_margin(budget.Quote(line.input_cost, line.usual_cost), self._batch.evidence(line.evidence))
-        return likely if line.most_cost is None else min(likely, line.most_cost)
+        needed = self._mean_call(sender) * work_left(self._tx, flow, row).calls
+        return max(0, row.spent + needed - row.max_cost)
+
+    def _affordable(self, sender: Sender, gathered: list[GatheredLine], shortfall: float) -> list[GatheredLine]:
+        row, left, costs = self._row, spending.dollars_left(self._row), self._reserves(sender, gathered)
+        if row.max_cost is None:
+            return gathered
+        if shortfall:  # only as many rows as can be finished
+            a_call = self._mean_call(sender)
+            costs = [max(cost, a_call * line.calls) for line, cost in zip(gathered, costs, strict=True)]
+        count = count_fitting((Load(0, 0, 0, cost) for cost in costs), Load(dollars=left))
+        if count == len(gathered):
+            return gathered
+        if shortfall and (not count or left <= spending.REMNANT * row.max_cost):
+            self._batch.pause(spending.why_paused(row, shortfall))
+            return []
+        # Live calls may be about to show that more will fit. With nothing out, one goes whatever it may cost.
+        return gathered[: max(count, not row.promised)] if self._is_quiet else []
+
+    def _mean_call(self, sender: Sender) -> float:
+        return spending.mean_call(self._batch.stages.values(), sender.discount)
+
+    def _reserves(self, sender: Sender, chosen: Sequence[GatheredLine]) -> list[float]:
+        if self._row.max_cost is None:
+            return []
+        discount = sender.discount
+        return [spending.reserve(line, self._batch.evidence(line.evidence), discount) for line in chosen]
 
     def _wake(self, gathered: Sequence[GatheredLine]) -> list[int]:
         handovers.mark_ready(self._tx, ids := [line.id for line in gathered])

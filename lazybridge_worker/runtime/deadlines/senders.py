@@ -12,7 +12,7 @@ from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import StageError, UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.values import Prompt
-from lazybridge_worker.models.batch_api import BatchApi, Limits, NotFound, batch_api, described
+from lazybridge_worker.models.batch_api import BatchApi, Limits, NotFound, batch_api, batch_cost, described
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.runtime.deadlines.rounds import model_calls_of
 from lazybridge_worker.runtime.stages import ModelCall
@@ -37,6 +37,12 @@ class Sender(NamedTuple):
     route: str
     recipe: str  # the same for stages that spell a prompt alike, given the same system prompt
     limits: Limits
+
+    @property
+    def discount(self) -> float:
+        """The batch price, as a share of the live one."""
+        engine = self.stage.engine
+        return (batch_cost(engine, 1000, 1000) or 1) / (engine.cost(1000, 1000) or 1)
 
     @property
     def api(self) -> BatchApi:

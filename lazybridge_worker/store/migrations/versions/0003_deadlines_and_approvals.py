@@ -54,7 +54,7 @@ def _add_lines(op: Operations) -> None:
         sa.CheckConstraint(" OR ".join(f"state = '{state}'" for state in states)),
         sqlite_autoincrement=True,
     )
-    op.create_index("lazybridge_line_batch", "lazybridge_line", ["batch_id"])
+    op.create_index("lazybridge_line_batch", "lazybridge_line", ["batch_id", "request", "state"])
     _index(op, "lazybridge_line", "stage", "stage", "stage IS NOT NULL")
     _index(op, "lazybridge_line", "spare", "batch_id request run_id", "stage IS NULL")
     _index(op, "lazybridge_line", "gathered", "batch_id route id", "state = 'gathered'")
