@@ -177,7 +177,8 @@ def named(away: Iterable[Submission]) -> str:
 @cache
 def hand_over_at_exit(deployment: Deployment) -> None:
     """A script may start a batch as its last line. By `atexit`, the threads that requests need have been stopped."""
-    threading._register_atexit(_hand_over, deployment)  # type: ignore[attr-defined]
+    with suppress(RuntimeError):  # it is exiting already
+        threading._register_atexit(_hand_over, deployment)  # type: ignore[attr-defined]
 
 
 def _hand_over(deployment: Deployment) -> None:

@@ -196,6 +196,10 @@ def answer(tx: Transaction, results: Mapping[int, str]) -> None:
     tx.update(lines, [{"id": id_, "state": LineState.ANSWERED.value, "content": data} for id_, data in results.items()])
 
 
+def set_content(tx: Transaction, line_id: int, content: str) -> None:
+    tx.update(lines, [{"id": line_id, "content": content}])
+
+
 def move(tx: Transaction, ids: list[int], state: LineState, tried: bool = False) -> None:
     """They leave their submission, if they are in one."""
     if ids:

@@ -45,13 +45,16 @@ _LENDERS = select(batches.c.id).where(
     exists().where(_c.batch_id == batches.c.id),
 )
 _ALIKE = Among(_c.batch_id, "lenders"), _ASKED, _c.max_tokens == bindparam("most"), _c.added_at > bindparam("after")
-_LENT = Query(Lent, select(lines).where(*_ALIKE, _c.state == bindparam("in_state")).limit(1))
+_LENT = Query(
+    Lent, select(lines).where(*_ALIKE, _c.submission_id.is_not(None), _c.state == bindparam("in_state")).limit(1)
+)
 _IS_WATCHER = (_c.state == literal_column(f"'{LineState.GATHERED}'")) & (_c.route == "")
 _WATCHED = select(_c.submission_id, func.min(_c.added_at).label("since")).where(_c.batch_id == _BATCH, _IS_WATCHER)
 _ALL_WATCHED = Query(Watched, _WATCHED.group_by(_c.submission_id))
 _WATCHERS = select(_c.id).where(_c.batch_id == _BATCH, _IS_WATCHER)
 _OF_SUBMISSION = _c.submission_id == bindparam("submission")
 _WATCHERS_OF, _TURNED_AWAY = _WATCHERS.where(_OF_SUBMISSION), _WATCHERS.where(_c.submission_id.is_(None))
+_IN_USE = select(_c.id).where(_OF_SUBMISSION, _c.state == LineState.ANSWERED, _c.stage.is_not(None)).limit(1)
 _TURN_AWAY = lines.update().where(_OF_SUBMISSION, _IS_WATCHER).values(submission_id=null())
 _HEAD = Query(LineHead, select(lines).where(_c.stage == bindparam("of_stage"), _c.key == bindparam("of_key"), _ASKED))
 _IS_PAID_FOR = (_c.state == LineState.SENT) | (_c.state == LineState.ANSWERED)
@@ -93,6 +96,11 @@ def watchers(tx: Transaction, batch_id: int, submission_id: int | None) -> list[
     if submission_id is None:
         return tx.column(_TURNED_AWAY, batch=batch_id)
     return tx.column(_WATCHERS_OF, batch=batch_id, submission=submission_id)
+
+
+def is_in_use(tx: Transaction, submission_id: int) -> bool:
+    """Whether its sender has yet to take some of its answers."""
+    return tx.value(_IN_USE, submission=submission_id) is not None
 
 
 def turn_away(tx: Transaction, submission_id: int) -> None:

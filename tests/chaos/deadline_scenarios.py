@@ -61,7 +61,25 @@ def kill_while_collecting(rig):
     return Findings(0, 0, None)
 
 
+def share_lines(rig):
+    """A second batch asks what the first has at the provider, and two workers serve both."""
+    rows = numbered(600, "shared")
+    rig.standin.configure_batches(finishes=0)
+    for _ in range(2):
+        add_worker(rig, openai)
+    first = openai.batch(rows, name="first", by="3d", progress=False)
+    wait_until(lambda: sum(each.calls for each in first.status().at_provider) == len(rows), PATIENCE_SECONDS)
+    second = openai.batch(rows[::-1], name="second", by="3d", progress=False)
+    wait_until(lambda: second.status().running == len(rows), PATIENCE_SECONDS)
+    rig.standin.configure_batches(finishes=1)
+    second.wait(PATIENCE_SECONDS)
+    assert [result.output for result in second.results()] == [f"a({row})" for row in rows[::-1]]
+    check(rig, first, rows)
+    return Findings(0, 0, None)
+
+
 DEADLINE_SCENARIOS = (
+    Scenario("Two batches with the same lines", share_lines, is_quick=False),
     Scenario(
         "SIGKILL at each step of OpenAI batches",
         partial(kill_at_each_move, openai, ["uploading", "uploaded", *MOVES]),

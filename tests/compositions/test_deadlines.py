@@ -124,6 +124,15 @@ def test_a_typed_answer_with_an_image_is_asked_for_as_it_is_live(standin):
     assert standin.requests()[0] == standin.requests()[-1]
 
 
+def test_lines_whose_schema_is_refused_are_sent_again_without_it(standin):
+    class Label(BaseModel):
+        kind: str
+
+    standin.configure(schemas="refused")
+    start(Agent(LLMEngine(GPT), output=Label), ROWS[:3]).wait(30)
+    assert standin.stats()["calls"] == standin.stats()["batched"] >= 3
+
+
 def test_agents_inside_functions_are_batched_side_by_side(standin):
     first = agent("a")
 

@@ -2,16 +2,18 @@
 
 import time
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 from pytest import approx
 
 from lazybridge_worker import Agent, LLMEngine, UsageError
-from lazybridge_worker.runtime.deadlines import pacing
+from lazybridge_worker.runtime.deadlines import pacing, spending
 from lazybridge_worker.runtime.deadlines.deadline import Deadline, moment_of
 from lazybridge_worker.runtime.deadlines.pacing import Rate, Work
 from lazybridge_worker.runtime.deadlines.rounds import model_calls_of, rounds_of
 from lazybridge_worker.runtime.deadlines.splitting import Load, Room, count_fitting
+from lazybridge_worker.runtime.evidence import Evidence
 
 HOUR = 3600
 NOON = datetime(2031, 3, 8, 17, tzinfo=UTC).timestamp()  # in New York, the day before its clocks go forward
@@ -127,3 +129,21 @@ def test_rounds_follow_the_shape_of_the_flow():
     assert rounds(Agent.chain(a, Agent.parallel(b, c), d)) == {"a": 3, "b": 2, "c": 2, "d": 1}
     assert rounds(Agent.chain(a, b, verify=c)) == {"a": 4, "b": 3, "c": 2}
     assert rounds_of(Agent.chain(Agent.sample(a, 5), b).flow).whole == Work(2, 6)
+
+
+def test_a_budgets_live_rows_are_from_all_over_the_input_and_only_if_it_could_run_out():
+    line = SimpleNamespace(input_cost=0.001, usual_cost=0.002, most_cost=0.01)
+
+    def samples(max_cost):
+        batch = SimpleNamespace(selected=1000, max_cost=max_cost, spent=0)
+        return [row for row in range(1, 1001) if spending.is_sample(batch, row, line, Evidence(), 1)]
+
+    assert samples(5) == list(range(100, 1001, 100))
+    assert samples(11) == samples(None) == []
+
+
+def test_a_line_reserves_more_than_the_dearest_call_however_many_were_cheap():
+    line, evidence = SimpleNamespace(input_cost=0.001, usual_cost=0.002, most_cost=None), Evidence()
+    for cost in [0.1] + [0.004] * 10_000:
+        evidence.note_cost(cost)
+    assert spending.reserve(line, evidence, discount=0.5) == approx(0.06)

@@ -4,6 +4,7 @@ The submission and its bill stay with the batch that sent it. The borrower follo
 worker, and takes the answers. Its sender later finds those as it finds any other batch's replies.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 from lazybridge_worker.runtime.deadlines import pacing
@@ -20,29 +21,37 @@ Awaited = tuple[Submission, bool]  # with whether the borrower's time for it is 
 
 
 def borrow(tx: Transaction, batch: BatchRow, lenders: list[int], find: FindLine, stage: str) -> LineHead | None:
-    """An answered line is moved here, so that no two calls share it. One that is still away is watched."""
+    """An answered line is moved here, so that no two calls share it. Until then it is watched."""
     request, max_tokens, _ = find.question
     alike = partial(loans.alike, tx, lenders, request, max_tokens, replies.time_of(batch.replies_after))
     place = loans.Place(batch.id, find.run_id, stage, find.key, request)
-    if lent := alike(LineState.ANSWERED):
-        handovers.mark_ready(tx, [lent.id])
-        return loans.take(tx, lent, place)
-    if pacing.has_time(Deadline.of(batch), tx.now, 1) and (lent := alike(LineState.SENT)):
-        return loans.watch(tx, lent, place)
-    return None
+    deadline, answered = Deadline.of(batch), alike(LineState.ANSWERED)
+    can_wait = pacing.has_time(deadline, tx.now, 1)
+    if answered and (answered.submission_id in deadline.takes_from or not can_wait):
+        handovers.mark_ready(tx, [answered.id])
+        return loans.take(tx, answered, place)
+    lent = (answered or alike(LineState.SENT)) if can_wait else None
+    return loans.watch(tx, lent, place) if lent else None
 
 
-def follow(tx: Transaction, batch: BatchRow, rounds: int) -> tuple[list[Awaited], bool]:
-    """The submissions that it waits for, and whether stages have been woken."""
+def follow(
+    tx: Transaction, batch_id: int, deadline: Deadline, rounds: int, is_running: Callable[[int], bool]
+) -> tuple[list[Awaited], bool]:
+    """The submissions that it waits for, and whether stages have been woken. It adds to `deadline.takes_from`."""
     awaited, has_woken = [], False
-    for watched in loans.watched(tx, batch.id):
+    for watched in loans.watched(tx, batch_id):
         submission = submissions.get(tx, watched.submission_id) if watched.submission_id else None
+        is_overdue = pacing.is_overdue(deadline, tx.now, watched.since, rounds)
         if submission and submission.due_at is not None:
-            awaited.append((submission, pacing.is_overdue(Deadline.of(batch), tx.now, watched.since, rounds)))
+            awaited.append((submission, is_overdue))
             continue
-        handovers.mark_ready(tx, ids := loans.watchers(tx, batch.id, watched.submission_id))
+        # A sender that is running takes its answers first. Had they gone from under it, it would ask again.
+        if submission and not is_overdue and is_running(submission.batch_id) and loans.is_in_use(tx, submission.id):
+            continue
+        handovers.mark_ready(tx, ids := loans.watchers(tx, batch_id, watched.submission_id))
         if watched.submission_id:
             lines.delete(tx, ids)
+            deadline.takes_from = sorted({*deadline.takes_from, watched.submission_id})
         else:
             lines.move(tx, ids, LineState.LIVE)
         has_woken = True

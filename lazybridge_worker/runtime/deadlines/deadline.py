@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, time, timedelta
 from typing import Any
 
@@ -31,6 +31,7 @@ class Deadline:
     live_from: float = 0  # when the provider's batches must be given up, for live calls to finish in time
     call_seconds: float | None = None  # how long its live calls have taken
     is_set_aside: bool = False  # by a run of only some rows, which has none: its new calls are live
+    takes_from: list[int] = field(default_factory=list)  # other batches' submissions, whose answers they have left
 
     @staticmethod
     def of(batch: BatchRow) -> "Deadline":

@@ -12,7 +12,7 @@ from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.errors import AccountFault, PassingFault, StageError, UsageError
 from lazybridge_worker.flow.values import Prompt
 from lazybridge_worker.models.base import Request
-from lazybridge_worker.models.batch_api import BatchApi, Line, MayExist, Result, TooLarge, Unanswered
+from lazybridge_worker.models.batch_api import BatchApi, Line, MayExist, Result, SchemaRefused, TooLarge, Unanswered
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.deadlines.moves import Billed, Findings, Moves
 from lazybridge_worker.runtime.deadlines.senders import Destination, Sender, Senders
@@ -111,7 +111,7 @@ class Errand:
             asked = {each.id: known[each.recipe] for each in page if each.recipe in known and each.id in contents}
             requests = _requests(asked, contents)
             for each in page:
-                if not (line := each.id in requests and await self._line(asked[each.id], requests[each.id])):
+                if not (line := each.id in requests and await self._line(asked[each.id], *requests[each.id])):
                     left_out.append(each.id)
                 elif (size := size + line.size) > api.limits.bytes:
                     raise TooLarge("Its lines are larger than they were taken to be.")
@@ -119,11 +119,11 @@ class Errand:
                     yield str(each.id), line
             await asyncio.sleep(0)
 
-    async def _line(self, sender: Sender, request: Request) -> Line | None:
+    async def _line(self, sender: Sender, request: Request, plain: bool) -> Line | None:
         held = {file["digest"] for file in request.files if "size" in file}
         try:
             contents = {digest: await invoke(self._means.read_file, digest) for digest in held}
-            return sender.api.line(replace(request, contents=contents) if held else request)
+            return sender.api.line(replace(request, contents=contents) if held else request, plain)
         except (StageError, UsageError):
             return None
 
@@ -189,6 +189,8 @@ def _sorted(api: BatchApi, result: Result, findings: Findings) -> Billed | None:
         if isinstance(fault, AccountFault):
             findings.unpaid_for.add(line)
             findings.account_fault = fault
+        elif isinstance(fault, SchemaRefused):
+            findings.schema_refused.add(line)
         elif not isinstance(fault, Unanswered | PassingFault):
             findings.refused.add(line)
         return None
@@ -207,11 +209,12 @@ def _pages(sent: Sequence[SentLine]) -> Iterator[list[SentLine]]:
     yield page
 
 
-def _requests(senders: dict[int, Sender], contents: dict[int, str]) -> dict[int, Request]:
+def _requests(senders: dict[int, Sender], contents: dict[int, str]) -> dict[int, tuple[Request, bool]]:
+    """Each with whether its schema has been refused."""
     requests = {}
     for line_id, sender in senders.items():
         content, stage = loads(contents[line_id]), sender.stage
         if content.get("system", stage.engine.system) != stage.engine.system:
             stage = ModelCall(stage.engine.replace(system=content["system"]), stage.web_search, stage.cache)
-        requests[line_id] = stage.request(from_fields(Prompt, content["prompt"]))
+        requests[line_id] = stage.request(from_fields(Prompt, content["prompt"])), "plain" in content
     return requests

@@ -43,6 +43,7 @@ class Findings:
 
     last_answered: int = 0
     refused: set[int] = field(default_factory=set)
+    schema_refused: set[int] = field(default_factory=set)  # to ask for it in the prompt alone, as a live call would
     unpaid_for: set[int] = field(default_factory=set)  # by their wording, the account's fault
     account_fault: AccountFault | None = None
 
@@ -189,6 +190,9 @@ class Moves:
                 (kept if is_account else live).append(line.id)
             else:
                 (again if may_retry and line.tries + was_tried < MOST_TRIES else live).append(line.id)
+        for line_id in findings.schema_refused.intersection(again):
+            content = loads(lines.contents(self._tx, [line_id])[line_id])
+            lines.set_content(self._tx, line_id, as_json(content | {"plain": True}))
         lines.move(self._tx, kept, LineState.GATHERED)
         lines.move(self._tx, again, LineState.GATHERED, was_tried)
         self._send_live(live)

@@ -1,6 +1,6 @@
 """One look at a batch, under its lock: what goes live, what is sealed, what is cancelled, and what is due."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 
 from lazybridge_worker.codec import from_fields, loads
@@ -53,8 +53,11 @@ class Review:
         deadline.live_from = round(pacing.live_from(deadline, work, rate), 1)
         self._row.deadline = deadline.pack()
 
-    def follow_lenders(self, flow: Flow) -> None:
-        self.awaited, self.has_woken = borrowing.follow(self._tx, self._row, max(1, rounds_of(flow).whole.rounds))
+    def follow_lenders(self, flow: Flow, is_running: Callable[[int], bool]) -> None:
+        rounds = max(1, rounds_of(flow).whole.rounds)
+        self.awaited, self.has_woken = borrowing.follow(self._tx, self._row.id, self._deadline, rounds, is_running)
+        if self.has_woken:
+            self._row.deadline = self._deadline.pack()
 
     def stop_what_is_no_use(self, overdue: Container[int]) -> None:
         """`overdue` are those that another batch can wait for no longer."""

@@ -18,6 +18,7 @@ from lazybridge_worker.store import batches, files, workers
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.states import BatchState
 from lazybridge_worker.store.submissions import Submission
 
 MOST_ERRANDS = 4  # at once in one worker, which bounds its memory
@@ -56,7 +57,7 @@ class Tender:
                 self._outlook.senders.meet(flow)
                 if batch.is_active:
                     self._pace(review, flow, batch.row, call_seconds)
-                    review.follow_lenders(flow)
+                    review.follow_lenders(flow, partial(self._is_running, tx))
             review.stop_what_is_no_use(overdue)
             living = {each.id for each in workers.roll_call(self._database, tx, trusts_leases)[0]} - {self._worker}
             due = review.claim_due(self._worker, living, in_hand, most)
@@ -85,6 +86,10 @@ class Tender:
         """A batch that is being created is seen through, so that it need not be searched for."""
         ending = (task if errand.is_creating else cancel(task) for errand, task in self._errands.values())
         await asyncio.gather(*ending, return_exceptions=True)
+
+    def _is_running(self, tx: Transaction, batch_id: int) -> bool:
+        row = batches.get(tx, batch_id)
+        return bool(row and row.state == BatchState.ACTIVE and workers.served(self._database, tx, row.flow, row.owner))
 
     def _pace(self, review: Review, flow: Flow, row: BatchRow, call_seconds: float | None) -> None:
         left_as, until = self._paced.get(row.id, (None, 0))
