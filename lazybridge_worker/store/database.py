@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from sqlalchemy import Column, Connection, MetaData, NullPool, String, Table, create_engine, inspect, make_url, select
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.schema import CreateTable
 
 from lazybridge_worker import forking
 from lazybridge_worker.errors import StoreRefused, StoreUnavailable, UsageError
@@ -171,8 +172,11 @@ def _backend_at(address: str) -> Backend:
 def _bring_up_to_date(connection: Connection) -> None:
     """A new store is made as it is declared, since Alembic is slow to import and its history is slow to repeat."""
     if not (found := _revision(connection)):
-        for schema in _versions.metadata, metadata:
-            schema.create_all(connection, checkfirst=False)
+        for table in _versions, *metadata.sorted_tables:
+            connection.execute(CreateTable(table))
+            # Of two indexes that look as good, both databases use the later. That must be the partial one.
+            for index in sorted(table.indexes, key=lambda index: (bool(index.dialect_kwargs), index.name)):
+                index.create(connection)
         connection.execute(_versions.insert().values(version_num=REVISION))
         connection.execute(identities.insert().values(id=secrets.token_hex(6)))
     elif found != REVISION:
