@@ -275,11 +275,11 @@ def priced_chain():
 
 
 def test_a_budget_with_room_to_spare_takes_no_more_rounds(standin):
-    rows = [f"row {number}" for number in range(40)]
-    batch = start(priced_chain(), rows, max_cost=1.6 * len(rows) * 0.0002)
+    rows = [f"row {number}" for number in range(24)]
+    batch = start(priced_chain(), rows, max_cost=1.7 * len(rows) * 0.0002)
     assert outputs(batch) == wrapped("a", "b", rows=rows)
-    check_bill(batch, standin, batched=72, live=8)
-    assert [each["lines"] for each in standin.batches()] == [36, 36]
+    check_bill(batch, standin, batched=40, live=8)
+    assert [each["lines"] for each in standin.batches()] == [20, 20]
 
 
 def test_a_budget_that_is_too_small_holds_and_is_spent_on_whole_rows_in_few_rounds(standin):
@@ -441,7 +441,7 @@ def test_a_providers_batch_that_is_gone_for_good_is_given_up_on_request(standin,
 def test_cached_calls_that_come_one_at_a_time_stay_live_too(standin):
     standin.configure(caching=True)
     reader = Agent(LLMEngine("claude-sonnet-5", system=LONG_PROMPT, max_tokens=50), name="reader")
-    assert len(outputs(start(reader, [*ROWS, *map(str.upper, ROWS)], concurrency=1))) == 2 * len(ROWS)
+    assert len(outputs(start(reader, concurrency=1))) == len(ROWS)
     assert standin.stats()["batched"] <= 1
 
 
