@@ -81,9 +81,9 @@ PAGES = {path.stem: path.read_text("utf-8") for path in [ROOT / "README.md", *so
 EXAMPLES = [path.name for path in sorted(ROOT.glob("examples/*.py")) if not path.name.startswith("demo")]
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks_in(page)])
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks_in(page) and name != "README"])
 def test_a_page_ends_well_and_prints_what_it_shows(name, standin):
-    if name in {"README", "recipes"}:  # they ask real models' names for typed answers
+    if name == "recipes":  # they ask real models' names for typed answers
         standin.configure(schemas="obeyed")
     check_page(PAGES[name], standin, name)
 
@@ -95,13 +95,12 @@ def test_an_example_ends_well_with_no_key(example):
     assert check(path, text, PRINTS.findall(text))
 
 
-def test_the_readmes_first_command_writes_the_columns_that_it_shows(standin):
+def test_the_readme_ends_well_and_its_file_gives_the_columns_that_it_shows(standin):
     standin.configure(schemas="obeyed")
     readme = PAGES["README"]
     Path("inbox.csv").write_text(re.search(r"```csv\n(.*?)```", readme, re.DOTALL)[1])
-    Path("support.py").write_text(blocks_in(readme)[0]["code"])
-    arguments = re.search(r"^lazybridge-worker (.*)", readme, re.MULTILINE)[1].split()
-    subprocess.run([sys.executable, "-m", "lazybridge_worker", *arguments], check=True)
+    job = "job = triage.batch('inbox.csv')\njob.wait()\njob.export('results.csv')"
+    check_page(f"{readme}```python\n{job}\n```\n", standin, "README")
     rows = list(csv.DictReader(Path("results.csv").read_text("utf-8-sig").splitlines(keepends=True)))
     shown = re.search(r"^\| (id \|.*) \|$", readme, re.MULTILINE)[1].split(" | ")
     assert [row["status"] for row in rows] == ["done", "done"]
