@@ -1,5 +1,4 @@
 import gc
-import gc
 import os
 import socket
 import sys
@@ -21,12 +20,6 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()
-
-
-def pytest_collection_finish():
-    """Or the workers inside this process would spend a third of their time collecting among every test's imports."""
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def fail_if_skipped(report):
