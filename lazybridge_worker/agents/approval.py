@@ -10,6 +10,7 @@ from lazybridge_worker.agents.predicates import Predicate
 from lazybridge_worker.agents.running import Awaited
 from lazybridge_worker.errors import PlanCompileError, StageError
 from lazybridge_worker.flow.approval import ROUNDS, Approval
+from lazybridge_worker.flow.data import CorrectedKind
 from lazybridge_worker.flow.loops import INVALID
 from lazybridge_worker.flow.node import Node
 from lazybridge_worker.flow.payloads import PLAIN, read_as
@@ -73,7 +74,8 @@ def _is_json_text(draft: Prompt) -> bool:
 
 
 async def _read_correction(prompt: Prompt) -> Outcome:
+    kind: CorrectedKind = prompt.data
     try:
-        return Outcome(*await invoke(read_as, prompt.text, prompt.data))
+        return Outcome(*await invoke(read_as, prompt.text, kind))
     except Exception as error:  # a validator may raise anything
         raise StageError(INVALID, problems_in(error)) from None

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from lazybridge_worker.flow.arguments import after_steps_of
-from lazybridge_worker.flow.data import Decided
+from lazybridge_worker.flow.data import AskedAgain, Decided
 from lazybridge_worker.flow.loops import INVALID, Deciding, Redraft
 from lazybridge_worker.flow.node import Call, Link, Node, Planning, Stage
 from lazybridge_worker.flow.revising import REJECTED, for_good, is_rejection, note_on, with_note
@@ -35,7 +35,7 @@ class Approval(Node):
         is_needed = yield from self._is_needed(scope, draft)
         if is_needed is not True:
             return is_needed or as_it_stands
-        problem = None
+        problem: AskedAgain | None = None
         for asking in count(1):
             answer = yield from self.ask.plan(scope.again("ask", asking), replace(draft, data=problem))
             if answer.error or answer.guessed:

@@ -14,7 +14,7 @@ from lazybridge_worker.models.cache_marks import Outline
 from lazybridge_worker.models.cache_terms import WRITE_SHARE
 from lazybridge_worker.runtime.attempt import WaitForPermit
 from lazybridge_worker.runtime.prefixes import Prefix, Prefixes
-from lazybridge_worker.runtime.rate_limiter import Edit, RateLimiter
+from lazybridge_worker.runtime.rate_limiter import RateLimiter, Share
 from lazybridge_worker.runtime.stages import CHARACTERS_PER_TOKEN, ModelCall
 
 LINGER_SECONDS = 0.25  # for a second call to come, which would read what the first writes
@@ -28,7 +28,6 @@ VENDORS = ("api.anthropic.com", "api.openai.com")  # which are taken at their wo
 
 _serves_reads: set[str] = set()  # other endpoints, once they have
 
-Share = Callable[[str, Edit], Awaitable[Any]]
 CallsToCome = Callable[[int], Awaitable[float]]  # given how many the stage has made
 
 

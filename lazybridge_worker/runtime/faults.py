@@ -177,12 +177,15 @@ def _asked_to_wait(around: Circumstances, seconds: float, fault: PassingFault) -
     return f"{around.server} asks for a wait of {seconds:,.0f} s ({fault}). Start again after {until}."
 
 
+def are_scattered(refused: int, overtaken: int, calls: int) -> bool:
+    """An account that runs dry refuses the last calls to be made. Bad rows are overtaken by good ones."""
+    return 2 * overtaken > refused and 2 * refused < calls
+
+
 def rows_are_to_blame(refused: Sequence[Tries], answered_at: float, rows: int, at_any_stage: int) -> bool:
     """For calls that one stage had refused alike, once their batch has nothing else to try.
 
-    An account that runs dry refuses the last calls to be made. Bad rows lie scattered among good ones.
     `at_any_stage` counts the rows that were refused so.
     """
     overtaken = sum(tries.first_began < answered_at for tries in refused)
-    are_scattered = 2 * overtaken > len(refused) and 2 * len(refused) < rows
-    return are_scattered or at_any_stage <= (1 if refused[0].looks_general else FEW_ROWS)
+    return are_scattered(len(refused), overtaken, rows) or at_any_stage <= (1 if refused[0].looks_general else FEW_ROWS)

@@ -259,8 +259,12 @@ def check_shareable(flow: Flow) -> None:
 
 def limits_among(flows: Iterable[Flow], engine: Engine) -> tuple[float | None, float | None]:
     """The lowest (rpm, tpm) that any of these flows states for the engine's model."""
-    alike = [each for flow in flows for each in engines_of(flow) if each.endpoint == engine.endpoint]
-    rpm, tpm = (min(filter(None, (getattr(each, name) for each in alike)), default=None) for name in ("rpm", "tpm"))
+    return lowest_limits([each for flow in flows for each in engines_of(flow) if each.endpoint == engine.endpoint])
+
+
+def lowest_limits(limited: Sequence[object]) -> tuple[float | None, float | None]:
+    """(rpm, tpm), of engines or batches."""
+    rpm, tpm = (min(filter(None, (getattr(each, name) for each in limited)), default=None) for name in ("rpm", "tpm"))
     return rpm, tpm
 
 

@@ -15,7 +15,7 @@ from lazybridge_worker.runtime.deadlines import pacing
 from lazybridge_worker.runtime.deadlines.deadline import Deadline
 from lazybridge_worker.runtime.deadlines.senders import NO_KEY
 from lazybridge_worker.runtime.deadlines.splitting import Room
-from lazybridge_worker.runtime.faults import FEW_ROWS
+from lazybridge_worker.runtime.faults import FEW_ROWS, are_scattered
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.settings import redact
 from lazybridge_worker.store import handovers, lines, loans, submissions, tallies
@@ -48,9 +48,8 @@ class Findings:
     account_fault: AccountFault | None = None
 
     def are_rows_to_blame(self, lines: int) -> bool:
-        """An account that runs dry refuses the last lines. Bad rows lie scattered among good ones."""
         overtaken = sum(line < self.last_answered for line in self.refused)
-        return 2 * overtaken > len(self.refused) and 2 * len(self.refused) < lines
+        return are_scattered(len(self.refused), overtaken, lines)
 
 
 class Moves:

@@ -14,6 +14,7 @@ from lazybridge_worker.runtime.deadlines.rounds import model_calls_of, rounds_of
 from lazybridge_worker.runtime.deadlines.senders import Sender, Senders
 from lazybridge_worker.runtime.deadlines.splitting import MOST_LINES, Load, Room, count_fitting
 from lazybridge_worker.runtime.locked_batch import LockedBatch
+from lazybridge_worker.runtime.stages import lowest_limits
 from lazybridge_worker.store import handovers, lines, runs, submissions
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.lines import GatheredLine
@@ -24,8 +25,7 @@ from lazybridge_worker.store.submissions import RouteRow, Submission
 
 def rate_of(flow: Flow, batch: BatchRow, call_seconds: float | None) -> Rate:
     limited = [batch, *(stage.engine for stage in model_calls_of(flow))]
-    rpm, tpm = (min(filter(None, (getattr(each, name) for each in limited)), default=None) for name in ("rpm", "tpm"))
-    return Rate(batch.concurrency, call_seconds, rpm, tpm)
+    return Rate(batch.concurrency, call_seconds, *lowest_limits(limited))
 
 
 def work_left(tx: Transaction, flow: Flow, row: BatchRow) -> Work:
