@@ -7,7 +7,6 @@ import pytest
 from lazybridge_worker import Agent, LLMEngine, Pipeline, Plan, Step, from_start, step
 from lazybridge_worker.models import cache_terms
 from lazybridge_worker.runtime import caching, prefixes
-from lazybridge_worker.testing.standin import StandIn
 from tests.support.cached_prompts import CLAUDE, GPT, SHARED_TOKENS, bills, handbook, questions
 from tests.support.media import image
 from tests.support.waiting import wait_until
@@ -15,22 +14,15 @@ from tests.support.waiting import wait_until
 VENDORS = pytest.mark.parametrize("model", [CLAUDE, GPT])
 
 
-@pytest.fixture(scope="module")
-def server():
-    with StandIn() as server:
-        yield server
-
-
 @pytest.fixture
-def provider(server, isolation, monkeypatch):
-    server.reset()
-    server.configure(caching=True, latency=0.03)
-    for name, value in (server.env | {"OPENROUTER_BASE_URL": f"{server.url}/v1", "OPENROUTER_API_KEY": "k"}).items():
-        monkeypatch.setenv(name, value)
+def provider(shared_standin, monkeypatch):
+    shared_standin.configure(caching=True, latency=0.03)
+    monkeypatch.setenv("OPENROUTER_BASE_URL", f"{shared_standin.url}/v1")
+    monkeypatch.setenv("OPENROUTER_API_KEY", "k")
     monkeypatch.setattr(caching, "LINGER_SECONDS", 0.05)
     monkeypatch.setattr(caching, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(caching, "_serves_reads", set())
-    return server
+    return shared_standin
 
 
 @pytest.fixture

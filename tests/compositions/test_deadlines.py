@@ -14,7 +14,6 @@ from lazybridge_worker import Agent, LLMEngine, UsageError, approval, open_batch
 from lazybridge_worker.client import deployment
 from lazybridge_worker.store import submissions
 from lazybridge_worker.testing.scripted import ScriptedModel
-from lazybridge_worker.testing.standin import StandIn
 from tests.support import media
 from tests.support.waiting import wait_until
 
@@ -24,23 +23,14 @@ LONG_PROMPT = "Follow each of these rules.\n" * 700
 both_vendors = pytest.mark.parametrize("model", [GPT, CLAUDE])
 
 
-@pytest.fixture(scope="module")
-def running_standin():
-    with StandIn() as provider:
-        yield provider
-
-
 @pytest.fixture(autouse=True)
-def standin(shared_deployment, running_standin, monkeypatch):
+def standin(shared_deployment, shared_standin, monkeypatch):
     """With time sped up."""
-    for name, value in running_standin.env.items():
-        monkeypatch.setenv(name, value)
     monkeypatch.setenv("LAZYBRIDGE_BATCH_LAG", "0.3")
     monkeypatch.setattr("lazybridge_worker.runtime.reconciler.SWEEP_SECONDS", 0.02)
     monkeypatch.setattr("lazybridge_worker.runtime.deadlines.pacing.FIRST_POLL_SECONDS", 0.02)
     monkeypatch.setattr("lazybridge_worker.runtime.deadlines.door.TRIAL_POLL_SECONDS", 0.05)
-    running_standin.reset()
-    return running_standin
+    return shared_standin
 
 
 def agent(name, model=GPT, tools=(), **options):

@@ -10,7 +10,6 @@ from dataclasses import replace
 import anthropic
 import openai
 import pytest
-import uvloop
 
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError
 from lazybridge_worker.flow.conversations import Message
@@ -32,12 +31,11 @@ from lazybridge_worker.models.batch_api import (
     why_not,
     wire,
 )
-from lazybridge_worker.models.clients import close_clients
 from lazybridge_worker.models.dialect import Tokens
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.models.prices import Listed
 from lazybridge_worker.testing import ScriptedModel
-from lazybridge_worker.testing.standin import KEY, StandIn
+from lazybridge_worker.testing.standin import KEY
 from tests.support.media import image
 
 ENGINES = {
@@ -52,26 +50,9 @@ each_api = pytest.mark.parametrize("name", ENGINES)
 each_vendor = pytest.mark.parametrize("name", ["responses", "messages"])
 
 
-@pytest.fixture(scope="module")
-def run():
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        yield runner.run
-        runner.run(close_clients())
-
-
-@pytest.fixture(scope="module")
-def running():
-    with StandIn() as standin:
-        yield standin
-
-
 @pytest.fixture(autouse=True)
-def provider(running, monkeypatch, tmp_path):
-    running.reset()
-    monkeypatch.chdir(tmp_path)
-    for name, value in running.env.items():
-        monkeypatch.setenv(name, value)
-    return running
+def provider(shared_standin):
+    return shared_standin
 
 
 class Job:
