@@ -34,7 +34,7 @@ from lazybridge_worker.files import check_output, to_frames, write_records
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.options import Amount, Count, check_names, check_values, checked
-from lazybridge_worker.runtime.deadlines.deadline import By, Deadline
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline, By
 from lazybridge_worker.runtime.rows import spec_of
 from lazybridge_worker.store import batches, runs, submissions, tickets
 from lazybridge_worker.store.batches import BatchRow
@@ -148,7 +148,7 @@ class Batch(Handle):
         """Set or change its deadline while it runs. None lifts it, and what is at a provider then goes live."""
         from lazybridge_worker.client.deadlines import change
 
-        self._change(lambda changes, batch: change(changes.tx, batch.row, by, Deadline.of(batch.row).asked))
+        self._change(lambda changes, batch: change(changes.tx, batch.row, by, BatchDeadline.of(batch.row).asked))
 
     def __repr__(self) -> str:
         return f"Batch({self.name!r})"

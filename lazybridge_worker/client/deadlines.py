@@ -21,7 +21,7 @@ from lazybridge_worker.models.batch_api import why_not
 from lazybridge_worker.runtime.control import Start
 from lazybridge_worker.runtime.deadlines import pacing
 from lazybridge_worker.runtime.deadlines.bargains import least_cached_tokens
-from lazybridge_worker.runtime.deadlines.deadline import By, Deadline, future_moment_of, moment_of, spelling_of
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline, By, future_moment_of, moment_of, spelling_of
 from lazybridge_worker.runtime.deadlines.door import Outlook
 from lazybridge_worker.runtime.deadlines.keeping import keep_answers
 from lazybridge_worker.runtime.deadlines.rounds import model_calls_of
@@ -45,7 +45,7 @@ LOOK_SECONDS = 0.1
 def start(tx: Transaction, batch: BatchRow, by: By | EllipsisType | None, asked: Start) -> None:
     """Just before the batch is started. With `...`, or as it was last spelled, it keeps the deadline that it has."""
     if _keeps(tx, batch, by, asked):
-        batch.deadline = replace(Deadline.of(batch), is_set_aside=by is None).pack()
+        batch.deadline = replace(BatchDeadline.of(batch), is_set_aside=by is None).pack()
         submissions.hurry(tx, batch.id)
     elif by is None or by is ...:
         change(tx, batch, None, "")
@@ -54,7 +54,7 @@ def start(tx: Transaction, batch: BatchRow, by: By | EllipsisType | None, asked:
 
 
 def _keeps(tx: Transaction, batch: BatchRow, by: By | EllipsisType | None, asked: Start) -> bool:
-    before, is_away = Deadline.of(batch), bool(batch.handed_over or submissions.still_open(tx, batch.id))
+    before, is_away = BatchDeadline.of(batch), bool(batch.handed_over or submissions.still_open(tx, batch.id))
     if by is None or by is ...:  # a look at some rows leaves the others their deadline
         return (before.at > tx.now or is_away) and (by is ... or bool(asked.row_limit))
     was_only_a_trial = batch.row_limit and not (is_away or before.is_set_aside)
@@ -68,15 +68,15 @@ def _keeps(tx: Transaction, batch: BatchRow, by: By | EllipsisType | None, asked
 def foreseen_deadline(tx: Transaction, batch: BatchRow | None, by: By, fresh: bool, digest: str) -> float:
     """The one that a start would give it."""
     if batch and _keeps(tx, batch, by, Start(batch.flow, digest, 0, "", fresh=fresh)):
-        return Deadline.of(batch).at
+        return BatchDeadline.of(batch).at
     return future_moment_of(by, tx.now)
 
 
 def change(tx: Transaction, batch: BatchRow, by: By | None, asked: str) -> None:
     """A worker then takes the live reserve off its time."""
-    at, before = 0 if by is None else future_moment_of(by, tx.now), Deadline.of(batch)
+    at, before = 0 if by is None else future_moment_of(by, tx.now), BatchDeadline.of(batch)
     if at or before.at:
-        deadline = Deadline(at, asked, tx.now, call_seconds=before.call_seconds)
+        deadline = BatchDeadline(at, asked, tx.now, call_seconds=before.call_seconds)
         deadline.live_from = pacing.live_from(deadline, pacing.Work(), pacing.Rate(batch.concurrency))
         batch.deadline = deadline.pack()
     submissions.hurry(tx, batch.id)
@@ -84,7 +84,7 @@ def change(tx: Transaction, batch: BatchRow, by: By | None, asked: str) -> None:
 
 def plan_of(tx: Transaction, flow: Flow, batch: BatchRow) -> Iterator[str]:
     """Some sentences on what a batch that has just been started will do about its deadline."""
-    deadline = Deadline.of(batch)
+    deadline = BatchDeadline.of(batch)
     if not deadline.at:
         if deadline.set_at == batch.started_at and batch.state == BatchState.ACTIVE:
             yield "It has no deadline now, so its calls go live, at the full price."
@@ -190,7 +190,7 @@ def _hand_over(deployment: Deployment) -> None:
                 tended = submissions.batches_to_tend(tx, list(worker.runner.flows.by_hash))
                 ours = filter(None, (batches.get(tx, each) for each, owner in tended.items() if owner == worker.owner))
                 active = (row for row in ours if row.state == BatchState.ACTIVE)
-                rows = [row for row in active if pacing.has_time(Deadline.of(row), tx.now, 1)]
+                rows = [row for row in active if pacing.has_time(BatchDeadline.of(row), tx.now, 1)]
                 if any(row.tickets_out or any(map(_is_being_sent, _unended(tx, row.id))) for row in rows):
                     busy_at = monotonic()
                 elif monotonic() - busy_at > EXIT_SECONDS or not any(_has_more_to_send(tx, row) for row in rows):

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.values import total_cost
-from lazybridge_worker.runtime.deadlines.deadline import Deadline
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline
 from lazybridge_worker.runtime.rows import spec_of
 from lazybridge_worker.store import handovers, loans, results, runs, submissions, tallies, tickets, waits, workers
 from lazybridge_worker.store.batches import BatchRow
@@ -179,7 +179,7 @@ def read_status(database: Database, tx: Transaction, batch: BatchRow, limit: int
 
 
 def _add_deadline(tx: Transaction, batch: BatchRow, status: Status) -> None:
-    deadline, saving = Deadline.of(batch), submissions.saving(tx, batch.id)
+    deadline, saving = BatchDeadline.of(batch), submissions.saving(tx, batch.id)
     status.deadline, status.live_from = deadline.at or None, deadline.live_from or None
     status.batched_calls, status.saved_usd = int(saving.calls or 0), round(saving.dollars or 0, 10)
     routes = submissions.routes_of(tx, batch.id)

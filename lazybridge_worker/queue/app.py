@@ -6,7 +6,7 @@ from typing import Any
 from celery import Celery
 from celery.backends.base import DisabledBackend
 
-from lazybridge_worker.queue.connection import Address
+from lazybridge_worker.queue.connection import BrokerAddress
 from lazybridge_worker.settings import setting
 
 
@@ -27,7 +27,7 @@ def create_app(broker_url: str) -> Any:
     """It is never made Celery's current app, so a program's own Celery is left alone."""
     app, (events, control) = App("lazybridge", set_as_current=False, fixups=[]), exchanges()
     app.conf.update(
-        Address(broker_url).for_celery(),
+        BrokerAddress(broker_url).for_celery(),
         accept_content=["json"],
         task_always_eager=False,  # Celery asks for each link, and finds a default only after a long search
         task_ignore_result=True,

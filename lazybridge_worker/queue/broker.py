@@ -11,8 +11,8 @@ from redis import OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 from redis.exceptions import NoPermissionError
 
 from lazybridge_worker.codec import dumps, loads
-from lazybridge_worker.queue.connection import CLUSTER, Address, disconnect
-from lazybridge_worker.queue.line import Command, Line
+from lazybridge_worker.queue.connection import CLUSTER, BrokerAddress, disconnect
+from lazybridge_worker.queue.line import Command, RedisLine
 from lazybridge_worker.queue.outbox import Outbox
 from lazybridge_worker.queue.permissions import ALLOW, objection
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
@@ -35,7 +35,7 @@ class Broker:
     """It lives on the shared loop, except `listening`. Its keys start with the store's id, so stores never mix."""
 
     def __init__(self, url: str, store_id: str) -> None:
-        self.store_id, self.prefix, self.address = store_id, f"lazybridge.{store_id}", Address(url)
+        self.store_id, self.prefix, self.address = store_id, f"lazybridge.{store_id}", BrokerAddress(url)
         self.url, self.redis = self.address.url, self.address.client()
         self._outbox, self._sending = Outbox(), self.line()
         self._notices: list[tuple[int, Any]] = []
@@ -110,10 +110,10 @@ class Broker:
             return int(await self.redis.publish(channel, message))
         return 0
 
-    def line(self) -> Line:
-        return Line(self.redis)
+    def line(self) -> RedisLine:
+        return RedisLine(self.redis)
 
-    async def pop(self, line: Line, queues: Sequence[str], most: Callable[[str], int]) -> list[bytes]:
+    async def pop(self, line: RedisLine, queues: Sequence[str], most: Callable[[str], int]) -> list[bytes]:
         """Wait up to a second for the first of these queues that has messages, and take its oldest `most(queue)`."""
         (popped,) = await line.demand(("BRPOP", *queues, 1))
         if not popped:

@@ -27,7 +27,7 @@ CLUSTER = (
 )
 
 
-class Address:
+class BrokerAddress:
     def __init__(self, url: str) -> None:
         """Raises UsageError. The URL is not shown, since it may hold a password anywhere."""
         if not (parts := _split(url)):

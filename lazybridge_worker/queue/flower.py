@@ -25,7 +25,7 @@ from lazybridge_worker.errors import UsageError
 from lazybridge_worker.queue.app import create_app
 from lazybridge_worker.queue.broker import BROKER_FAULTS
 from lazybridge_worker.queue.canvas import TASK
-from lazybridge_worker.queue.connection import Address, disconnect
+from lazybridge_worker.queue.connection import BrokerAddress, disconnect
 
 MOST_TASKS = 10_000
 RUNTIME_BUCKETS = [0.01, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0, 600.0]  # seconds
@@ -159,7 +159,7 @@ class Monitor:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         events = _Events(app, loop, enable_events=False, max_tasks_in_memory=MOST_TASKS)  # workers always send them
         flower = Flower(options, app, events, loop, **settings)
-        flower.address = Address(broker_url)
+        flower.address = BrokerAddress(broker_url)
         flower.broker_uri = flower.address.shown
         flower.add_handlers(".*", HANDLERS)
         try:

@@ -10,7 +10,7 @@ IDLE_SECONDS = 1  # after which the server may have hung up
 Command = Sequence[str | bytes | int]
 
 
-class Line:
+class RedisLine:
     def __init__(self, redis: Any) -> None:
         self._pool = redis.connection_pool
         self._connection: Any = None

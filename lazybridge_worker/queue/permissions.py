@@ -3,8 +3,8 @@
 from redis.exceptions import AskError, ClusterError, NoPermissionError
 
 from lazybridge_worker.queue.app import exchanges
-from lazybridge_worker.queue.connection import CLUSTER, Address
-from lazybridge_worker.queue.line import Command, Line
+from lazybridge_worker.queue.connection import CLUSTER, BrokerAddress
+from lazybridge_worker.queue.line import Command, RedisLine
 
 ALLOW = "Allow that with ACL SETUSER; docs/fleet.md has the whole rule."
 CLUSTER_CODES = ("CLUSTERDOWN", "CROSSSLOT", "MOVED ", "ASK ")  # an older redis-py has no classes for these
@@ -39,7 +39,7 @@ def _uses(prefix: str, database: str) -> list[Command]:
     ]
 
 
-async def objection(address: Address, line: Line, prefix: str) -> str | None:
+async def objection(address: BrokerAddress, line: RedisLine, prefix: str) -> str | None:
     """Why this server will not do. It checks commands as they join a transaction, which is then abandoned."""
     uses: list[Command] = [("MULTI",), ("EXEC",), ("MULTI",)]
     try:

@@ -36,7 +36,7 @@ WATCH_SECONDS = 1.0
 HELPER_SLOTS = 1000
 
 
-class Deployment(Protocol):
+class PoolDeployment(Protocol):
     database: Database
     owner: str
 
@@ -119,19 +119,19 @@ class PoolRunner(Runner):
 class StagePool:
     """The flows of one app, and what a process of its worker's pool has started for them."""
 
-    def __init__(self, find_deployment: Callable[[], Deployment], shut_down: Callable[[], None]) -> None:
+    def __init__(self, find_deployment: Callable[[], PoolDeployment], shut_down: Callable[[], None]) -> None:
         self.flows: list[Flow] = []
         self.options: Mapping[str, Any] = {}  # of the `celery worker` command
         self.queues: list[str] | None = None  # those that this worker takes. A process that is spawned is not told.
         self._find_deployment, self._shut_down = find_deployment, shut_down
-        self._deployment: Deployment | None = None
+        self._deployment: PoolDeployment | None = None
         self._pid: int | None = None  # of the worker's process that this is
         signals.celeryd_init.connect(self._note_options)
         signals.worker_process_init.connect(self.enter)
         signals.worker_process_shutdown.connect(self.leave)
 
     @property
-    def deployment(self) -> Deployment:
+    def deployment(self) -> PoolDeployment:
         """It is kept, since a task may change the working directory."""
         self._deployment = self._deployment or self._find_deployment()
         return self._deployment
@@ -177,7 +177,7 @@ class StagePool:
         runners = self._runner, self._helper and self._helper.runner
         return next((runner for runner in runners if runner and ticket in runner.deliveries), None)
 
-    def while_waiting(self, deployment: Deployment, batch_id: int) -> None:
+    def while_waiting(self, deployment: PoolDeployment, batch_id: int) -> None:
         """A task may hold the only slot that the work it waits for could have, so its own process takes that work."""
         if self._pid == os.getpid() and self.queues != [] and deployment is self.deployment:
             start(self._take_over(deployment.courier, batch_id))

@@ -15,7 +15,7 @@ from lazybridge_worker.queue.broker import RETRY_SECONDS, advert_key
 from lazybridge_worker.queue.buttons import Buttons
 from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
 from lazybridge_worker.queue.control import Control
-from lazybridge_worker.queue.line import Line
+from lazybridge_worker.queue.line import RedisLine
 from lazybridge_worker.queue.pool import Executor, wait_for
 from lazybridge_worker.runtime.call_maker import Postponed
 from lazybridge_worker.runtime.handoff import Handoff, Route
@@ -168,7 +168,7 @@ class Fetcher:
         while not self.asked_to_stop.is_set():
             await self._take(line, [self._inbox], lambda _: len(self.runner.claimed_ahead))
 
-    async def _take(self, line: Line, queues: Sequence[str], most: Callable[[str], int]) -> None:
+    async def _take(self, line: RedisLine, queues: Sequence[str], most: Callable[[str], int]) -> None:
         fetched = None
         async with self._broker.riding_out_faults():
             fetched = await self._broker.pop(line, queues, most)

@@ -35,14 +35,14 @@ if TYPE_CHECKING:
 IN_TRANSIT_SECONDS = 1.0  # a message this young may not have reached the broker, or may be on its way from there
 
 
-class Sender(Protocol):
+class Publisher(Protocol):
     def send(self, outgoing: Outgoing) -> None: ...
 
     def stream(self, batch_id: int, key: str, offset: int, text: str) -> None: ...
 
 
 class Runner:
-    def __init__(self, database: Database, sender: Sender, free_slots: Callable[[], int]) -> None:
+    def __init__(self, database: Database, sender: Publisher, free_slots: Callable[[], int]) -> None:
         self.database, self.heartbeat, self.flows = database, Heartbeat(database), ServedFlows()
         self.writer = Writer(database, self.heartbeat, self.flow_of, self.claimant, self.send)
         self.limiters = RateLimiters(self._share)

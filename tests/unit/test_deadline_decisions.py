@@ -9,7 +9,7 @@ from pytest import approx
 
 from lazybridge_worker import Agent, LLMEngine, UsageError
 from lazybridge_worker.runtime.deadlines import pacing, spending
-from lazybridge_worker.runtime.deadlines.deadline import Deadline, moment_of
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline, moment_of
 from lazybridge_worker.runtime.deadlines.pacing import Rate, Work
 from lazybridge_worker.runtime.deadlines.rounds import model_calls_of, rounds_of
 from lazybridge_worker.runtime.deadlines.splitting import Load, Room, count_fitting
@@ -59,7 +59,7 @@ def test_anything_else_is_refused_with_the_forms_that_work(by):
 
 
 def paced(seconds, work, rate):
-    deadline = Deadline(NOON + seconds, set_at=NOON)
+    deadline = BatchDeadline(NOON + seconds, set_at=NOON)
     deadline.live_from = pacing.live_from(deadline, work, rate)
     return deadline
 

@@ -11,7 +11,7 @@ import pytest
 from lazybridge_worker import Agent, UsageError
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.queue.app import create_app
-from lazybridge_worker.queue.connection import Address
+from lazybridge_worker.queue.connection import BrokerAddress
 from lazybridge_worker.queue.stock_worker import broker_url_of
 from tests.support.cli import calls, open_gate, write_prompts
 from tests.support.servers import RedisServer, SentinelServer, free_port
@@ -182,7 +182,7 @@ def test_a_cluster_is_refused_with_the_next_step(monkeypatch, database):
     ],
 )
 def test_celerys_spelling_of_an_address_is_understood(celerys, ours):
-    assert Address(celerys).url == ours
+    assert BrokerAddress(celerys).url == ours
     assert broker_url_of(create_app(ours)) == celerys
 
 

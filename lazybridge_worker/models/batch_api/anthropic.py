@@ -9,7 +9,7 @@ from urllib.parse import quote
 from lazybridge_worker import codec
 from lazybridge_worker.models.batch_api.base import BatchApi, Download
 from lazybridge_worker.models.batch_api.lines import Answer, LineId
-from lazybridge_worker.models.batch_api.values import Limits, Parcel, Progress, Search
+from lazybridge_worker.models.batch_api.values import Parcel, Progress, Search, SubmissionLimits
 from lazybridge_worker.models.batch_api.wire import Refused
 from lazybridge_worker.models.dialect import Json
 
@@ -27,7 +27,7 @@ STATUSES = {  # that a live call gets with each kind of error
 
 
 class AnthropicBatches(BatchApi):
-    limits = Limits(lines=100_000, bytes=256_000_000)
+    limits = SubmissionLimits(lines=100_000, bytes=256_000_000)
 
     def _path(self, id: str) -> str:
         return f"{BATCHES}/{quote(id, safe='')}"

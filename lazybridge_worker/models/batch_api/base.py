@@ -17,14 +17,14 @@ from lazybridge_worker.models.batch_api.lines import PLAIN, STRICT, WRAPPED, Ans
 from lazybridge_worker.models.batch_api.refusals import in_doubt, made_no_batch, rejection
 from lazybridge_worker.models.batch_api.values import (
     Charge,
-    Limits,
     Line,
+    LineResult,
     NotFound,
     Parcel,
     Progress,
-    Result,
     SchemaRefused,
     Search,
+    SubmissionLimits,
     Unanswered,
     Unbatchable,
     lag_seconds,
@@ -54,7 +54,7 @@ class BatchApi(ABC):
     They raise StageError: AccountFault for a person to put right, PassingFault to try later, and those of `values`.
     """
 
-    limits: ClassVar[Limits]
+    limits: ClassVar[SubmissionLimits]
 
     def __init__(self, engine: LLMEngine, api: str) -> None:
         caller = engine._caller_for(api)
@@ -140,7 +140,7 @@ class BatchApi(ABC):
                 if self._is_running(await self._batch(id)):
                     raise
 
-    async def results(self, token: str, id: str) -> AsyncGenerator[Result]:
+    async def results(self, token: str, id: str) -> AsyncGenerator[LineResult]:
         """Each result of an ended batch, once. If this ends without a fault, the provider has none for other keys."""
         seen, hide = set[str](), redactor()
         with self._asking():
@@ -153,7 +153,7 @@ class BatchApi(ABC):
                         owner, form, key = LineId.read(line)
                         if owner == token and key not in seen:
                             seen.add(key)
-                            yield Result(key, self._answer(line)._replace(form=form).pack(hide))
+                            yield LineResult(key, self._answer(line)._replace(form=form).pack(hide))
 
     def reply(self, data: bytes) -> Reply:
         """What the call would have given or raised live, at the batch rate. Or raises Unanswered or SchemaRefused."""

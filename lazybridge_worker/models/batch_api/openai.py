@@ -12,7 +12,15 @@ from lazybridge_worker.models import faults
 from lazybridge_worker.models.batch_api.base import BatchApi, Download
 from lazybridge_worker.models.batch_api.lines import Answer
 from lazybridge_worker.models.batch_api.refusals import TOO_LARGE, stops_live_calls_too
-from lazybridge_worker.models.batch_api.values import Limits, Parcel, Progress, QueueFull, Search, TooLarge, Unbatchable
+from lazybridge_worker.models.batch_api.values import (
+    Parcel,
+    Progress,
+    QueueFull,
+    Search,
+    SubmissionLimits,
+    TooLarge,
+    Unbatchable,
+)
 from lazybridge_worker.models.complaints import Complaint
 from lazybridge_worker.models.dialect import Json
 
@@ -23,7 +31,7 @@ STATED_LIMIT = re.compile(r"(?i)limit:? (\d[\d,]*)")
 
 
 class OpenAIBatches(BatchApi):
-    limits = Limits(lines=50_000, bytes=200_000_000)
+    limits = SubmissionLimits(lines=50_000, bytes=200_000_000)
 
     @property
     def _endpoint(self) -> str:

@@ -20,7 +20,7 @@ def lag_seconds() -> float:
     return number("LAZYBRIDGE_BATCH_LAG", 300)
 
 
-class Limits(NamedTuple):
+class SubmissionLimits(NamedTuple):
     """Of one submission."""
 
     lines: int
@@ -46,7 +46,7 @@ class Parcel(NamedTuple):
     upload: str  # the provider's id for its copy, if it takes one
 
 
-class Result(NamedTuple):
+class LineResult(NamedTuple):
     key: str
     data: bytes  # JSON for `BatchApi.reply`. It holds no secret.
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from lazybridge_worker.runtime.deadlines import pacing
-from lazybridge_worker.runtime.deadlines.deadline import Deadline
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline
 from lazybridge_worker.runtime.writes import FindLine
 from lazybridge_worker.store import handovers, lines, loans, replies, submissions
 from lazybridge_worker.store.batches import BatchRow
@@ -25,7 +25,7 @@ def borrow(tx: Transaction, batch: BatchRow, lenders: list[int], find: FindLine,
     request, max_tokens, _ = find.question
     alike = partial(loans.alike, tx, lenders, request, max_tokens, replies.time_of(batch.replies_after))
     place = loans.Place(batch.id, find.run_id, stage, find.key, request)
-    deadline, answered = Deadline.of(batch), alike(LineState.ANSWERED)
+    deadline, answered = BatchDeadline.of(batch), alike(LineState.ANSWERED)
     can_wait = pacing.has_time(deadline, tx.now, 1)
     if answered and (answered.submission_id in deadline.takes_from or not can_wait):
         handovers.mark_ready(tx, [answered.id])
@@ -35,7 +35,7 @@ def borrow(tx: Transaction, batch: BatchRow, lenders: list[int], find: FindLine,
 
 
 def follow(
-    tx: Transaction, batch_id: int, deadline: Deadline, rounds: int, is_running: Callable[[int], bool]
+    tx: Transaction, batch_id: int, deadline: BatchDeadline, rounds: int, is_running: Callable[[int], bool]
 ) -> tuple[list[Awaited], bool]:
     """The submissions that it waits for, and whether stages have been woken. It adds to `deadline.takes_from`."""
     awaited, has_woken = [], False

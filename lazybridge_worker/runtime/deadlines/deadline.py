@@ -22,7 +22,7 @@ _DATE_AND_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d", re.ASCII)
 
 
 @dataclass
-class Deadline:
+class BatchDeadline:
     """Times are the store's. One that has been lifted is kept, at time 0, for the lines that it leaves."""
 
     at: float = 0
@@ -34,8 +34,8 @@ class Deadline:
     takes_from: list[int] = field(default_factory=list)  # other batches' submissions, whose answers they have left
 
     @staticmethod
-    def of(batch: BatchRow) -> "Deadline":
-        return from_fields(Deadline, loads(batch.deadline or "{}"))
+    def of(batch: BatchRow) -> "BatchDeadline":
+        return from_fields(BatchDeadline, loads(batch.deadline or "{}"))
 
     def pack(self) -> str:
         return as_json(vars(self))

@@ -19,7 +19,7 @@ from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.caching import CacheUse
 from lazybridge_worker.runtime.deadlines import pacing, spending
 from lazybridge_worker.runtime.deadlines.bargains import Bargain
-from lazybridge_worker.runtime.deadlines.deadline import Deadline
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline
 from lazybridge_worker.runtime.deadlines.rounds import rounds_of
 from lazybridge_worker.runtime.deadlines.senders import Sender, Senders
 from lazybridge_worker.runtime.faults import Retry
@@ -145,7 +145,7 @@ class Door:
         if not self._outlook.can_send(self._flow, sender):
             return Live()
         work = rounds_of(self._flow).from_call(call.link.stage, self._link.stage)
-        if not pacing.has_time(Deadline.of(batch), self._writer.store_time(monotonic()), work.rounds):
+        if not pacing.has_time(BatchDeadline.of(batch), self._writer.store_time(monotonic()), work.rounds):
             return Live()
         bargain = self._outlook.bargain(batch, made.stage)
         if (prefix := bargain.note_prompt(sender.stage, call.prompt, call.key)) is not None:

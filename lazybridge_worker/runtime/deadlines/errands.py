@@ -12,7 +12,7 @@ from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.errors import AccountFault, PassingFault, StageError, UsageError
 from lazybridge_worker.flow.values import Prompt
 from lazybridge_worker.models.base import Request
-from lazybridge_worker.models.batch_api import BatchApi, Line, MayExist, Result, SchemaRefused, TooLarge, Unanswered
+from lazybridge_worker.models.batch_api import BatchApi, Line, LineResult, MayExist, SchemaRefused, TooLarge, Unanswered
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.deadlines.moves import Billed, Findings, Moves
 from lazybridge_worker.runtime.deadlines.senders import Destination, Sender, Senders
@@ -178,7 +178,7 @@ class Errand:
         return answer
 
 
-def _sorted(api: BatchApi, result: Result, findings: Findings) -> Billed | None:
+def _sorted(api: BatchApi, result: LineResult, findings: Findings) -> Billed | None:
     """What to book for the result. If it is a fault that cost nothing, that goes into the findings instead."""
     line, charge = int(result.key), api.charge(result.data)
     try:

@@ -12,7 +12,7 @@ from lazybridge_worker.codec import from_fields, loads
 from lazybridge_worker.errors import AccountFault, PassingFault, RateLimited, StageError
 from lazybridge_worker.models.batch_api import Charge, NotFound, QueueFull, TooLarge, lag_seconds
 from lazybridge_worker.runtime.deadlines import pacing
-from lazybridge_worker.runtime.deadlines.deadline import Deadline
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline
 from lazybridge_worker.runtime.deadlines.senders import NO_KEY
 from lazybridge_worker.runtime.deadlines.splitting import Room
 from lazybridge_worker.runtime.faults import FEW_ROWS, are_scattered
@@ -148,7 +148,7 @@ class Moves:
         submission = self.submission
         if isinstance(fault, NotFound):
             is_cancelled = self._row.state == BatchState.CANCELLED and fault.kind != NO_KEY
-            if is_cancelled or (self._batch.is_active and not Deadline.of(self._row).at):
+            if is_cancelled or (self._batch.is_active and not BatchDeadline.of(self._row).at):
                 return True
         is_unwanted = self._batch.is_active and submission.stopped_at and not lines.one_wanted(self._tx, submission.id)
         return bool(is_unwanted) or self._tx.now - submission.sealed_at > RESULTS_KEPT_SECONDS
@@ -171,7 +171,7 @@ class Moves:
         rest = [line for line in sent if line.state == LineState.SENT and line.stage]
         may_retry = self._learn(rejection, sum(each.tokens for each in others if each.route == submission.route))
         if self._batch.is_active and pacing.is_overdue(
-            Deadline.of(self._row), tx.now, submission.sealed_at, submission.rounds
+            BatchDeadline.of(self._row), tx.now, submission.sealed_at, submission.rounds
         ):
             may_retry = False
         self._place(rest, findings, may_retry, was_tried)

@@ -8,7 +8,7 @@ A round that ends early leaves its time to the later ones, and the reserve shrin
 
 from typing import NamedTuple
 
-from lazybridge_worker.runtime.deadlines.deadline import Deadline
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline
 
 ASSUMED_CALL_SECONDS = 5.0  # until the batch has made a live call
 MARGIN = 1.5
@@ -45,26 +45,26 @@ def live_seconds(work: Work, rate: Rate) -> float:
     )
 
 
-def live_from(deadline: Deadline, work: Work, rate: Rate) -> float:
+def live_from(deadline: BatchDeadline, work: Work, rate: Rate) -> float:
     """A short deadline cannot allow the whole time that cancelling may take, or nothing would ever be handed over."""
     cancelling = min(CANCEL_SECONDS, (deadline.at - deadline.set_at) / 4)
     return deadline.at and deadline.at - cancelling - MARGIN * live_seconds(work, rate)
 
 
-def share(deadline: Deadline, began: float, rounds: int) -> float:
+def share(deadline: BatchDeadline, began: float, rounds: int) -> float:
     """The seconds that a round may take, if it is the first of so many."""
     return (deadline.live_from - began) / rounds
 
 
-def has_time(deadline: Deadline, now: float, rounds: int) -> bool:
+def has_time(deadline: BatchDeadline, now: float, rounds: int) -> bool:
     return not deadline.is_set_aside and share(deadline, now, rounds) >= LEAST_SHARE_SECONDS
 
 
-def is_overdue(deadline: Deadline, now: float, sealed_at: float, rounds: int) -> bool:
+def is_overdue(deadline: BatchDeadline, now: float, sealed_at: float, rounds: int) -> bool:
     return now >= min(sealed_at + share(deadline, sealed_at, rounds), deadline.live_from)
 
 
-def has_gathered_enough(deadline: Deadline, now: float, oldest: float, rounds: int) -> bool:
+def has_gathered_enough(deadline: BatchDeadline, now: float, oldest: float, rounds: int) -> bool:
     """While more calls keep coming, the oldest waits for them only so long."""
     return now - oldest >= min(LONGEST_GATHERING_SECONDS, share(deadline, oldest, rounds) / 10)
 

@@ -8,7 +8,7 @@ from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.models.batch_api import new_token
 from lazybridge_worker.runtime import budget
 from lazybridge_worker.runtime.deadlines import borrowing, pacing, spending
-from lazybridge_worker.runtime.deadlines.deadline import Deadline
+from lazybridge_worker.runtime.deadlines.deadline import BatchDeadline
 from lazybridge_worker.runtime.deadlines.pacing import Rate, Work
 from lazybridge_worker.runtime.deadlines.rounds import model_calls_of, rounds_of
 from lazybridge_worker.runtime.deadlines.senders import Sender, Senders
@@ -41,7 +41,7 @@ def work_left(tx: Transaction, flow: Flow, row: BatchRow) -> Work:
 
 class Review:
     def __init__(self, tx: Transaction, batch: LockedBatch) -> None:
-        self._tx, self._batch, self._row, self._deadline = tx, batch, batch.row, Deadline.of(batch.row)
+        self._tx, self._batch, self._row, self._deadline = tx, batch, batch.row, BatchDeadline.of(batch.row)
         self._open = submissions.still_open(tx, batch.row.id)
         self.routes = submissions.routes_of(tx, batch.row.id)
         self.has_woken, self.awaited = False, list[borrowing.Awaited]()

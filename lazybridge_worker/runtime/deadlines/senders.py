@@ -12,7 +12,7 @@ from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import StageError, UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.values import Prompt
-from lazybridge_worker.models.batch_api import BatchApi, Limits, NotFound, batch_api, batch_cost, described
+from lazybridge_worker.models.batch_api import BatchApi, NotFound, SubmissionLimits, batch_api, batch_cost, described
 from lazybridge_worker.models.engine import LLMEngine
 from lazybridge_worker.runtime.deadlines.rounds import model_calls_of
 from lazybridge_worker.runtime.stages import ModelCall
@@ -36,7 +36,7 @@ class Sender(NamedTuple):
     destination: Destination
     route: str
     recipe: str  # the same for stages that spell a prompt alike, given the same system prompt
-    limits: Limits
+    limits: SubmissionLimits
 
     @property
     def discount(self) -> float:
