@@ -73,7 +73,7 @@ def _start(
     from lazybridge_worker.client.comparing.building import comparison_flow
     from lazybridge_worker.client.comparing.running import comparison_name, in_every_variant
     from lazybridge_worker.client.comparing.sampling import Choice, ChosenRows
-    from lazybridge_worker.client.launch import LimitOptions
+    from lazybridge_worker.client.limits import LimitOptions
     from lazybridge_worker.client.redo import RedoRequest
 
     check_not_importing()

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from lazybridge_worker.client.batch import Batch
     from lazybridge_worker.client.estimate import Estimate
     from lazybridge_worker.client.intake import Source
-    from lazybridge_worker.client.launch import LimitOptions
+    from lazybridge_worker.client.limits import LimitOptions
     from lazybridge_worker.client.run import Run
 
 

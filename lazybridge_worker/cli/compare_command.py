@@ -64,7 +64,7 @@ class CompareCommand(BatchCommand):
         with self._prepare(target, None, rows.path, workers):
             from lazybridge_worker.client.batch import start_batch
             from lazybridge_worker.client.comparing.running import in_every_variant
-            from lazybridge_worker.client.launch import Limits
+            from lazybridge_worker.client.limits import Limits
 
             flow, checked, self._page = self._flow, Limits(**limits), page
             checked.check(flow)

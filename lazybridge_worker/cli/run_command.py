@@ -23,7 +23,7 @@ from lazybridge_worker.errors import UsageError
 
 if TYPE_CHECKING:
     from lazybridge_worker.client.batch import Batch, Command
-    from lazybridge_worker.client.launch import Limits
+    from lazybridge_worker.client.limits import Limits
     from lazybridge_worker.client.status import Status
     from lazybridge_worker.flow.flow import Flow
 
@@ -83,7 +83,7 @@ class BatchCommand:
     def run(self, target: Target, rows: Rows, output: str | None, workers: int, limits: Mapping[str, Any]) -> Exit:
         with self._prepare(target, output, rows.path, workers):
             from lazybridge_worker.client.batch import read_input, start_batch
-            from lazybridge_worker.client.launch import Limits
+            from lazybridge_worker.client.limits import Limits
 
             checked = Limits(**limits)
             checked.check(self._flow)

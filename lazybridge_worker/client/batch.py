@@ -12,7 +12,8 @@ from lazybridge_worker.client.explode import exploded
 from lazybridge_worker.client.handle import Asked, Handle
 from lazybridge_worker.client.intake import Intake, Source
 from lazybridge_worker.client.interrupts import pausing_if_interrupted
-from lazybridge_worker.client.launch import Launch, LimitOptions, Limits
+from lazybridge_worker.client.launch import Launch
+from lazybridge_worker.client.limits import LimitOptions, Limits
 from lazybridge_worker.client.names import check_kind, check_name
 from lazybridge_worker.client.project import Project
 from lazybridge_worker.client.records import (

@@ -4,16 +4,13 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from time import time
-from typing import Annotated, Any, TypedDict
-
-from pydantic import Field
+from typing import Any
 
 from lazybridge_worker.client.deployment import Deployment
 from lazybridge_worker.client.enclosing import MESSAGES
 from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.client.intake import Intake, earlier_readings, reading_of
+from lazybridge_worker.client.limits import OF_A_TASK, Limits
 from lazybridge_worker.client.names import marks_of, name_under_key, submitted_name
 from lazybridge_worker.client.older_replies import describe_older_replies
 from lazybridge_worker.client.redo import RedoRequest
@@ -25,17 +22,14 @@ from lazybridge_worker.flow.attachments import Enclosed, digests_in
 from lazybridge_worker.flow.columns import folded
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.variants import Variants
-from lazybridge_worker.options import Must, Positive, check_values
 from lazybridge_worker.runtime import control
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.control import Start
-from lazybridge_worker.runtime.deadlines.deadline import By, moment_of
 from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.loop import shared_loop
 from lazybridge_worker.runtime.replays import Replays
 from lazybridge_worker.runtime.rows import ENCLOSED, BatchSpec, Reading, spec_of
-from lazybridge_worker.runtime.stages import check_prices
 from lazybridge_worker.store import batches, runs, spool, waits
 from lazybridge_worker.store import files as stored_files
 from lazybridge_worker.store.batches import BatchRow
@@ -43,52 +37,7 @@ from lazybridge_worker.store.sql import Transaction, as_json
 from lazybridge_worker.store.states import BatchState, RunState
 
 FIRST_ROWS = 100  # are sent from here, at once. The workers that claim them start the others.
-MOST_CONCURRENCY = 100_000
-Concurrency = Annotated[int, Field(gt=0, le=MOST_CONCURRENCY), Must(f"a whole number from 1 to {MOST_CONCURRENCY:,}")]
-
 Change = Callable[[Changes, LockedBatch], None]
-
-
-class LimitOptions(TypedDict, total=False):
-    """Changes to a batch's Limits."""
-
-    concurrency: int
-    max_cost: float | None
-    rpm: float | None
-    tpm: float | None
-    by: By | None
-
-
-@dataclass(frozen=True)
-class Limits:
-    concurrency: Concurrency = 100  # calls in flight, over all workers
-    max_cost: Positive | None = None  # US dollars, for all that the batch has ever spent
-    rpm: Positive | None = None
-    tpm: Positive | None = None
-    by: Any = None  # a deadline, as it was given; `...` keeps the batch's own
-
-    def __post_init__(self) -> None:
-        check_values("The batch", vars(self), Limits)
-        if self.by is not None and self.by is not ...:
-            moment_of(self.by, time())
-
-    @classmethod
-    def of(cls, batch: BatchRow) -> "Limits":
-        return cls(batch.concurrency, batch.max_cost, batch.rpm, batch.tpm, ... if batch.deadline else None)
-
-    def check(self, flow: Flow) -> None:
-        if self.max_cost:
-            check_prices(flow)
-
-    def apply(self, tx: Transaction, batch: BatchRow, asked: Start) -> None:
-        batch.concurrency, batch.max_cost, batch.rpm, batch.tpm = self.concurrency, self.max_cost, self.rpm, self.tpm
-        if self.by is not None or batch.deadline:
-            from lazybridge_worker.client import deadlines
-
-            deadlines.start(tx, batch, self.by, asked)
-
-
-OF_A_TASK = Limits(MOST_CONCURRENCY)
 
 
 class Launch:

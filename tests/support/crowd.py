@@ -4,7 +4,8 @@ from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 from lazybridge_worker.client.intake import Intake
-from lazybridge_worker.client.launch import Launch, Limits
+from lazybridge_worker.client.launch import Launch
+from lazybridge_worker.client.limits import Limits
 from lazybridge_worker.flow.values import FREE, Outcome, Prompt
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant

@@ -11,7 +11,8 @@ import pytest
 from lazybridge_worker import Agent, PlanPaused
 from lazybridge_worker.client.batch import Batch
 from lazybridge_worker.client.intake import Intake
-from lazybridge_worker.client.launch import Launch, Limits
+from lazybridge_worker.client.launch import Launch
+from lazybridge_worker.client.limits import Limits
 from lazybridge_worker.errors import AccountFault, PassingFault
 from lazybridge_worker.runtime import dispatch, faults, runner
 from lazybridge_worker.runtime.loop import cancel

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 from lazybridge_worker import Pipeline, step
 from lazybridge_worker.client.intake import Intake
-from lazybridge_worker.client.launch import Launch, Limits
+from lazybridge_worker.client.launch import Launch
+from lazybridge_worker.client.limits import Limits
 from lazybridge_worker.flow.values import FREE, Outcome, Prompt
 from lazybridge_worker.runtime import replays
 from lazybridge_worker.runtime.changes import Changes

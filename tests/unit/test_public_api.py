@@ -28,7 +28,7 @@ from lazybridge_worker import (
 )
 from lazybridge_worker.agents import keywords
 from lazybridge_worker.agents.composable import BatchOptions
-from lazybridge_worker.client.launch import LimitOptions, Limits
+from lazybridge_worker.client.limits import LimitOptions, Limits
 from lazybridge_worker.testing import MockAgent, ScriptedModel
 
 PUBLIC = {name: getattr(module, name) for module in (lazybridge_worker, testing) for name in module.__all__}
