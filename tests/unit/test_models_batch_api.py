@@ -3,7 +3,6 @@
 import asyncio
 import json
 import socket
-import time
 import tracemalloc
 from dataclasses import replace
 
@@ -37,6 +36,7 @@ from lazybridge_worker.models.prices import Listed
 from lazybridge_worker.testing import ScriptedModel
 from lazybridge_worker.testing.standin import KEY
 from tests.support.media import image
+from tests.support.waiting import wait_until
 
 ENGINES = {
     "responses": lambda **options: LLMEngine("gpt-5-mini", **options),
@@ -76,16 +76,10 @@ class Job:
         return self
 
     def wait(self):
-        deadline = time.monotonic() + 20
-        while not (progress := self.run(self.api.poll(self.id))).ended:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        return progress
+        return wait_until(lambda: (progress := self.run(self.api.poll(self.id))).ended and progress)
 
     def wait_for_lines(self, provider, count):
-        deadline = time.monotonic() + 20
-        while provider.batches()[-1]["run"] < count:
-            assert time.monotonic() < deadline
+        wait_until(lambda: provider.batches()[-1]["run"] >= count)
 
     def rejection(self):
         """OpenAI gives most of them only after it has made the batch."""
