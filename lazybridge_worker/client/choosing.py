@@ -13,7 +13,7 @@ MOST_ROWS = 1000
 T = TypeVar("T")
 
 
-class Place(NamedTuple):
+class Candidate(NamedTuple):
     """All that is kept of a variant's row."""
 
     number: int
@@ -26,12 +26,12 @@ class Candidates:
 
     def __init__(self) -> None:
         self.totals = Counter[str]()  # of all the rows, by kind
-        self._with_new_errors: list[tuple[Place, ...]] = []
-        self._samples = defaultdict[str, list[tuple[Place, ...]]](list)
+        self._with_new_errors: list[tuple[Candidate, ...]] = []
+        self._samples = defaultdict[str, list[tuple[Candidate, ...]]](list)
         self._random = Random(0)
 
     def add(self, paired: PairedRow, has_new_error: bool) -> None:
-        places = tuple(Place(row.number, row.score, _kinds(paired, at)) for at, row in enumerate(paired.variants))
+        places = tuple(Candidate(row.number, row.score, _kinds(paired, at)) for at, row in enumerate(paired.variants))
         if has_new_error:
             self._with_new_errors.append(places)
         for kind in dict.fromkeys(chain(*(place.kinds for place in places), ["all"])):
@@ -40,7 +40,7 @@ class Candidates:
             sample.insert(self._random.randrange(self.totals[kind]), places)  # a random order, whose start is kept
             del sample[MOST_ROWS:]
 
-    def chosen(self, errors: Collection[tuple[int, int]]) -> Iterator[tuple[Place, ...]]:
+    def chosen(self, errors: Collection[tuple[int, int]]) -> Iterator[tuple[Candidate, ...]]:
         """`errors` has the variant and the first row of each that is listed."""
         first = (
             row for row in self._with_new_errors if any((at, each.number) in errors for at, each in enumerate(row))
