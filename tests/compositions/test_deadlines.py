@@ -253,12 +253,6 @@ def test_cancelling_cancels_at_the_provider_and_keeps_what_was_finished(standin,
     check_bill(batch, standin, batched=len(ROWS))
 
 
-def test_deleting_a_batch_leaves_nothing_at_the_provider(standin):
-    half_done(agent("a"), standin)
-    open_batch("nightly").delete()
-    assert (standin.batches()[0]["state"], standin.stats()["files"]) == ("cancelled", 0)
-
-
 def priced_chain():
     """A row costs $0.0002 through the batch API."""
     return Agent.chain(*(agent(name, "priced", provider="openai", price=(1, 2)) for name in "ab"))
@@ -415,7 +409,7 @@ def test_a_batch_is_not_deleted_until_the_provider_has_stopped(standin, monkeypa
     standin.configure_batches(cancel_seconds=0)
     monkeypatch.setattr("lazybridge_worker.client.deadlines.STOPPING_SECONDS", 15)
     batch.delete()
-    assert standin.stats()["files"] == 0
+    assert (standin.batches()[0]["state"], standin.stats()["files"]) == ("cancelled", 0)
 
 
 @pytest.mark.parametrize("step", ["cancel", "--by none"])

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lazybridge_worker import open_batch
+import pytest
+
+from lazybridge_worker import UsageError, open_batch
 from tests.support.cli import column, open_gate, write_prompts
 from tests.support.servers import free_port
 from tests.support.steering import LOGIN, ask_flower
@@ -84,7 +86,8 @@ def test_a_script_hands_its_calls_over_before_it_exits_and_only_the_key_can_dele
 
     with monkeypatch.context() as without_key:
         without_key.delenv("OPENAI_API_KEY")
-        assert f"may still be running {standin.batches()[0]['id']}" in cli.start("delete b").ends(2).stderr
+        with pytest.raises(UsageError, match=f"may still be running {standin.batches()[0]['id']}"):
+            open_batch("b").delete()
     assert [each.state for each in open_batch("b").status().at_provider] == ["running"]
     open_batch("b").delete()
     assert (standin.batches()[0]["state"], standin.stats()["files"]) == ("cancelled", 0)
