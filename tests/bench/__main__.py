@@ -20,6 +20,7 @@ parser.add_argument("--runs", type=int, default=3, help="each figure is the medi
 parser.add_argument("--prompts", type=int, default=2000, help="for the runs side by side")
 parser.add_argument("--rows", type=int, default=1_000_000, help="for scale and report")
 parser.add_argument("--length", type=int, default=1000, help="of a prompt, for scale and report")
+parser.add_argument("--pipeline", default="trivial", help="for scale: a name in tests/bench/pipelines.py")
 parser.add_argument("--only", nargs="*", help="just these contenders or corners")
 parser.add_argument("--chart", type=Path, help="draw the rates of trivial and model in this SVG file")
 options = parser.parse_args()

@@ -63,6 +63,7 @@ def asking(name, **options):
 
 model = Agent.chain(*map(asking, STAGES), name="model")
 judged = Agent.chain(asking("a"), asking("b", output=Answer, verify=asking("c", output=Verdict)), name="judged")
+one_stage = Agent.chain(a, name="one_stage")
 one_call = Agent(LLMEngine(MODEL, system="a"), name="one_call")
 blocking = Agent.chain(lambda text: f"a({text})", lambda text: f"b({text})", lambda text: f"c({text})")
 parallel = Agent.parallel(a, b, c)
@@ -80,9 +81,10 @@ team = AgentTeam(coordinator=coordinate, agents=[TeamAgent(each.__name__, "wraps
 tools = Agent(ToolCaller(), tools=[a, b, c])
 
 EXPECTED = {
+    "one_stage": lambda text: f"a({text})",
     "parallel": lambda text: "\n\n".join(f"[{name}]\n{name}({text})" for name in STAGES),
     "judged": lambda text: Answer(text=f"a({text})").model_dump_json(),
     "templated": lambda text: f"c(Step b(Step a(Step {text}.).).)",
     "verify": lambda text: f"c(b(a({text} again)))",
 }
-CHECKPOINTS = {"verify": 8, "plan": 4, "team": 7, "tools": 8}  # a row; the others make 3
+CHECKPOINTS = {"one_stage": 1, "verify": 8, "plan": 4, "team": 7, "tools": 8}  # a row; the others make 3

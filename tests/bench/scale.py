@@ -19,15 +19,17 @@ def scale(options):
     """Ten thousand rows and a million, through the command line on two worker processes."""
     for rows in (10_000, options.rows):
         with scratch():
-            print_figures(f"{rows:,} rows of {options.length} characters", _at_scale(rows, options.length))
+            print_figures(
+                f"{rows:,} rows of {options.length} characters", _at_scale(options.pipeline, rows, options.length)
+            )
 
 
-def _at_scale(rows, length):
+def _at_scale(target, rows, length):
     def texts():
         return (f"{number:08d} ".ljust(length, "x") for number in range(rows))
 
     write_rows("in.jsonl", texts())
-    command = run_command("trivial", "in.jsonl", f"--concurrency={IN_FLIGHT}", "--workers=2")
+    command = run_command(target, "in.jsonl", f"--concurrency={IN_FLIGHT}", "--workers=2")
     began, status_seconds = time.time(), [0]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run, PeakMemory(run.pid) as memory:
         while not (os.path.exists(".lazybridge/.gitignore") and _has_made_a_call()):
@@ -40,9 +42,9 @@ def _at_scale(rows, length):
     assert run.returncode == 0
     ended = open_batch("b").status().updated_at
     with open("out.jsonl") as output:
-        check("trivial", texts(), (json.loads(line)["output"] for line in output))
+        check(target, texts(), (json.loads(line)["output"] for line in output))
     yield "seconds to the first call", first_call - began
-    yield "stages/s from then on", 3 * rows / (ended - first_call)
+    yield "stages/s from then on", pipelines.CHECKPOINTS.get(target, 3) * rows / (ended - first_call)
     yield "largest process, MB", memory.largest
     yield "Redis, MB", memory.redis
     yield "slowest status command, seconds", max(*status_seconds, timed(quietly, *COMMAND, "status", "b"))
@@ -52,7 +54,10 @@ def _at_scale(rows, length):
     yield "export, rows/s", rows / seconds
     yield "export, MB", memory.largest
     yield from report_figures(runs=3)
-    yield "rerun with nothing to do, rows/s", rows / timed(lambda: pipelines.trivial.batch("in.jsonl", name="b").wait())
+    yield (
+        "rerun with nothing to do, rows/s",
+        rows / timed(lambda: getattr(pipelines, target).batch("in.jsonl", name="b").wait()),
+    )
     yield "the same command again, with its export, rows/s", rows / timed(quietly, *command)
     shutdown()
     yield "store, bytes a row", os.path.getsize(".lazybridge/store.db") / rows

@@ -38,7 +38,7 @@ def route(envelope):
     return envelope.error, envelope.output, {name: step.output for name, step in envelope.steps.items()}
 
 
-@pytest.mark.parametrize("name", ["chain", "band", "verified", "tools"])
+@pytest.mark.parametrize("name", ["verified", "tools"])  # the others are killed at every boundary below
 def test_the_same_command_finishes_a_killed_run_and_pays_only_for_what_was_not_recorded(name, fleet, standin):
     composition, concurrency = getattr(compositions, name), 10
     rows = compositions.rows_for(composition, 50)
