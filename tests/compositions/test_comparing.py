@@ -185,7 +185,7 @@ def test_the_budget_covers_the_scorer_and_a_comparison_cut_short_names_no_winner
     variants, *_ = two_endings(model("draft"))
     judge, rows = model("judge", lambda request: "new" in request.prompt), [f"q{number}" for number in range(30)]
     short = compare(variants, rows, score=judge, max_cost=0.08)
-    assert short.paid_usd <= 0.081 and 8 < short.finished_rows <= 16  # most of the money went to whole rows
+    assert short.paid_usd <= 0.081 and 16 - 4 <= short.finished_rows <= 16  # the money went to whole rows
     assert not short.is_complete and short["new"].verdict == "unfinished"
     assert "unfinished" in caplog.text and "max_cost" in str(short) and "unfinished" in short._repr_html_()
 
