@@ -37,6 +37,7 @@ from lazybridge_worker.agents.state import OUTPUT, Memory, Store, conversation, 
 from lazybridge_worker.agents.watching import Session, watched
 from lazybridge_worker.errors import PlanCompileError
 from lazybridge_worker.flow.envelope import Payload
+from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.history import Turn
 from lazybridge_worker.flow.mapping import Map, Sample
 from lazybridge_worker.flow.node import Node
@@ -224,3 +225,10 @@ class Agent(Frozen, Awaited[Payload]):
     ) -> Agent[Other]:
         """An agent with the provider's hosted web search. It has no shell and no files."""
         return Agent(llm=llm, prompt=prompt, output=output, native_tools=["web_search"], **options)
+
+
+def flow_if_runnable(given: object) -> Flow | None:
+    """That of a composition, or of a plain function."""
+    if isinstance(given, Composable):
+        return given.flow
+    return Agent(given).flow if callable(given) and not isinstance(given, type) else None

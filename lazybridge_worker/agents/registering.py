@@ -7,7 +7,7 @@ from typing import Any
 
 from celery import Celery
 
-from lazybridge_worker.agents.agent import Agent
+from lazybridge_worker.agents.agent import flow_if_runnable
 from lazybridge_worker.agents.composable import Composable
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.errors import UsageError
@@ -37,10 +37,8 @@ def register(app: Any, *pipelines: Composable | Callable[..., Any]) -> None:
 
 
 def _flow_of(pipeline: object) -> Flow:
-    if isinstance(pipeline, Composable):
-        return pipeline.flow
-    if callable(pipeline) and not isinstance(pipeline, type):
-        return Agent(pipeline).flow
+    if flow := flow_if_runnable(pipeline):
+        return flow
     raise UsageError(
         f"register() was given a {type(pipeline).__name__}. Give it an Agent, Plan, Pipeline, team or function."
     )

@@ -62,7 +62,7 @@ class Target(NamedTuple):
         return comparison_flow(nodes, self.scorer.load().node if self.scorer else None)
 
     def _load_alone(self) -> Flow:
-        from lazybridge_worker.agents.agent import Agent
+        from lazybridge_worker.agents.agent import flow_if_runnable
         from lazybridge_worker.agents.composable import Composable
 
         module = self._import()
@@ -71,10 +71,8 @@ class Target(NamedTuple):
         except AttributeError:
             others = ", ".join(name for name, value in vars(module).items() if isinstance(value, Composable))
             raise UsageError(f"{self._shown} has no {self.name!r}. Its pipelines are: {others or 'none'}.") from None
-        if isinstance(found, Composable):
-            return found.flow
-        if callable(found) and not isinstance(found, type):
-            return Agent(found).flow
+        if flow := flow_if_runnable(found):
+            return flow
         raise UsageError(
             f"{self._shown}:{self.name} is a {type(found).__name__}. Name an Agent, Plan, Pipeline, team or function."
         )
