@@ -57,13 +57,11 @@ class Changes:
 
     def issue(self, ticket_id: str, batch_id: int, run_id: int, link: Link | WaitRow) -> Ticket:
         ticket = Ticket(ticket_id, batch_id, run_id, link.label, link.queue, self.tx.now)
-        self._seen.add(ticket_id)
-        self.tickets[ticket_id] = self._unsaved[ticket_id] = ticket
-        self._count(batch_id, ticket.state, 1)
+        self.add(ticket)
         return ticket
 
-    def restore(self, ticket: Ticket) -> None:
-        """One that was put away while its stage was handed over."""
+    def add(self, ticket: Ticket) -> None:
+        """A new one, or one that was put away while its stage was handed over."""
         self._seen.add(ticket.id)
         self.tickets[ticket.id] = self._unsaved[ticket.id] = ticket
         self._count(ticket.batch_id, ticket.state, 1)

@@ -25,7 +25,7 @@ def wake(changes: Changes, batch: LockedBatch, places: int) -> bool:
     changes.read(ticket.id for ticket in ready)
     for ticket in ready:
         if ticket.id not in changes.tickets:  # or a person's decision has woken its stage
-            changes.restore(ticket)
+            changes.add(ticket)
     row.handed_over -= len(ready)
     return bool(ready)
 
