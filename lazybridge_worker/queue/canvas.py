@@ -38,6 +38,17 @@ class Returned:
         return self.preview
 
 
+class NextLink(Signature):  # type: ignore[misc]
+    """A link that Celery is about to send. A plain signature would spend longer on finding its task than on that."""
+
+    def __init__(self, link: Mapping[str, Any], task: Any) -> None:
+        dict.__init__(self, link)
+        self._send = task.apply_async
+
+    def apply_async(self, args: Sequence[Any], **options: Any) -> None:
+        self._send((*args, *self["args"]), None, **self["options"], **options)
+
+
 class _Links(list[dict[str, Any]]):
     """Nothing changes them, so a group need not copy them for each of its chains."""
 
@@ -66,17 +77,19 @@ class Courier:
         for sending in outgoing.sendings:
             heads = [self._head(sending, call, outgoing) for call in sending.calls]
             if len(heads) == 1:
-                heads[0].apply_async()
+                args, options = heads[0]
+                self._publish(args, **options)
             else:
-                group(heads, app=self.app).apply_async(producer=self.broker, add_to_parent=False)
+                branches = [Signature(self.task, args, options=options, app=self.app) for args, options in heads]
+                group(branches, app=self.app).apply_async(producer=self.broker, add_to_parent=False)
         for batch_id in outgoing.news:
             self.broker.notify(batch_id)
 
     def stream(self, batch_id: int, key: str, offset: int, text: str) -> None:
         self.broker.notify(batch_id, [key, offset, text])
 
-    def _head(self, sending: Sending, call: Call, outgoing: Outgoing) -> Any:
-        """The first link of the call's chain, carrying the others."""
+    def _head(self, sending: Sending, call: Call, outgoing: Outgoing) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The arguments and options of the first link of the call's chain, which carries the others."""
         flow, batch, run, _, parent = sending
         ticket = tickets.ticket_id(call.key, run.generation)
         grant = outgoing.claimed.get(ticket)
@@ -97,7 +110,7 @@ class Courier:
         )
         first, rest = self._chain(flow, (call.link, *call.then))
         options = {**first["options"], "chain": rest, "parent_id": parent, "task_id": ticket}
-        return Signature(self.task, (Returned(handoff), *first["args"]), options=options, app=self.app)
+        return (Returned(handoff), *first["args"]), options
 
     def _link_up(self, flow: Flow, links: Sequence[Link]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """A chain's links say nothing of any run, so each shape is built once. Celery pops them from the end."""

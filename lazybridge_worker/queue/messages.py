@@ -43,8 +43,10 @@ def pack(handoff: Handoff) -> dict[str, Any]:
 
 
 def unpack(packed: dict[str, Any]) -> Handoff:
-    handoff = from_fields(Handoff, packed | {"prompt": packed["prompt"] and from_fields(Prompt, packed["prompt"])})
-    if [type(field) for field in handoff[:3]] != [str, int, int] or max(handoff[1:3]) >= 2**63:
+    packed["prompt"] = packed["prompt"] and from_fields(Prompt, packed["prompt"])
+    handoff = from_fields(Handoff, packed)
+    ticket, batch_id, run_id = handoff[:3]
+    if not (type(ticket) is str and type(batch_id) is type(run_id) is int and max(batch_id, run_id) < 2**63):
         raise ValueError("it names no ticket")
     return handoff
 

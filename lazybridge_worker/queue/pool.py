@@ -7,7 +7,7 @@ are fetched in bulk by `Worker`, not one at a time by kombu.
 import os
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from celery.app.trace import build_tracer
 from celery.exceptions import Retry
@@ -30,40 +30,50 @@ def wait_for(work: Awaitable[T]) -> T:
     return result
 
 
+def running_request() -> Any:
+    """Celery's record of the task whose body is calling."""
+    return getattr(getcurrent(), "request", None)
+
+
+class _Requests:
+    """In place of the task's stack of requests, which is slow. A greenlet runs one task at a time."""
+
+    top = property(lambda _: running_request())
+
+    def push(self, request: Any) -> None:
+        getcurrent().request = request
+
+    def pop(self) -> None:
+        getcurrent().request = None
+
+
 class Greenlets:
     """They are used again, since Python maps new memory for each one's frames."""
 
-    class _Returned(NamedTuple):
-        value: Any
-
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._idle = function, list[greenlet]()
+        self._passed: list[Any] = []  # arguments in, or a result out. An idle greenlet would hold what a switch passed.
 
     async def call(self, *args: Any) -> Any:
-        task = self._idle.pop() if self._idle else self._start()
-        yielded = task.switch(args)
-        while type(yielded) is not self._Returned:
+        task = self._idle.pop() if self._idle else greenlet(self._serve)
+        self._passed.append(args)
+        work = task.switch()
+        while work:
             try:
-                value = await yielded
+                value = await work
             except Exception as error:
-                yielded = task.throw(error)
+                work = task.throw(error)
             else:
-                yielded = task.switch(value)
+                work = task.switch(value)
         if len(self._idle) < MOST_IDLE_GREENLETS:
-            task.switch()
             self._idle.append(task)
-        return yielded.value
+        return self._passed.pop()
 
-    def _start(self) -> greenlet:
-        function, loop = self._function, getcurrent()
-
-        def serve() -> None:
-            while True:  # while idle it holds neither arguments nor a result
-                loop.switch(Greenlets._Returned(function(*loop.switch())))
-
-        task = greenlet(serve)
-        task.switch()
-        return task
+    def _serve(self) -> None:
+        loop: Any = getcurrent().parent
+        while True:
+            self._passed.append(self._function(*self._passed.pop()))
+            loop.switch()
 
 
 class ActiveTask:
@@ -85,7 +95,7 @@ class ActiveTask:
 class Executor:
     def __init__(self, courier: Courier, hostname: str, body: Callable[..., Any]) -> None:
         self._app, self._task, self._hostname = courier.app, courier.task, hostname
-        self._task.run = body
+        self._task.run, self._task.request_stack = body, _Requests()
         self._tracing = Greenlets(build_tracer(TASK, self._task, hostname=hostname, app=self._app))
         self.events = TaskEvents(courier, hostname)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,10 +13,10 @@ from lazybridge_worker.errors import UsageError
 from lazybridge_worker.queue import messages
 from lazybridge_worker.queue.broker import RETRY_SECONDS, advert_key
 from lazybridge_worker.queue.buttons import Buttons
-from lazybridge_worker.queue.canvas import Courier, Returned, StageFailed, link_of
+from lazybridge_worker.queue.canvas import Courier, NextLink, Returned, StageFailed, link_of
 from lazybridge_worker.queue.control import Control
 from lazybridge_worker.queue.line import RedisLine
-from lazybridge_worker.queue.pool import Executor, wait_for
+from lazybridge_worker.queue.pool import Executor, running_request, wait_for
 from lazybridge_worker.runtime.call_maker import Postponed
 from lazybridge_worker.runtime.handoff import Handoff, Route
 from lazybridge_worker.runtime.loop import cancel, shared_loop, spawn
@@ -195,8 +195,8 @@ class Fetcher:
         except MALFORMED as error:
             log.warning("Dropped a malformed message of %d bytes (%s)", len(raw), type(error).__name__)
 
-    async def _execute(self, message: messages.TaskMessage) -> None:
-        """The message has a slot until this returns."""
+    def _execute(self, message: messages.TaskMessage) -> Awaitable[None]:
+        """The message has a slot until this ends."""
         raise NotImplementedError
 
     def _new_runner(self, database: Database) -> Runner:
@@ -219,17 +219,20 @@ class LoopWorker(Fetcher):
         await super().drain()
         await self._executor.events.flush()
 
-    async def _execute(self, message: messages.TaskMessage) -> None:
-        await self._executor.execute(message)
+    def _execute(self, message: messages.TaskMessage) -> Awaitable[None]:
+        return self._executor.execute(message)
 
     def _stage(self, handoff: Handoff, packed_link: Mapping[str, Any]) -> Returned | Retry:
-        request = self._courier.task.request
+        request = running_request()
         try:
-            return run_stage(self.runner, self._courier, request, handoff, packed_link, wait_for)
+            returned = run_stage(self.runner, self._courier, request, handoff, packed_link, wait_for)
         except _PutOff as put_off:  # Celery would spend more on its traceback than the whole stage has taken
             request.chain = None
             put_off.args, put_off.__context__ = (), None  # each is a cycle, which would hold the prompt
             return put_off.with_traceback(None)
+        if request.chain:
+            request.chain[-1] = NextLink(request.chain[-1], self._courier.task)
+        return returned
 
 
 class Worker(LoopWorker):
