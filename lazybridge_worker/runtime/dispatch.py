@@ -163,6 +163,8 @@ class Dispatch:
                 self.changes.send(ticket)
                 if may_claim and not sent:  # the other branches are left to whoever is free
                     self.claim_ahead(ticket, call.link, call.prompt)
+                if ticket.worker:
+                    self.replays.keep(replay)
                 sent.append(call)
         if sent:
             self._outgoing.sendings.append(Sending(replay.flow, batch.row, run, sent, parent))

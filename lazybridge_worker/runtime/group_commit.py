@@ -136,6 +136,8 @@ class GroupCommit:
         self._to_fill.add(ticket.batch_id)
         if plan_next:
             self._to_plan[ticket.run_id] = ticket.id
+        else:
+            self._dispatch.replays.let_go(ticket.run_id)
 
     def _claim(self, claim: Claim, ticket: Ticket) -> Grant | Retry | None:
         batch, is_stale = self._changes.batches[claim.batch_id], ticket.state == TicketState.STALE
@@ -185,6 +187,8 @@ class GroupCommit:
         issued = self._changes.issue(following.ticket, commit.batch_id, commit.run_id, following.link)
         self._changes.send(issued)
         self._dispatch.claim_ahead(issued, following.link, following.prompt)
+        if not issued.worker:
+            self._dispatch.replays.let_go(commit.run_id)
         return batch.row
 
     def _commit_late(self, commit: Commit) -> None:
@@ -287,6 +291,7 @@ class GroupCommit:
     def _release(self, release: Release, ticket: Ticket) -> None:
         batch, then, tries = self._changes.batches[release.batch_id], release.then, release.tries
         self._to_fill.add(release.batch_id)
+        self._dispatch.replays.let_go(release.run_id)
         ticket.seconds = release.seconds
         if ticket.state == TicketState.STALE:
             self._close(ticket, plan_next=False)

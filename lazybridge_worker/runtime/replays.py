@@ -1,11 +1,12 @@
-"""Planners for stored runs, brought up to date from the store. Long runs keep theirs, so they are not replayed."""
+"""Planners for stored runs, brought up to date from the store.
+
+A run keeps its planner while it stays in one worker, and a long run keeps it anyway.
+"""
 
 import logging
-from collections import defaultdict
-from collections.abc import Collection, MutableMapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-
-from cachetools import LRUCache
 
 from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.flow import Flow
@@ -39,6 +40,7 @@ class RunReplay:
     unsent: list[Call] = field(default_factory=list)  # due since it was last acted on, and perhaps without tickets
     seen: int = 0  # the highest checkpoint id that it was fed
     text_bytes: int = 0
+    weight: int = 0  # in bytes, as it was when it was last kept
     older: dict[str, str] = field(default_factory=dict)  # key → label, for checkpoints from before the last edit
     wasted: list[Usage] = field(default_factory=list)  # paid for by tries that were set aside
     replies_passed: dict[tuple[int, str, int], int] = field(default_factory=dict)  # see RowUse
@@ -114,7 +116,7 @@ def _weight(replay: RunReplay) -> int:
 
 class Replays:
     def __init__(self) -> None:
-        self._kept: MutableMapping[int, RunReplay] = LRUCache(KEPT_BYTES, getsizeof=_weight)
+        self._kept, self._weight = OrderedDict[int, RunReplay](), 0
 
     def runs(self, tx: Transaction, ids: Collection[int]) -> list[RunRow]:
         """As they are now. The cells of one whose replay is kept are not read again at each of its calls."""
@@ -158,17 +160,32 @@ class Replays:
         return replay if replay and key in replay.planner.due else None
 
     def keep(self, replay: RunReplay) -> None:
-        self._kept[replay.run.id] = replay
+        self._drop(replay.run.id)
+        self._kept[replay.run.id], replay.weight = replay, _weight(replay)
+        self._weight += replay.weight
+        while self._weight > KEPT_BYTES:
+            self._drop(next(iter(self._kept)))
+
+    def let_go(self, run_id: int) -> None:
+        """For a run that may go on in another worker."""
+        if (replay := self._kept.get(run_id)) and not replay.is_long:
+            self._drop(run_id)
 
     def discard(self, replay: RunReplay) -> None:
         """For one whose due calls were not acted on."""
-        self._take(replay.flow, replay.run)
-
-    def _take(self, flow: Flow, run: RunRow) -> RunReplay | None:
-        replay = self._kept.pop(run.id, None)
-        is_current = replay and replay.run.generation == run.generation
-        return replay if replay and is_current and replay.flow is flow else None  # its flow may have been built again
+        self._drop(replay.run.id)
 
     def forget(self) -> None:
         """After a transaction fails, they may know of checkpoints that were never kept."""
         self._kept.clear()
+        self._weight = 0
+
+    def _take(self, flow: Flow, run: RunRow) -> RunReplay | None:
+        replay = self._drop(run.id)
+        is_current = replay and replay.run.generation == run.generation
+        return replay if replay and is_current and replay.flow is flow else None  # its flow may have been built again
+
+    def _drop(self, run_id: int) -> RunReplay | None:
+        if replay := self._kept.pop(run_id, None):
+            self._weight -= replay.weight
+        return replay
