@@ -6,6 +6,7 @@ from hashlib import blake2b
 from typing import Any, TypeVar
 
 import orjson
+from pydantic_core import from_json
 
 T = TypeVar("T")
 
@@ -22,6 +23,14 @@ def loads(data: bytes | str) -> Any:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
         return json.loads(data)
+
+
+def loads_exactly(text: str) -> Any:
+    """For users' data. `loads` rounds integers of over 64 bits."""
+    try:
+        return from_json(text, cache_strings=False)
+    except (ValueError, TypeError):  # a lone surrogate, or very deep nesting
+        return json.loads(text)
 
 
 def from_fields(kind: type[T], fields: Mapping[str, Any]) -> T:

@@ -23,7 +23,7 @@ from lazybridge_worker.flow.schemas import adapter_of
 from lazybridge_worker.flow.templates import joined
 from lazybridge_worker.flow.values import Failure, Outcome, Prompt, Usage
 from lazybridge_worker.runtime.stages import FunctionStage
-from lazybridge_worker.runtime.threads import invoke
+from lazybridge_worker.runtime.threads import awaitable_form
 from lazybridge_worker.settings import redact
 from lazybridge_worker.tracking.fingerprint import fingerprint
 
@@ -107,6 +107,7 @@ def function_stage(
     takes_list = not takes and (get_origin(first) or first) in (list, Sequence)
     takes = takes or (first if takes_list or _is_not_text(first) else None)
     parser = adapter_of(takes) if takes not in (None, str) else None
+    call = awaitable_form(function)
 
     async def act(prompt: Prompt) -> Outcome:
         given: Any = prompt.text
@@ -114,10 +115,10 @@ def function_stage(
             given = list_for(prompt.text, prompt.kind, takes)
         elif parser and (given := already_valid(prompt.text, prompt.kind, takes)) is None:
             given = parser.validate_json(prompt.text, by_alias=True, by_name=True)
-        keywords = further.values(prompt)
+        keywords = further.values(prompt) if further.hints else {}
         if wants_context:
             keywords["context"] = joined(prompt.sources, prompt.context)
-        value = await invoke(function, given, **keywords)
+        value = await call(given, **keywords)
         if as_truth:
             return _truth_of(value)
         if type(value) is str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazybridge_worker.flow.attachments import Enclosure
@@ -65,7 +65,9 @@ class Trail:
         calls = self.calls[mark[0] :]
         if len(calls) == 1 and calls[0] is outcome:
             return outcome
-        return replace(outcome, usage=Usage.total(call.usage for call in calls), seconds=self.seconds - mark[1])
+        total = outcome.copy()
+        total.usage, total.seconds = Usage.total([call.usage for call in calls]), self.seconds - mark[1]
+        return total
 
     def everything_since(self, mark: tuple[int, float]) -> list[str]:
         """What a retry must set aside to give an exhausted loop a new try."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from lazybridge_worker.codec import from_fields
@@ -139,6 +140,10 @@ class Outcome:
     batched: bool = False  # it came through a provider's batch API, so at that price, and was not timed
     is_older: bool = False  # not stored. An inner call from before the last edit, which may no longer be made.
 
+    def copy(self) -> Outcome:
+        """Several times as fast as `dataclasses.replace`."""
+        return Outcome(*_outcome_fields(self))
+
     @property
     def paid(self) -> Usage:
         return self.usage if self.own_usage is None else self.own_usage
@@ -197,6 +202,9 @@ class Outcome:
         if outcome.inner:
             outcome.inner = tuple(map(InnerCall.unpack, packed["inner"]))
         return outcome
+
+
+_outcome_fields = attrgetter(*Outcome.__annotations__)
 
 
 class Item(NamedTuple):

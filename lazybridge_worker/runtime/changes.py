@@ -19,13 +19,7 @@ from lazybridge_worker.store.waits import WaitRow
 
 SUSPECT = 2  # after this many deaths of its worker a stage is run alone
 GUILTY = 3  # and it fails if its worker dies then too
-COUNTED_IN = {
-    TicketState.HELD: ("tickets_held",),
-    TicketState.PARKED: ("tickets_parked",),
-    TicketState.QUEUED: ("tickets_out",),
-    TicketState.CLAIMED: ("tickets_out",),
-    TicketState.STALE: ("tickets_out", "tickets_stale"),
-}
+OUT = TicketState.QUEUED, TicketState.CLAIMED
 
 
 def tries_of(ticket: Ticket) -> Tries:
@@ -146,11 +140,18 @@ class Changes:
     def _move(self, ticket: Ticket, move: Move[TicketState]) -> None:
         before, ticket.state = ticket.state, move.after(ticket.state)
         self._unsaved[ticket.id] = ticket
-        if COUNTED_IN[before] != COUNTED_IN[ticket.state]:
+        if not (before in OUT and ticket.state in OUT):
             self._count(ticket.batch_id, before, -1)
             self._count(ticket.batch_id, ticket.state, 1)
 
     def _count(self, batch_id: int, state: TicketState, change: int) -> None:
         batch = self.batches[batch_id].row
-        for column in COUNTED_IN[state]:
-            setattr(batch, column, getattr(batch, column) + change)
+        if state in OUT:
+            batch.tickets_out += change
+        elif state == TicketState.HELD:
+            batch.tickets_held += change
+        elif state == TicketState.PARKED:
+            batch.tickets_parked += change
+        else:
+            batch.tickets_out += change
+            batch.tickets_stale += change

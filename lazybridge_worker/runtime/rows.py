@@ -1,11 +1,10 @@
 """How a stored row becomes a run: its task, its named inputs, and the seed of its checkpoint keys."""
 
-import json
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
-from lazybridge_worker.codec import digest, from_fields, loads
+from lazybridge_worker.codec import digest, from_fields, loads, loads_exactly
 from lazybridge_worker.flow.arguments import as_inputs
 from lazybridge_worker.flow.attachments import Enclosed, digests_in
 from lazybridge_worker.flow.columns import listed
@@ -114,7 +113,7 @@ def cells_of(run: RunRow) -> dict[str, Any]:
 
 
 def _stored_cells(run: RunRow) -> dict[str, Any]:
-    cells: dict[str, Any] = json.loads(run.cells)  # not the faster codec, which rounds huge integers
+    cells: dict[str, Any] = loads_exactly(run.cells)
     return cells
 
 

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -82,7 +82,13 @@ os.register_at_fork(after_in_child=lambda: Threads.__init__(threads))
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function, sync or async, without blocking the loop."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
+    return await awaitable_form(function)(*args, **kwargs)
+
+
+def awaitable_form(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    return function if inspect.iscoroutinefunction(function) else partial(_in_thread, function)
+
+
+async def _in_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     value = await threads.call(partial(function, *args, **kwargs))
     return await value if inspect.isawaitable(value) else value

@@ -113,12 +113,14 @@ class TrackedCall:
 
     def report(self) -> CallReport:
         tracker, told, written = self._tracker, self._told, self.watch.written if self.watch else ()
-        of_row = [each for each, is_of_row in list(self._read.values()) if is_of_row]
-        for reads in (each for each in tracker.sources if each.by_row):
-            of_row += (named := list(reads.named_by(self._words())))
-            if not named:  # it may have used what was kept for any other row
-                reads.share()
-        lengths = [len(reads.log) for reads in tracker.sources]
+        of_row = [each for each, is_of_row in list(self._read.values()) if is_of_row] if self._read else []
+        lengths = []
+        for reads in tracker.sources:
+            if reads.by_row:
+                of_row += (named := list(reads.named_by(self._words())))
+                if not named:  # it may have used what was kept for any other row
+                    reads.share()
+            lengths.append(len(reads.log))
         if lengths == told.lengths and not (of_row or written):
             return told.report
         untold = zip(tracker.sources, told.lengths, strict=True)
