@@ -14,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.settings import keep_secret
+from lazybridge_worker.store.tables import metadata
 from lazybridge_worker.urls import ServerUrl
 
 T = TypeVar("T")
@@ -51,6 +52,11 @@ END_STALLED_BLOCKERS = """
         AND wait_event_type = 'Client' AND state_change < clock_timestamp() - make_interval(secs => %(stalled)s)
 """
 TOO_LARGE, NOT_ALLOWED = "54", "42501"  # SQLSTATE prefixes
+
+for _table in metadata.tables.values():
+    for _index in _table.indexes:
+        if "sqlite_where" in _index.dialect_kwargs:
+            _index.dialect_kwargs["postgresql_where"] = _index.dialect_kwargs["sqlite_where"]
 
 
 class Cursor(psycopg.Cursor[Any]):

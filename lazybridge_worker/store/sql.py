@@ -4,17 +4,17 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
+from importlib import import_module
 from itertools import starmap
 from operator import itemgetter
 from time import time
 from typing import Any, Generic, TypeVar
 
 from sqlalchemy import ColumnElement, Dialect, Double, Table, Text, bindparam, cast, column, extract, func, select, true
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.elements import ClauseElement
 from sqlalchemy.sql.functions import FunctionElement
-from sqlalchemy.types import NullType
+from sqlalchemy.types import JSON, NullType
 
 from lazybridge_worker.codec import dumps
 
@@ -152,7 +152,7 @@ def _by_position(statement: ClauseElement, dialect: Dialect) -> tuple[str, Calla
 
 def _given(table: Table, names: Sequence[str]) -> Any:
     """PostgreSQL reads a set of rows from one JSON parameter several times faster than from one statement each."""
-    rows = func.json_to_recordset(cast(bindparam("rows", type_=Text), postgresql.JSON))
+    rows = func.json_to_recordset(cast(bindparam("rows", type_=Text), JSON))
     return rows.table_valued(*(column(name, table.c[name].type) for name in names)).render_derived(with_types=True)
 
 
@@ -162,11 +162,11 @@ def _named(names: Sequence[str]) -> Iterator[tuple[str, Any]]:
 
 @cache
 def _insert(table: Table, names: tuple[str, ...], on: str, upsert: Upsert | None, on_sqlite: bool) -> ClauseElement:
-    statement: Any
+    statement = import_module(f"sqlalchemy.dialects.{'sqlite' if on_sqlite else 'postgresql'}").insert(table)
     if on_sqlite:
-        statement = sqlite.insert(table).values(dict(_named(names))).inline()
+        statement = statement.values(dict(_named(names))).inline()
     else:
-        statement = postgresql.insert(table).from_select(names, select(_given(table, names)).where(true()))
+        statement = statement.from_select(names, select(_given(table, names)).where(true()))
     if upsert:
         statement = statement.on_conflict_do_update(index_elements=on.split(), set_=upsert(statement.excluded))
     elif on:

@@ -15,7 +15,8 @@ NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 
 
 def only_where(condition: str) -> dict[str, Any]:
-    return {"sqlite_where": text(condition), "postgresql_where": text(condition)}
+    """postgres.py passes it on to its own dialect, which naming here would import in every process."""
+    return {"sqlite_where": text(condition)}
 
 
 def one_of(states: type[StrEnum]) -> CheckConstraint:
@@ -24,6 +25,8 @@ def one_of(states: type[StrEnum]) -> CheckConstraint:
 
 class Model(SQLModel, registry=registry(metadata=metadata)):
     """Keeps these tables out of the metadata that users' own SQLModel classes share."""
+
+    model_config = SQLModel.model_config | {"defer_build": True}  # no instance is ever made or validated
 
 
 class IdentityTable(Model, table=True):
