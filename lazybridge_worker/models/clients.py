@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import platform
 from collections.abc import AsyncGenerator
 from importlib import import_module
 from typing import Any
@@ -19,6 +18,8 @@ from lazybridge_worker.models.providers import BY_NAME, CLOUDS, Address, basic_l
 from lazybridge_worker.models.repeating import Repeater
 
 CONNECT_SECONDS = 30
+# The SDKs' statistics about this machine. They would be half of a request's headers, and each takes time and memory.
+STATISTICS = ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Version", "Async")
 
 
 def import_sdk(name: str) -> Any:
@@ -41,7 +42,6 @@ class Client:
         import aiohttp
         import httpx2
 
-        platform.platform()  # or the SDK would first ask in a thread, holding a lock that a forked child inherits
         options = {
             "default_headers": _headers(dialect.sdk, address, sdk.Omit()),
             "default_query": dict(parse_qsl(address.url.query)),
@@ -49,12 +49,15 @@ class Client:
             "timeout": httpx2.Timeout(None, connect=CONNECT_SECONDS),  # the engine times the whole call
             "http_client": http_client(sdk),
         }
+        self._repeater: Repeater | None = None
         if is_cloud:
             self.sdk = clouds.sdk_client(dialect, address, options)
         else:
             kind = sdk.AsyncAnthropic if dialect.sdk == "anthropic" else sdk.AsyncOpenAI
             self.sdk = kind(api_key=address.key, base_url=public_url(address.url), **options)
-            self.sdk._build_request = Repeater(self.sdk, dialect.path)
+            self._repeater = Repeater(self.sdk, dialect)
+        # Or each of the first calls would ask in a thread, holding a lock that a forked child inherits.
+        self.sdk._platform = import_module(f"{dialect.sdk}._base_client").get_platform()
         self._httpx = httpx2
         self._path, self._address = dialect.path, address
         self._rewrites_body = is_cloud and dialect.sdk == "anthropic"  # it moves the model's name into the path
@@ -82,8 +85,10 @@ class Client:
 
     async def _post(self, body: Json, stream: bool) -> Any:
         content = encode(body)
-        sent = {"body": orjson.loads(content)} if self._rewrites_body else {"content": content}
         try:
+            if self._repeater:
+                return await self._repeater.post(content, stream)
+            sent = {"body": orjson.loads(content)} if self._rewrites_body else {"content": content}
             return await self.sdk.post(self._path, cast_to=self._httpx.Response, stream=stream, **sent)
         except self.refusal as error:
             reply = error.response
@@ -109,6 +114,7 @@ def _headers(vendor: str, address: Address, omit: object) -> Json:
         headers |= {"X-Api-Key": address.key} if vendor == "anthropic" else {"Authorization": f"Bearer {address.key}"}
     if login := basic_login(address.url):
         headers["Authorization"] = f"Basic {login}"
+    headers |= {f"X-Stainless-{name}": omit for name in STATISTICS}
     given = {name.lower() for name, _ in address.headers}
     return {name: value for name, value in headers.items() if name.lower() not in given} | dict(address.headers)
 

@@ -1,24 +1,36 @@
 """Having an SDK build a request once. Building it anew takes as much processor time as all the rest of a call."""
 
+from collections.abc import Awaitable
+from importlib import import_module
 from typing import Any
+
+from lazybridge_worker.models.dialect import Dialect
 
 LENGTH = "Content-Length"
 
 
 class Repeater:
-    """Stands in for an SDK's `_build_request`, where the key is fixed and so only the body changes."""
+    """Posts through an SDK whose key is fixed, so that only the body changes. It stands in for `_build_request`."""
 
-    def __init__(self, sdk: Any, path: str) -> None:
+    def __init__(self, sdk: Any, dialect: Dialect) -> None:
         import httpx2
 
-        self._build, self._path, self._httpx = sdk._build_request, path, httpx2
+        self._sdk, self._build, self._httpx = sdk, sdk._build_request, httpx2
+        options = import_module(f"{dialect.sdk}._models").FinalRequestOptions
+        self._options = options.construct(method="post", url=dialect.path)
         self._url: Any = None
         self._headers: Any = None
         self._extensions: Any = None
         self._is_steady = False  # two in a row were alike, so no header is meant for one request alone
+        sdk._build_request = self._build_request
 
-    def __call__(self, options: Any, **more: Any) -> Any:
-        if options.url != self._path or type(content := options.content) is not bytes:
+    def post(self, content: bytes, stream: bool) -> Awaitable[Any]:
+        options = self._options.model_copy(update={"content": content})
+        posting: Awaitable[Any] = self._sdk.request(self._httpx.Response, options, stream=stream)
+        return posting
+
+    def _build_request(self, options: Any, **more: Any) -> Any:
+        if options.url != self._options.url or type(content := options.content) is not bytes:
             return self._build(options, **more)
         if not self._is_steady:
             return self._learn_from(self._build(options, **more))

@@ -22,6 +22,7 @@ def test_later_requests_differ_from_the_first_only_in_their_bodies(script, model
     first, *later = (sent(script, engine, "é" * length) for length in (50, 5, 500, 1, 5000))
     assert later == [first] * 4
     assert first[2]["x-team"] == model
+    assert not {"x-stainless-os", "x-stainless-runtime-version"} & first[2].keys()
 
 
 def test_a_header_that_is_meant_for_one_request_is_never_repeated(script, monkeypatch):
