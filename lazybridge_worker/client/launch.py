@@ -11,7 +11,7 @@ from lazybridge_worker.client.enclosing import MESSAGES
 from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.client.intake import Intake, earlier_readings, reading_of
 from lazybridge_worker.client.limits import OF_A_TASK, Limits
-from lazybridge_worker.client.names import marks_of, name_under_key, submitted_name
+from lazybridge_worker.client.names import name_under_key, submitted_name
 from lazybridge_worker.client.older_replies import describe_older_replies
 from lazybridge_worker.client.redo import RedoRequest
 from lazybridge_worker.client.reruns import Rerun, plan_rerun, tell
@@ -21,7 +21,6 @@ from lazybridge_worker.errors import LazyBridgeError, StageError, UsageError
 from lazybridge_worker.flow.attachments import Enclosed, digests_in
 from lazybridge_worker.flow.columns import folded
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.flow.variants import Variants
 from lazybridge_worker.runtime import control
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.control import Start
@@ -210,17 +209,8 @@ class Launch:
         self, changes: Changes, batch: LockedBatch, spec: BatchSpec, reading: Reading, limits: Limits, asked: Start
     ) -> None:
         earlier = [each._asdict() for each in earlier_readings(batch.row, reading)]
-        spec = {**spec, **marks_of(self._flow), **self._flow.outputs, "labels": self._flow.labels}
-        if isinstance(node := self._flow.node, Variants):
-            spec["compared"] = {
-                "variants": [*node.variants],
-                "is_scored": bool(node.scorer),
-                "stages": node.stage_marks(),
-            }
-        if self._flow.has_items:
-            spec["all_labels"] = self._flow.all_labels
-        spec["reading"], spec["earlier_readings"] = reading._asdict(), earlier
-        batch.row.spec, batch.row.pipeline = as_json(spec), self._flow.name
+        readings = {"reading": reading._asdict(), "earlier_readings": earlier}
+        batch.row.spec, batch.row.pipeline = as_json({**spec, **self._flow.spec, **readings}), self._flow.name
         limits.apply(changes.tx, batch.row, asked)
         control.start(changes, batch, asked)
 

@@ -8,8 +8,7 @@ from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.codec import digest
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
-from lazybridge_worker.flow.variants import Variants
-from lazybridge_worker.runtime.rows import BatchSpec, spec_of
+from lazybridge_worker.runtime.rows import spec_of
 from lazybridge_worker.store import batches, runs
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction
@@ -30,18 +29,11 @@ def check_kind(stored: BatchRow | None, flow: Flow) -> None:
     """A trial on a few rows must not replace the results of the full run, nor the other way round."""
     if stored and stored.input_version and not stored.submitted:
         was_compared = "compared" in spec_of(stored.spec)
-        if was_compared != isinstance(flow.node, Variants):
+        if was_compared != ("compared" in flow.spec):
             raise UsageError(
                 f"'{stored.name}' is already the name of a {'comparison' if was_compared else 'batch'}, which this "
                 "would replace. Choose another name: its replies are reused under any."
             )
-
-
-def marks_of(flow: Flow) -> BatchSpec:
-    """What a pipeline with no name of its own is known by."""
-    if flow.has_own_name:
-        return {}
-    return {"signature": flow.node.signature, "stages": sorted({stage.signature[:8] for stage in flow.stages})}
 
 
 def default_name(label: str, path: str | None, unnamed: Flow | None = None) -> str:

@@ -15,7 +15,7 @@ from lazybridge_worker.flow.columns import PROMPT, listed, matching
 from lazybridge_worker.flow.forecast import Forecast
 from lazybridge_worker.flow.mapping import Map, item_labels
 from lazybridge_worker.flow.node import MAX_LINKS, Link, Node, Stage, walk
-from lazybridge_worker.flow.outputs import Outputs, outputs_of
+from lazybridge_worker.flow.outputs import outputs_of
 from lazybridge_worker.flow.planner import Planner
 from lazybridge_worker.flow.scope import DEFAULT_QUEUE, PlanSetting, Scope
 from lazybridge_worker.flow.shapes import announced
@@ -51,8 +51,15 @@ class Flow:
         return Checks(self.node)
 
     @cached_property
-    def outputs(self) -> Outputs:
-        return outputs_of(self.node)
+    def spec(self) -> dict[str, Any]:
+        """Its part of what a batch stores of how it was started."""
+        spec = {**self.node.spec(), **outputs_of(self.node), "labels": self.labels}
+        if self.has_items:
+            spec["all_labels"] = self.all_labels
+        if not self.has_own_name:  # then it is known by these
+            spec["signature"] = self.node.signature
+            spec["stages"] = sorted({stage.signature[:8] for stage in self.stages})
+        return spec
 
     @cached_property
     def _forecast(self) -> Forecast:

@@ -92,6 +92,7 @@ class Node:
     wants: tuple[str, ...] = ()  # its functions' further parameters, less those that its own steps supply
     verbatim: Sequence[str] = ()  # the user's text that it sends with no braces filled, such as a system prompt
     preflight: Callable[[], None] | None = None  # raises UsageError if a run should not start now
+    needs_whole_rows = False  # a row that is part done tells nothing, so a budget starts only those it can finish
 
     def __init__(self, *children: Node, shape: Any = None) -> None:
         """`shape` is JSON for whatever, besides its children, decides what the node does."""
@@ -124,6 +125,10 @@ class Node:
 
     def plan(self, scope: Scope, given: Prompt) -> Planning:
         raise NotImplementedError
+
+    def spec(self) -> dict[str, Any]:
+        """What a batch with this node as its root stores, for readers that do not have the pipeline."""
+        return {}
 
     def labels(self) -> list[str]:
         """The steps whose results are kept, in declared order."""

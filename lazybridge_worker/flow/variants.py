@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any, TypedDict
 
 from lazybridge_worker.flow.arguments import Arguments, steps_of
 from lazybridge_worker.flow.conversations import as_asked
@@ -21,8 +22,18 @@ OUTPUT = "output"  # to a scorer's templates, the answer that is to be scored
 TASK_OF = "\ttask of "  # starts the name of an input that is one variant's task, where that is not the row's
 
 
+class Compared(TypedDict):
+    """What is stored of a batch that is a comparison."""
+
+    variants: list[str]
+    is_scored: bool
+    stages: list[str]  # the variants', to know the comparison by after an edit
+
+
 class Variants(Node):
     """They take turns, each as it would run alone. One that fails does not stop the others, but fails the row."""
+
+    needs_whole_rows = True
 
     def __init__(self, variants: Mapping[str, Node], scorer: Node | None, marks: Mapping[Stage, str]) -> None:
         """`marks` tell apart stages that have one signature, but are not known to do the same."""
@@ -39,6 +50,9 @@ class Variants(Node):
         wants = (name for node in variants.values() for name in node.wants)
         self.inputs = tuple(dict.fromkeys([*inputs, *self.scorers_inputs]))
         self.wants = tuple(dict.fromkeys([*wants, *self.scorers_wants]))
+
+    def spec(self) -> dict[str, Any]:
+        return {"compared": Compared(variants=[*self.variants], is_scored=bool(self.scorer), stages=self.stage_marks())}
 
     def stage_marks(self) -> list[str]:
         """Short names for what the variants' stages do."""

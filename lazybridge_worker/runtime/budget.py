@@ -78,7 +78,7 @@ def room(batch: BatchRow, stages: Collection[Evidence], were_out: int) -> int:
 
 
 def rows_to_start(batch: BatchRow, stages: Collection[Evidence], calls_a_row: int) -> int:
-    """Only as many as the budget is likely to finish, with those under way. A row that is part done tells nothing."""
+    """Only as many as the budget is likely to finish, with those under way."""
     under_way = batch.tickets_out + batch.tickets_held
     affordable = _calls_left(batch, stages) / calls_a_row
     if affordable == inf and not is_spent(batch):  # no cost is known yet

@@ -4,7 +4,7 @@ Starting, resuming, joining, a judge's rejection and recovery from a crash are a
 its checkpoints, issue a ticket for each call that is due, and send as many as the batch has room for.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,13 +13,12 @@ from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.node import Call, Inline, Link
 from lazybridge_worker.flow.values import Outcome, Prompt
-from lazybridge_worker.flow.variants import Variants
-from lazybridge_worker.runtime import budget, standstill, waiting
+from lazybridge_worker.runtime import standstill, waiting, window
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant, Grant
 from lazybridge_worker.runtime.deadlines import waking
 from lazybridge_worker.runtime.locked_batch import LockedBatch
-from lazybridge_worker.runtime.replays import Replays, RunReplay
+from lazybridge_worker.runtime.replays import Replays, RunReplay, Wanted
 from lazybridge_worker.store import checkpoints, results, runs, tallies, tickets, waits
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.runs import RunRow
@@ -28,8 +27,6 @@ from lazybridge_worker.store.tickets import Ticket
 from lazybridge_worker.store.waits import RunWaits
 
 MOST_STARTS = 1000  # in one transaction, so that a rerun of settled rows does not keep the lock
-SPARE_ROWS = 20  # in the window beyond twice the concurrency, so that a few bad rows never fill a small one
-PROBES = 10  # of those, for rows from all over a batch whose next rows are all refused
 
 FlowOf = Callable[[BatchRow], Flow | None]  # a batch's flow, if this process has it
 
@@ -92,16 +89,18 @@ class Dispatch:
 
     def fill(self, batch_ids: Iterable[int], most_starts: int = MOST_STARTS) -> None:
         """Fill those batches' room with held calls, and then with new rows."""
-        for batch_id in set(batch_ids) & self.batches.keys():
-            batch = self.batches[batch_id]
-            if flow := self._flow_of(row := batch.row):
+        asked = (self.batches[batch_id] for batch_id in set(batch_ids) & self.batches.keys())
+        served = {batch: flow for batch in asked if (flow := self._flow_of(batch.row))}
+        for batch in served:
+            self._send_held(batch)
+            if batch.row.handed_over and waking.wake(self.changes, batch, window.places(batch.row)):
                 self._send_held(batch)
-                if row.handed_over and waking.wake(self.changes, batch, _places(row)):
-                    self._send_held(batch)
-                self._start_runs(flow, batch, most_starts)
-                if not (row.tickets_out or row.tickets_held) and row.loaded == row.total and not row.unchecked:
-                    standstill.settle(self.changes, batch, window_is_full=_places(row) <= 0)
-                    self._send_held(batch)
+        self._start_runs(served, most_starts)
+        for batch in served:
+            row = batch.row
+            if not (row.tickets_out or row.tickets_held) and row.loaded == row.total and not row.unchecked:
+                standstill.settle(self.changes, batch, window_is_full=window.places(row) <= 0)
+                self._send_held(batch)
 
     def end_those_done(self, replays: Iterable[RunReplay]) -> None:
         """Pending runs whose checkpoints give a result, in a batch that starts nothing."""
@@ -207,42 +206,36 @@ class Dispatch:
             else:  # a worker that was given up for dead has recorded it after all
                 self.changes.close(ticket)
 
-    def _start_runs(self, flow: Flow, batch: LockedBatch, most_starts: int) -> None:
-        row, starts = batch.row, 0
-        together = 1 if flow.has_items else most_starts  # one row's items may take all the room
-        if row.loaded < row.total and row.input_version > 1:  # a row could take the replies of one yet to be stored
-            return
-        while not batch.none_pending:
-            places = _places(row)
-            is_refused = row.tickets_parked >= row.concurrency and not budget.is_spent(row)
-            wanted = min(batch.room, places, max(1, places - PROBES) if is_refused else places, together)
-            if row.max_cost is not None and isinstance(flow.node, Variants):
-                wanted = min(wanted, budget.rows_to_start(row, batch.stages.values(), len(flow.stages)))
-            if wanted <= 0:
-                return
-            if starts >= most_starts:
-                return self._outgoing.more.append(row.id)
-            if row.tickets_stale:
-                self.changes.save_tickets()
-            # Bad rows may lie together, as in a sorted file. Only rows from elsewhere tell them from a bad account.
-            is_probe = is_refused and places <= PROBES
-            pending = runs.last_pending(self.tx, row, row.selected * places // PROBES) if is_probe else []
-            pending = pending or runs.pending(self.tx, row, row.selected, wanted)
-            started = self._start(flow, batch, pending)
-            if started < wanted:
-                batch.none_pending = started == len(pending) and not (row.row_limit or row.tickets_stale)
-                return
-            starts += started
+    def _start_runs(self, flows: Mapping[LockedBatch, Flow], most_starts: int) -> None:
+        """In rounds, each for all the batches at once, since every submitted task is one."""
+        starts_left = {batch: most_starts for batch in flows if not batch.none_pending}
+        while starts_left:
+            wanted = {}
+            for batch, left in starts_left.items():
+                if (rows := min(window.rows_wanted(batch, flows[batch]), most_starts)) > 0:
+                    if left > 0:
+                        wanted[batch] = rows
+                    else:
+                        self._outgoing.more.append(batch.row.id)
+            pending = window.next_rows(self.changes, wanted)
+            started = self._start([(flows[batch], batch.row, run) for batch in wanted for run in pending[batch]])
+            for batch, rows in wanted.items():
+                if (count := started[batch.row.id]) < rows:
+                    row = batch.row
+                    batch.none_pending = count == len(pending[batch]) and not (row.row_limit or row.tickets_stale)
+            filled = [batch for batch, rows in wanted.items() if started[batch.row.id] == rows]
+            starts_left = {batch: starts_left[batch] - wanted[batch] for batch in filled}
 
-    def _start(self, flow: Flow, batch: LockedBatch, pending: list[RunRow]) -> int:
-        """Returns how many were started, which is fewer if the first fanned out and took the room."""
+    def _start(self, pending: list[Wanted]) -> Counter[int]:
+        """Returns how many of each batch were started, which is fewer if the first fanned out and took the room."""
         started = []
-        for run in pending:
+        for _, _, run in pending:
             run.generation += 1
-        again = [run.id for run in pending if run.generation > 1] if batch.row.waits else []
-        waited = waits.of_runs(self.tx, [batch.row.id], again) if again else {}
-        for replay in self.replays.current(self.tx, [(flow, batch.row, run) for run in pending], starting=True):
-            if batch.room:
+        again = [run for _, row, run in pending if row.waits and run.generation > 1]
+        with_waits = list({run.batch_id for run in again})
+        waited = waits.of_runs(self.tx, with_waits, [run.id for run in again]) if again else {}
+        for replay in self.replays.current(self.tx, pending, starting=True):
+            if (batch := self.batches[replay.run.batch_id]).room:
                 replay.run.state = RunMove.START.after(replay.run.state)
                 may_claim = bool(self._claimant and self._claimant.wants_new_row(batch.row))
                 self._act(batch, replay, waited.get(replay.run.id, {}), None, may_claim)
@@ -251,7 +244,7 @@ class Dispatch:
                 self.replays.discard(replay)
         runs.save_started(self.tx, [run for run in started if not run.has_result])
         self._save_ended()
-        return len(started)
+        return Counter(run.batch_id for run in started)
 
     def _read_inner_calls(self) -> None:
         grants, inner = self._with_inner_calls, defaultdict(list)
@@ -262,11 +255,6 @@ class Dispatch:
             outcome.is_older = row.id < edited_at[row.run_id]
         for grant, key in zip(grants, keys, strict=True):
             grant.inner = inner[key]
-
-
-def _places(row: BatchRow) -> int:
-    """Calls that are put off leave their room to others, but only so many: the window stays bounded."""
-    return 2 * row.concurrency + SPARE_ROWS - row.tickets_out - row.tickets_held - row.tickets_parked
 
 
 def _ticket_id(call: Call, replay: RunReplay) -> str:

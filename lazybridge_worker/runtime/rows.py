@@ -12,6 +12,7 @@ from lazybridge_worker.flow.fields import Unfilled, as_text, cell_at
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.flow.outputs import Outputs
 from lazybridge_worker.flow.planner import Planner
+from lazybridge_worker.flow.variants import Compared
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.runs import RunRow
 
@@ -61,14 +62,6 @@ def value_at(cells: Mapping[str, Any], column: str, default: Any = None) -> Any:
         return cell_at(cells, column)
     except Unfilled:
         return default
-
-
-class Compared(TypedDict):
-    """What is stored of a batch that is a comparison."""
-
-    variants: list[str]
-    is_scored: bool
-    stages: list[str]  # the variants', to know the comparison by after an edit
 
 
 class Drawn(TypedDict):

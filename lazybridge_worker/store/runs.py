@@ -71,6 +71,7 @@ _FAILED = Query(FailedRun, _IN_ORDER.where(_c.state == RunState.FAILED, _FROM))
 _POSITIONS = _IN_ORDER.where(_c.state == bindparam("of_state")).with_only_columns(_c.position, _c.id)
 _STILL_CALLING = select(tickets.c.run_id).where(tickets.c.batch_id == bindparam("batch"), IS_STALE)
 _PENDING = Query(RunRow, _IN_ORDER.where(_c.state == RunState.PENDING))
+_PENDING_OF_EACH = Query(RunRow, select(runs).where(Among(_c.batch_id, "batches"), _c.state == RunState.PENDING))
 _FREE = _IN_ORDER.where(_c.state == RunState.PENDING, _c.id.not_in(_STILL_CALLING))
 _PENDING_AND_FREE = Query(RunRow, _FREE)
 _LAST_PENDING = Query(RunRow, _FREE.order_by(None).order_by(_c.position.desc()))
@@ -152,6 +153,13 @@ def numbers(tx: Transaction, batch: BatchRow, end: int, state: RunState, limit: 
 def pending(tx: Transaction, batch: BatchRow, end: int, limit: int) -> list[RunRow]:
     """The next to start. One whose superseded call is still out waits for it, since its reply may be of use."""
     return tx.rows(_PENDING_AND_FREE if batch.tickets_stale else _PENDING, **_first(batch, end), limit=limit)
+
+
+def pending_tasks(tx: Transaction, submitted: Sequence[BatchRow]) -> dict[int, RunRow]:
+    """The one run of each of those batches, by batch, if it is pending."""
+    versions = {batch.id: batch.input_version for batch in submitted}
+    found = tx.rows(_PENDING_OF_EACH, batches=list(versions)) if versions else []
+    return {run.batch_id: run for run in found if run.input_version == versions[run.batch_id]}
 
 
 def last_pending(tx: Transaction, batch: BatchRow, end: int) -> list[RunRow]:

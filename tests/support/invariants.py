@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from pytest import approx
 
-from lazybridge_worker.runtime import dispatch
+from lazybridge_worker.runtime import window
 
 # What one transaction may do, which can be several moves in a row. Written out, so that it does not rest on states.py.
 RUN_STEPS = {
@@ -97,5 +97,5 @@ class Tables:
             for key in old.keys() & new.keys():
                 assert new[key].state in {old[key].state, *steps[old[key].state]}, "a move is illegal"
         was, now = (sum(run.state == "running" for run in each.runs.values()) for each in (before, self))
-        assert now <= max(was, 2 * batch.concurrency + dispatch.SPARE_ROWS), "the window is too wide"
+        assert now <= max(was, 2 * batch.concurrency + window.SPARE_ROWS), "the window is too wide"
         assert batch.tickets_out <= max(before.batch.tickets_out, batch.concurrency), "too many calls are out"

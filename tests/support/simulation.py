@@ -14,7 +14,7 @@ from lazybridge_worker.client.intake import Intake
 from lazybridge_worker.client.launch import Launch
 from lazybridge_worker.client.limits import Limits
 from lazybridge_worker.errors import AccountFault, PassingFault
-from lazybridge_worker.runtime import dispatch, faults, runner
+from lazybridge_worker.runtime import faults, runner, window
 from lazybridge_worker.runtime.loop import cancel
 from lazybridge_worker.runtime.stage_context import current_stage
 from lazybridge_worker.store import results, runs, sqlite, workers
@@ -269,7 +269,7 @@ def simulate(seed, store_path):
         without_threads(patch)
         patch.setattr(sqlite, "SETTINGS", ("synchronous = OFF",))
         patch.setenv("LAZYBRIDGE_LEASE_SECONDS", str(LEASE_SECONDS))
-        patch.setattr(dispatch, "SPARE_ROWS", 1)
+        patch.setattr(window, "SPARE_ROWS", 1)
         patch.setattr(runner, "GUILTY", 100)  # here no stage is the cause of a death
         patch.setattr(faults, "random", random.Random(seed))
         patch.setattr(secrets, "token_hex", lambda size: names.randbytes(size).hex())
