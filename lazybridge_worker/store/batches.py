@@ -131,7 +131,7 @@ def count_submitted(tx: Transaction) -> dict[str, int]:
 
 
 def lock(tx: Transaction, ids: Iterable[int]) -> list[BatchRow]:
-    return tx.rows(_LOCK, ids=list(ids))
+    return tx.locked_rows(_LOCK, ids=list(ids))
 
 
 def lock_or_create(tx: Transaction, name: str, submitted: bool, pipeline: str, sample: str) -> BatchRow:

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -44,7 +44,8 @@ class Backend(Protocol):
 
     def turn_to_write(self) -> AbstractContextManager[None]: ...
 
-    def begin(self, connection: Any, writes: bool) -> None: ...
+    def transaction(self, connection: Any, writes: bool) -> AbstractContextManager[Any]:
+        """Gives a cursor, and commits unless there is an exception."""
 
     def begin_migration(self, connection: Any, is_new: bool) -> None: ...
 
@@ -99,11 +100,14 @@ class Database:
     def _transaction(self, writes: bool) -> Iterator[Transaction]:
         turn = self._backend.turn_to_write() if writes else nullcontext()
         try:
-            with forking.transactions.entered(), turn, self._vacancies, self._connection() as connection:
-                self._backend.begin(connection, writes)
-                with closing(connection.cursor()) as cursor:  # SQLite stays open for as long as a cursor does
-                    yield Transaction(cursor, self.engine.dialect)
-                connection.commit()
+            with (
+                forking.transactions.entered(),
+                turn,
+                self._vacancies,
+                self._connection() as connection,
+                self._backend.transaction(connection, writes) as cursor,
+            ):
+                yield Transaction(cursor, self.engine.dialect)
         except (self._driver_error, OSError) as error:
             if not isinstance(error, OSError) and not self._backend.will_pass(error):
                 raise StoreRefused(f"The store refused it: {_cause(error)}") from None

@@ -1,12 +1,12 @@
 """A store on PostgreSQL, reached directly or through a pooler, on connections that cannot stall for long.
 
-Nothing is set for a whole session, since behind PgBouncer the session is shared with other clients.
+Behind PgBouncer the session is shared with other clients, so there nothing is set or prepared for the whole of it.
 """
 
-from collections.abc import Generator, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import psycopg
@@ -14,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.settings import keep_secret
+from lazybridge_worker.store.pipelining import Pipeline
 from lazybridge_worker.store.tables import metadata
 from lazybridge_worker.urls import ServerUrl
 
@@ -23,8 +24,6 @@ QUIET_SECONDS = 3  # without a byte from the server, before it is asked whether 
 IDLE_WRITER_SECONDS = 5  # a frozen process must lose its locks before its lease ends
 IDLE_READER_SECONDS = 60
 STALLED_SECONDS = 8  # for one statement or its reply to cross the network, while others wait for its locks
-MOST_CHARACTERS = 250_000_000  # in a parameter. The server hangs up at a gigabyte, which would look like an outage.
-PREPARE_AFTER = 5  # uses of a statement
 DEFAULTS = {
     "application_name": "lazybridge-worker",
     "connect_timeout": 5,
@@ -33,11 +32,10 @@ DEFAULTS = {
     "keepalives_interval": 2,
 }
 # No scans: these tables grow faster than their statistics, and every hot statement has an index.
-BEGIN = """
-    BEGIN;
-    SELECT pg_backend_pid(), set_config('idle_in_transaction_session_timeout', '{}s', true),
-        set_config('synchronous_commit', 'on', true), set_config('jit', 'off', true),
-        set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)
+SETTINGS = """
+    SELECT pg_backend_pid(), set_config('idle_in_transaction_session_timeout', %(idle)s, %(local)s),
+        set_config('synchronous_commit', 'on', %(local)s), set_config('jit', 'off', %(local)s),
+        set_config('enable_seqscan', 'off', %(local)s), set_config('enable_bitmapscan', 'off', %(local)s)
 """
 IS_AT_WORK = """
     SELECT 1 FROM pg_stat_activity
@@ -59,25 +57,40 @@ for _table in metadata.tables.values():
             _index.dialect_kwargs["postgresql_where"] = _index.dialect_kwargs["sqlite_where"]
 
 
-class Cursor(psycopg.Cursor[Any]):
-    def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
-        for value in params.values() if type(params) is dict else ():
-            if type(value) is str and len(value) > MOST_CHARACTERS:
-                raise psycopg.DataError(f"a value of {len(value):,} characters is too large")
-        return super().execute(query, params, **options)
-
-
 class Connection(psycopg.Connection[Any]):
     """A statement may take as long as it needs, provided that the server says it is working on it."""
 
     parameters: Mapping[str, Any]
     backend: int | None = None  # the server's process for the transaction in progress
+    _statements: Pipeline | None = None
 
-    def begin(self, idle_seconds: int) -> None:
+    @contextmanager
+    def pipelined(self, writes: bool) -> Iterator[Pipeline]:
+        """A reader needs a transaction only to hold its settings, since each statement has its own snapshot anyway."""
+        pipeline = self._statements = self._statements or self._start_pipeline()
+        is_pooled = not pipeline.prepares
+        if writes or is_pooled:
+            pipeline.execute("BEGIN")
+        if is_pooled:
+            self.configure(pipeline, IDLE_WRITER_SECONDS if writes else IDLE_READER_SECONDS)
+        yield pipeline
+        if writes or is_pooled:
+            pipeline.execute("COMMIT")
+        pipeline.send()
+
+    def configure(self, statements: "Pipeline | Connection", idle_seconds: int) -> None:
+        """Until the transaction ends."""
         self.backend = None
-        self.backend = self.execute(BEGIN.format(idle_seconds), prepare=False).set_result(-1).fetchall()[0][0]
-        is_pooled = self.backend != self.info.backend_pid  # then a prepared statement would stay behind
-        self.prepare_threshold = None if is_pooled else PREPARE_AFTER
+        self.backend = statements.execute(SETTINGS, {"idle": f"{idle_seconds}s", "local": True}).fetchall()[0][0]
+
+    def _start_pipeline(self) -> Pipeline:
+        pipeline = Pipeline(self)
+        self.configure(pipeline, IDLE_WRITER_SECONDS)
+        if self.backend == self.info.backend_pid:  # a pooler makes up its own number
+            pipeline.execute(SETTINGS, {"idle": f"{IDLE_WRITER_SECONDS}s", "local": False})
+            pipeline.send()
+            pipeline.prepares = True
+        return pipeline
 
     def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
         return super().wait(self._watched(gen), *args, **options)
@@ -113,7 +126,7 @@ class Connection(psycopg.Connection[Any]):
 
 
 def _connect(parameters: Mapping[str, Any]) -> Connection:
-    connection = Connection.connect(autocommit=True, prepare_threshold=None, cursor_factory=Cursor, **parameters)
+    connection = Connection.connect(autocommit=True, prepare_threshold=None, **parameters)
     connection.parameters = parameters
     return connection
 
@@ -143,8 +156,8 @@ class PostgresServer:
     def turn_to_write(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def begin(self, connection: Any, writes: bool) -> None:
-        connection.begin(IDLE_WRITER_SECONDS if writes else IDLE_READER_SECONDS)
+    def transaction(self, connection: Any, writes: bool) -> AbstractContextManager[Pipeline]:
+        return connection.pipelined(writes)  # type: ignore[no-any-return]
 
     def begin_migration(self, connection: Any, is_new: bool) -> None:
         if is_new and (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
@@ -152,7 +165,8 @@ class PostgresServer:
                 f"The database at {self.shown} has the encoding {encoding}, which cannot hold all text. "
                 "Use one made with `createdb --encoding=UTF8 --template=template0`."
             )
-        connection.begin(IDLE_READER_SECONDS)
+        connection.execute("BEGIN")
+        connection.configure(connection, IDLE_READER_SECONDS)
         connection.execute("SELECT pg_advisory_xact_lock(hashtext('lazybridge_version'))")
 
     def will_pass(self, error: Exception) -> bool:

@@ -50,8 +50,9 @@ def _among_json(among: Among, compiler: Any, **options: Any) -> str:
 
 @compiles(Among, "postgresql")
 def _among_array(among: Among, compiler: Any, **options: Any) -> str:
+    """The planner cannot see into the list, so one plan serves every use."""
     of, kind = compiler.process(among.of, **options), among.of.type.compile(compiler.dialect)
-    return f"{of} = ANY({compiler.process(among.parameter)}::{kind}[])"
+    return f"{of} = ANY(ARRAY(SELECT json_array_elements_text({compiler.process(among.parameter)}::json)::{kind}))"
 
 
 class _Elements(FunctionElement[str]):
@@ -88,33 +89,45 @@ class Transaction:
         self._now = self._now or (time() if self._on_sqlite else float(self.value(CLOCK)))
         return self._now
 
-    def run(self, statement: ClauseElement, /, **values: Any) -> int:
-        """Returns how many rows changed. The statement must be a constant, since it is compiled once and kept."""
+    def run(self, statement: ClauseElement, /, **values: Any) -> Any:
+        """The statement must be a constant, since it is compiled once and kept.
+
+        PostgreSQL is sent it only with the next whose answer is read, or with the commit, and any error comes then.
+        """
         text, fixed = _compiled(statement, self._dialect)
-        for name, value in values.items() if self._on_sqlite else ():
+        for name, value in values.items():
             if type(value) is list:
                 values[name] = as_json(value)
-        self._cursor.execute(text, fixed | values)
-        return int(self._cursor.rowcount)
+        return self._cursor.execute(text, fixed | values)
+
+    def count_changed(self, statement: ClauseElement, /, **values: Any) -> int:
+        return int(self.run(statement, **values).rowcount)
+
+    def ask(self, statement: ClauseElement, /, **values: Any) -> Callable[[], list[Any]]:
+        """Call the answer for its rows. Whatever is asked before then shares its round trip."""
+        fetch: Callable[[], list[Any]] = self.run(statement, **values).fetchall
+        return fetch().copy if self._on_sqlite else fetch
 
     def rows(self, query: Query[R], /, **values: Any) -> list[R]:
-        self.run(query.statement, **values)
-        return list(starmap(query.row_type, self._cursor.fetchall()))
+        return list(starmap(query.row_type, self.run(query.statement, **values).fetchall()))
+
+    def locked_rows(self, query: Query[R], /, **values: Any) -> list[R]:
+        """For a query that takes locks. The same round trip reads `now`, once they are won."""
+        fetch, _ = self.ask(query.statement, **values), self.now
+        return list(starmap(query.row_type, fetch()))
 
     def row(self, query: Query[R], /, **values: Any) -> R | None:
         return next(iter(self.rows(query, **values)), None)
 
     def column(self, statement: ClauseElement, /, **values: Any) -> list[Any]:
-        self.run(statement, **values)
-        return [value for (value,) in self._cursor.fetchall()]
+        return [value for (value,) in self.run(statement, **values).fetchall()]
 
     def value(self, statement: ClauseElement, /, **values: Any) -> Any:
         return next(iter(self.column(statement, **values)), None)
 
     def mapping(self, statement: ClauseElement, /, **values: Any) -> dict[Any, Any]:
         """From its first column to its second."""
-        self.run(statement, **values)
-        return dict(self._cursor.fetchall())
+        return dict(self.run(statement, **values).fetchall())
 
     def insert(
         self, table: Table, rows: Sequence[Mapping[str, Any]], on: str = "", upsert: Upsert | None = None

@@ -50,11 +50,14 @@ class SqliteFile:
             finally:
                 fcntl.flock(lock, fcntl.LOCK_UN)  # a subprocess that is starting has a copy of the file
 
-    def begin(self, connection: Any, writes: bool) -> None:
-        connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+    @contextmanager
+    def transaction(self, connection: Any, writes: bool) -> Iterator[sqlite3.Cursor]:
+        with closing(connection.cursor()) as cursor:  # SQLite stays open for as long as a cursor does
+            yield cursor.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        connection.commit()
 
     def begin_migration(self, connection: Any, is_new: bool) -> None:
-        self.begin(connection, writes=True)
+        connection.execute("BEGIN IMMEDIATE")
 
     def will_pass(self, error: Exception) -> bool:
         """A lock, a full disk or a failing one; and not what is wrong with the statement or its data."""

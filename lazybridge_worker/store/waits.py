@@ -173,7 +173,7 @@ def lift_unlisted(tx: Transaction, batch: BatchRow) -> None:
 
 
 def _lift(tx: Transaction, batch: BatchRow, statement: Any, **values: int) -> None:
-    if batch.waits and (lifted := tx.run(statement, batch=batch.id, **values)):
+    if batch.waits and (lifted := tx.count_changed(statement, batch=batch.id, **values)):
         batch.waits -= lifted
         tx.run(_FORGET_COUNTS, batch=batch.id)
         tx.run(_COUNT_AGAIN, batch=batch.id)

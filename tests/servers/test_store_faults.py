@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 import psycopg
@@ -14,12 +14,12 @@ from sqlalchemy import bindparam, func, literal_column, select
 
 from lazybridge_worker.client import deployment
 from lazybridge_worker.errors import StoreRefused, StoreUnavailable, UsageError
-from lazybridge_worker.store import postgres
+from lazybridge_worker.store import pipelining, postgres
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.entries import StoredKeyValues, change
 from lazybridge_worker.store.tables import entries
 from tests.support.proxy import Proxy
-from tests.support.servers import RedisServer
+from tests.support.servers import PgBouncer, RedisServer
 
 SLEEP = select(func.pg_sleep(bindparam("seconds")))
 OUT_OF_ROOM = """
@@ -37,6 +37,40 @@ def url(postgres_server, monkeypatch):
     return postgres_server.new_database()
 
 
+@pytest.fixture(params=["direct", "pooled"])
+def either_url(request, url):
+    if request.param == "pooled" and not PgBouncer.program:
+        pytest.skip("pgbouncer is not installed")
+    with ExitStack() as stack:
+        yield stack.enter_context(PgBouncer(url)).url if request.param == "pooled" else url
+
+
+def test_every_transaction_is_synced_whatever_the_servers_default(url, either_url):
+    with psycopg.connect(url) as owner:
+        owner.execute(f"ALTER DATABASE {owner.info.dbname} SET synchronous_commit = off")
+    with closing(Database(either_url)) as database:
+        for transaction in database.reading, database.writing, database.writing:
+            with transaction() as tx:
+                assert tx.value(select(func.current_setting("synchronous_commit"))) == "on"
+
+
+def test_a_frozen_writer_loses_its_locks_and_its_writes(either_url, monkeypatch):
+    monkeypatch.setattr(postgres, "IDLE_WRITER_SECONDS", 0.2)
+    with closing(Database(either_url)) as database:
+        with pytest.raises(StoreUnavailable), database.writing() as tx:
+            change(tx, "a", lambda _: ("frozen", None))
+            assert StoredKeyValues(database).change("a", lambda old: ("awake", old)) is None
+        assert StoredKeyValues(database).get("a") == "awake"
+
+
+def test_a_refused_write_takes_with_it_those_that_were_sent_beside_it(store_url):
+    with closing(Database(store_url)) as database:
+        with pytest.raises(StoreRefused, match="constraint"), database.writing() as tx:
+            for key, value in ('"a"', "1"), ('"b"', None), ('"c"', "3"):
+                tx.insert(entries, [{"key": key, "value": value}])
+        assert StoredKeyValues(database).everything() == {}
+
+
 def test_a_write_that_can_never_work_is_no_outage(store_url):
     with closing(Database(store_url)) as database:
         for rows in [{"key": "a", "value": "1"}] * 2, [{"key": "a", "value": None}]:
@@ -52,7 +86,7 @@ def test_what_is_too_large_for_postgres_is_no_outage(url, monkeypatch):
     with closing(Database(url)) as database:
         with pytest.raises(StoreRefused, match="index row"):
             StoredKeyValues(database).change(" ".join(map(str, range(100_000))), lambda _: (1, None))
-        monkeypatch.setattr(postgres, "MOST_CHARACTERS", 1000)
+        monkeypatch.setattr(pipelining, "MOST_CHARACTERS", 1000)
         with pytest.raises(StoreRefused, match="too large"):
             StoredKeyValues(database).change("a", lambda _: ("x" * 1000, None))
 
@@ -62,7 +96,7 @@ def test_a_long_statement_is_not_cut_and_nor_is_the_wait_for_its_locks(url):
         with database.writing() as tx:
             change(tx, "a", lambda _: (1, None))
             waiting = pool.submit(StoredKeyValues(database).change, "a", lambda old: (old + 1, old))
-            tx.run(SLEEP, seconds=2.5)
+            tx.value(SLEEP, seconds=2.5)
         assert waiting.result() == 1
 
 

@@ -19,7 +19,7 @@ from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.workers import Offer
 from lazybridge_worker.testing import MockAgent
 
-ROWS_READ = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname LIKE 'lazybridge%'"
+ROWS_READ = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname ~ '^lazybridge'"
 
 
 class Crowd:
@@ -65,9 +65,9 @@ class Crowd:
             cursor.connection.set_progress_handler(None, 0)
             self.work[name] = len(statements), len(steps)
         else:
-            (earlier,) = cursor.execute(ROWS_READ).fetchone()
+            [(earlier,)] = cursor.execute(ROWS_READ).fetchall()
             yield
-            self.work[name] = len(statements), cursor.execute(ROWS_READ).fetchone()[0] - earlier
+            self.work[name] = len(statements), cursor.execute(ROWS_READ).fetchall()[0][0] - earlier
 
     def answer(self):
         about = ticket, _, run_id = self.calls.pop()
