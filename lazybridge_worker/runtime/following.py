@@ -1,41 +1,64 @@
-"""The next link of a chain, where only the planner knows its input. The planner is kept from one link to the next."""
+"""A run's planner is told of each commit as it is made, so a run that stays in one worker is never read back.
 
-from collections.abc import Mapping, Sequence
+That also gives the next link of a chain, where only the planner knows its input.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
 
 from lazybridge_worker.runtime.dispatch import Dispatch
-from lazybridge_worker.runtime.replays import RunReplay
-from lazybridge_worker.runtime.writes import Commit, Following
+from lazybridge_worker.runtime.replays import Replays, RunReplay
+from lazybridge_worker.runtime.writes import Commit, Following, TicketWrite
 from lazybridge_worker.store import tickets
 
-Followed = list[tuple[Commit, RunReplay]]
+Followed = dict[str, tuple[Commit, RunReplay]]  # by ticket
 
 
-def follow(dispatch: Dispatch, commits: Sequence[Commit]) -> Followed:
-    """Set each one's `following`, if the planner asks for the link that it expects. `settle` must come after."""
-    kept = [dispatch.replays.awaiting(each.run_id, each.checkpoint["key"]) for each in commits]
+def follow_kept(replays: Replays, writes: Sequence[TicketWrite[Any]]) -> Followed:
+    """For the planners that are at hand. It needs no store, and so no lock. `settle` must come after."""
+    commits = [write for write in writes if type(write) is Commit and write.checkpoint["parent"] is None]
+    kept = [replays.awaiting(each.run_id, each.checkpoint["key"]) for each in commits]
     behind = {commit.run_id for commit, replay in zip(commits, kept, strict=True) if not replay}
-    read, followed = {each.run.id: each for each in dispatch.replay(behind)} if behind else {}, []
-    for each in read.values():
-        each.unsent = each.newly_due
-    for commit, at_hand in zip(commits, kept, strict=True):
-        commit.following, replay = None, read.get(commit.run_id) if commit.run_id in behind else at_hand
-        if not replay or commit.ticket != tickets.ticket_id(commit.checkpoint["key"], replay.run.generation):
-            continue
-        followed.append((commit, replay))
-        if (call := replay.follow(commit.checkpoint)) and (link := call.link.pathless()) == commit.expected:
-            ticket, has_fallback = tickets.ticket_id(call.key, replay.run.generation), call.scope.setting.has_fallback
-            commit.following = Following(ticket, link, call.prompt, call.seconds_left, has_fallback)
+    followed: Followed = {}
+    for commit, replay in zip(commits, kept, strict=True):
+        if replay and commit.run_id not in behind:
+            _follow(commit, replay, followed)
     return followed
 
 
-def settle(dispatch: Dispatch, followed: Followed, recorded: Mapping[str, str]) -> None:
+def follow_others(dispatch: Dispatch, commits: Sequence[Commit], followed: Followed) -> None:
+    """Read the planners for those of the other commits that cannot go on without one."""
+    others = [each for each in commits if each.expected and each.ticket not in followed]
+    behind = {each.run_id for each in others if each.batch_id in dispatch.batches}
+    read = {each.run.id: each for each in dispatch.replay(behind)} if behind else {}
+    for each in read.values():
+        each.unsent = each.newly_due
+    for commit in others:
+        commit.following = None
+        if replay := read.get(commit.run_id):
+            _follow(commit, replay, followed)
+
+
+def _follow(commit: Commit, replay: RunReplay, followed: Followed) -> None:
+    """Sets the commit's `following`, if the planner asks for the link that it expects."""
+    if commit.ticket != tickets.ticket_id(commit.checkpoint["key"], replay.run.generation):
+        return
+    followed[commit.ticket], call = (commit, replay), replay.follow(commit.checkpoint)
+    if commit.expected:
+        commit.following = None
+        if call and (link := call.link.pathless()) == commit.expected:
+            ticket, has_fallback = tickets.ticket_id(call.key, replay.run.generation), call.scope.setting.has_fallback
+            commit.following = Following(ticket, link, call.prompt, call.seconds_left, has_fallback)
+
+
+def settle(dispatch: Dispatch, followed: Followed, recorded: Mapping[str, str], to_plan: Container[int]) -> None:
     """Keep the planners whose runs stay in this worker, and none that was told of a reply that does not count."""
     misled = []
-    for commit, replay in followed:
+    for commit, replay in followed.values():
         following = commit.following and dispatch.changes.tickets.get(commit.following.ticket)
         if recorded.get(commit.checkpoint["key"]) != commit.checkpoint["attempt"]:
             misled.append(replay)
-        elif replay.is_long or (following and following.worker):
+        elif (following and following.worker) or commit.run_id in to_plan or replay.is_long:
             dispatch.replays.keep(replay)
         else:
             dispatch.replays.discard(replay)

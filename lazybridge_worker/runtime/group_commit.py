@@ -11,7 +11,7 @@ from lazybridge_worker.runtime.claimant import Claimant, Grant
 from lazybridge_worker.runtime.deadlines import handing
 from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
-from lazybridge_worker.runtime.following import follow, settle
+from lazybridge_worker.runtime.following import Followed, follow_others, settle
 from lazybridge_worker.runtime.setting_aside import CallReports, is_outrun
 from lazybridge_worker.runtime.taking import take_replies
 from lazybridge_worker.runtime.writes import (
@@ -45,12 +45,13 @@ class Recording(Enum):
 
 
 class GroupCommit:
-    def __init__(self, dispatch: Dispatch, claimant: Claimant, writes: Sequence[TicketWrite[Any]]) -> None:
+    def __init__(
+        self, dispatch: Dispatch, claimant: Claimant, writes: Sequence[TicketWrite[Any]], followed: Followed
+    ) -> None:
         self._dispatch, self._changes, self._tx = dispatch, dispatch.changes, dispatch.tx
-        self._claimant, self._writes = claimant, writes
+        self._claimant, self._writes, self._followed = claimant, writes, followed
         commits = [write for write in writes if type(write) is Commit]
-        expecting = [each for each in commits if each.expected and each.batch_id in self._changes.batches]
-        self._followed = follow(dispatch, expecting)
+        follow_others(dispatch, commits, followed)
         ids = [*(write.ticket for write in writes), *(each.following.ticket for each in commits if each.following)]
         self._changes.read(ids)
         keys = {*map(tickets.key_of, ids), *(commit.checkpoint["key"] for commit in commits)}
@@ -71,7 +72,7 @@ class GroupCommit:
                 answers[index] = self._answer(write)
                 if type(answers[index]) is Grant and type(write) is Claim and write.needs_prompt:
                     self._without_prompts.append((index, answers[index]))
-        settle(self._dispatch, self._followed, self._recorded)
+        settle(self._dispatch, self._followed, self._recorded, self._to_plan)
         finds = {index: write for index, write in enumerate(self._writes) if type(write) is Find and self._holds(write)}
         checkpoints.add(self._tx, self._checkpoints)
         if self._waits:
@@ -187,8 +188,6 @@ class GroupCommit:
         issued = self._changes.issue(following.ticket, commit.batch_id, commit.run_id, following.link)
         self._changes.send(issued)
         self._dispatch.claim_ahead(issued, following.link, following.prompt)
-        if not issued.worker:
-            self._dispatch.replays.let_go(commit.run_id)
         return batch.row
 
     def _commit_late(self, commit: Commit) -> None:

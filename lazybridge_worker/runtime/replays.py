@@ -7,6 +7,7 @@ import logging
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from lazybridge_worker.codec import loads
 from lazybridge_worker.flow.flow import Flow
@@ -137,16 +138,15 @@ class Replays:
         replays = [
             self._take(flow, run) or RunReplay(flow, run, planner_for(flow, batch, run)) for flow, batch, run in wanted
         ]
-        cold = [
-            replay.run.id for replay in replays if not replay.seen and not (starting and replay.run.generation == 1)
-        ]
-        warm = [replay for replay in replays if replay.seen and replay.calls < LONG]
-        reads = [(cold, 0), ([replay.run.id for replay in warm], min((replay.seen for replay in warm), default=0))]
-        reads += [([replay.run.id], replay.seen) for replay in replays if replay.seen and replay.calls >= LONG]
+        ended = [replay.run.id for replay in replays if replay.planner.result]  # they were told of every call
+        going = [each for each in replays if not (each.planner.result or (starting and each.run.generation == 1))]
+        warm = [replay for replay in going if replay.seen and replay.calls < LONG]
+        reads = [([replay.run.id for replay in going if not replay.seen], 0)]
+        reads += [([replay.run.id for replay in warm], min((replay.seen for replay in warm), default=0))]
+        reads += [([replay.run.id], replay.seen) for replay in going if replay.seen and replay.calls >= LONG]
         rows = defaultdict(list)
-        for ids, since in reads:
-            for row in checkpoints.since(tx, ids, since):
-                rows[row.run_id].append(row)
+        for row in chain(checkpoints.set_aside(tx, ended), *(checkpoints.since(tx, *read) for read in reads)):
+            rows[row.run_id].append(row)
         for replay, (_, batch, run) in zip(replays, wanted, strict=True):
             replay.run = run
             replay.feed(rows[run.id], batch.reuse_below)

@@ -15,6 +15,7 @@ from lazybridge_worker.errors import StoreUnavailable
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.dispatch import Dispatch, FlowOf, Outgoing
+from lazybridge_worker.runtime.following import follow_kept
 from lazybridge_worker.runtime.group_commit import GroupCommit
 from lazybridge_worker.runtime.heartbeat import Heartbeat
 from lazybridge_worker.runtime.loop import spawn
@@ -133,13 +134,15 @@ class Writer:
 
     async def _flush(self, waiting: list[Queued], refill: list[int]) -> None:
         writes = [write for write, _ in waiting]
+        followed = [follow_kept(self._replays, writes)]  # for the first try alone, which may spoil those planners
 
         def work(tx: Transaction) -> tuple[list[Any], Outgoing]:
             changes = Changes(tx, batches.lock(tx, {*refill, *(write.batch_id for write in writes)}))
             self._clock_offset, claimant = tx.now - monotonic(), self._claimant()
             self._heartbeat.beat_if_late(tx)
             dispatch = Dispatch(changes, self._flow_of, self._replays, claimant)
-            return GroupCommit(dispatch, claimant, writes).write(refill), dispatch.close()
+            commit = GroupCommit(dispatch, claimant, writes, followed.pop() if followed else {})
+            return commit.write(refill), dispatch.close()
 
         try:
             answers, outgoing = await self.transact(work)

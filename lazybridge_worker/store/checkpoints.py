@@ -70,6 +70,7 @@ _INSIDE = Query(CheckpointRow, select(checkpoints).where(_OF_RUNS, Among(_c.pare
 _LATER = select(checkpoints).where(_OF_RUNS, _c.id > bindparam("seen"))
 _SINCE = Query(CheckpointRow, _LATER)
 _STAGES_SINCE = Query(CheckpointRow, _LATER.where(_c.parent.is_(None) | ~_LIVE | _c.displaced.is_not(None)))
+_SET_ASIDE = Query(CheckpointRow, select(checkpoints).where(_OF_RUNS, ~_LIVE))
 _HISTORY = Query(HistoryRow, select(checkpoints).where(_c.run_id == bindparam("run")).order_by(_c.id))
 _PAID = Query(PaidRow, select(checkpoints).where(_OF_RUNS, _c.paid.is_not(None)))
 _LAST_ID = select(func.max(_c.id))
@@ -138,6 +139,10 @@ def inside(tx: Transaction, run_ids: list[int], keys: list[str]) -> list[Checkpo
 def since(tx: Transaction, run_ids: list[int], seen: int, inner_too: bool = False) -> list[CheckpointRow]:
     """A run's ids rise in the order of their commits, since those hold its batch's lock."""
     return tx.rows(_SINCE if inner_too else _STAGES_SINCE, runs=run_ids, seen=seen) if run_ids else []
+
+
+def set_aside(tx: Transaction, run_ids: list[int]) -> list[CheckpointRow]:
+    return tx.rows(_SET_ASIDE, runs=run_ids) if run_ids else []
 
 
 def history(tx: Transaction, run_id: int) -> list[HistoryRow]:

@@ -50,7 +50,7 @@ class Crowd:
             changes, claimant = Changes(tx, batches.lock(tx, [self.id])), Claimant(worker, Offer(), 0)
             before(changes)
             dispatch = Dispatch(changes, lambda _: self.flow, Replays(), claimant)
-            GroupCommit(dispatch, claimant, writes).write([self.id])
+            GroupCommit(dispatch, claimant, writes, {}).write([self.id])
             dispatch.close()
             assert not named or batches.with_work(tx, [self.flow.hash])
 

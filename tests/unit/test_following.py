@@ -7,15 +7,17 @@ from lazybridge_worker import Pipeline, step
 from lazybridge_worker.client.intake import Intake
 from lazybridge_worker.client.launch import Launch
 from lazybridge_worker.client.limits import Limits
-from lazybridge_worker.flow.values import FREE, Outcome, Prompt
+from lazybridge_worker.flow.values import FREE, Outcome, Prompt, Usage
 from lazybridge_worker.runtime import replays
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.dispatch import Dispatch
+from lazybridge_worker.runtime.following import follow_kept
 from lazybridge_worker.runtime.group_commit import GroupCommit
 from lazybridge_worker.runtime.writes import Claim, Commit, Try
-from lazybridge_worker.store import batches, checkpoints, tickets
+from lazybridge_worker.store import batches, checkpoints, results, runs, tickets
 from lazybridge_worker.store.database import Database
+from lazybridge_worker.store.sql import as_json
 from lazybridge_worker.store.workers import Offer
 
 PROMPTS = {"a": "{topic}", "b": "One.", "c": "Two.", "d": "{b}"}
@@ -37,17 +39,25 @@ class Row:
         with self.database.reading() as tx:
             return next(ticket for ticket in tickets.of_batch(tx, self.id) if ticket.state != "stale")
 
-    def commit(self, worker, ticket, text, claim=False):
-        about, outcome = (ticket.id, self.id, ticket.run_id), Outcome(text, key=tickets.key_of(ticket.id))
+    def commit_of(self, ticket, text):
+        outcome = Outcome(text, key=tickets.key_of(ticket.id))
         checkpoint = checkpoints.new(ticket.run_id, ticket.label, Prompt(""), outcome, FREE, text, 0, None)
-        commit = Commit(*about, checkpoint, ticket.label, FREE, outcome, Try("stage"), None)
-        commit.expected = self.links[list(PROMPTS).index(ticket.label) + 1]
+        commit = Commit(ticket.id, self.id, ticket.run_id, checkpoint, ticket.label, FREE, outcome, Try("stage"), None)
+        commit.expected = [*self.links, None][list(PROMPTS).index(ticket.label) + 1]
+        return commit
+
+    def write(self, worker, *writes):
         claimant = Claimant(worker, Offer(None, {self.flow.hash: self.flow.queues}), 10)
+        followed = follow_kept(self.replays[worker], writes)
         with self.database.writing() as tx:
             changes = Changes(tx, batches.lock(tx, [self.id]))
             dispatch = Dispatch(changes, lambda _: self.flow, self.replays[worker], claimant)
-            GroupCommit(dispatch, claimant, [Claim(*about, False, False), commit] if claim else [commit]).write([])
+            GroupCommit(dispatch, claimant, writes, followed).write([])
             dispatch.close()
+
+    def commit(self, worker, ticket, text, claim=False, beside=()):
+        commit, claims = self.commit_of(ticket, text), [Claim(ticket.id, self.id, ticket.run_id, False, False)]
+        self.write(worker, *beside, *claims[:claim], commit)
         return commit.following
 
 
@@ -60,3 +70,27 @@ def test_a_reply_that_came_second_fills_no_later_prompt(tmp_path, monkeypatch):
         row.commit("second", b, "recorded")  # from a worker that was given up for dead
         row.commit("first", b, "too late")
         assert row.commit("first", row.due(), "c", claim=True).prompt.text == "recorded"
+
+
+def test_nor_does_it_when_the_next_stage_is_committed_beside_it(tmp_path):
+    with closing(Database(str(tmp_path / "store.db"))) as database:
+        row = Row(database)
+        row.commit("first", row.due(), "a", claim=True)
+        b = row.due()
+        row.commit("second", b, "recorded")
+        late = row.commit_of(b, "too late")
+        assert row.commit("first", row.due(), "c", claim=True, beside=[late]).prompt.text == "recorded"
+
+
+def test_a_run_that_is_never_read_back_still_counts_a_duplicates_cost(tmp_path):
+    with closing(Database(str(tmp_path / "store.db"))) as database:
+        row = Row(database)
+        row.commit("first", a := row.due(), "a", claim=True)
+        duplicate = row.commit_of(a, "again")
+        duplicate.checkpoint["paid"] = as_json(Usage(1, 1, 0.5, 1)._asdict())
+        row.write("second", duplicate)
+        for text in "bcd":
+            row.commit("first", row.due(), text)
+        with database.reading() as tx:
+            (result,) = results.read(tx, runs.get(tx, [a.run_id]))
+        assert (result.outcome.text, result.outcome.usage.cost_usd) == ("d", 0.5)
