@@ -275,6 +275,7 @@ class Composable(Lowerable, Generic[Payload]):
 
     def _submit(self, task: Task, key: str | None, index: int | None = None) -> Run:
         from lazybridge_worker.client.run import submit
+        from lazybridge_worker.client.submitting import NewTask
 
         check_not_importing()
         anew_if_done = False
@@ -285,7 +286,8 @@ class Composable(Lowerable, Generic[Payload]):
                 else durable.key
             )
             anew_if_done = not durable.resume
-        return submit(self.flow, task.text, task.inputs, key, self._narrate, anew_if_done, task.enclosed, task.files)
+        new = NewTask(task.text, task.inputs, anew_if_done, task.enclosed, task.files)
+        return submit(self.flow, new, key, self._narrate)
 
     def _narrate(self, events: Iterable[Event]) -> Iterator[Event]:
         """Turn the planner's events into those that this composition documents."""

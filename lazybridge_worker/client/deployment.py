@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
 from lazybridge_worker import forking
-from lazybridge_worker.client.submitting import TaskLine
+from lazybridge_worker.client.task_line import TaskLine
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.queue.embedded import EmbeddedBroker

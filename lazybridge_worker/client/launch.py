@@ -1,24 +1,18 @@
-"""Starting a batch or a submitted task: storing its rows, and sending the first of its work."""
+"""Starting a batch: storing its rows, and sending the first of its work."""
 
-import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lazybridge_worker.client.deployment import Deployment
 from lazybridge_worker.client.enclosing import MESSAGES
 from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.client.intake import Intake, earlier_readings, reading_of
-from lazybridge_worker.client.limits import OF_A_TASK, Limits
-from lazybridge_worker.client.names import name_under_key, submitted_name
+from lazybridge_worker.client.limits import Limits
 from lazybridge_worker.client.older_replies import describe_older_replies
 from lazybridge_worker.client.redo import RedoRequest
 from lazybridge_worker.client.reruns import Rerun, plan_rerun, tell
-from lazybridge_worker.client.submitting import NewTask
-from lazybridge_worker.codec import digest
-from lazybridge_worker.errors import LazyBridgeError, StageError, UsageError
-from lazybridge_worker.flow.attachments import Enclosed, digests_in
+from lazybridge_worker.errors import StageError, UsageError
 from lazybridge_worker.flow.columns import folded
 from lazybridge_worker.flow.flow import Flow
 from lazybridge_worker.runtime import control
@@ -28,12 +22,12 @@ from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.locked_batch import LockedBatch
 from lazybridge_worker.runtime.loop import shared_loop
 from lazybridge_worker.runtime.replays import Replays
-from lazybridge_worker.runtime.rows import ENCLOSED, BatchSpec, Reading, spec_of
+from lazybridge_worker.runtime.rows import BatchSpec, Reading, spec_of
 from lazybridge_worker.store import batches, runs, spool, waits
 from lazybridge_worker.store import files as stored_files
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction, as_json
-from lazybridge_worker.store.states import BatchState, RunState
+from lazybridge_worker.store.states import BatchState
 
 FIRST_ROWS = 100  # are sent from here, at once. The workers that claim them start the others.
 Change = Callable[[Changes, LockedBatch], None]
@@ -79,7 +73,7 @@ class Launch:
             if row.input_version != started.input_version:
                 raise UsageError(f"Batch '{name}' was replaced or deleted while its rows were being stored.")
             if first < stored + len(chunk):  # or the same command, run twice, is ahead
-                runs.add(changes.tx, row, first, chunk[first - stored :])
+                runs.add(changes.tx, [runs.new(row, at, *each) for at, each in enumerate(chunk, stored) if at >= first])
                 row.loaded = stored + len(chunk)
                 if row.loaded == row.total:
                     waits.lift_unlisted(changes.tx, row)
@@ -93,7 +87,7 @@ class Launch:
         stored = self._told_of_deadline(started).loaded
         for digests in intake.files.in_groups() if stored < total else ():  # before any row that needs them
             with self._deployment.database.writing() as tx:
-                _hold(tx, _lock_existing(tx, started), intake.files, digests)
+                hold_files(tx, _lock_existing(tx, started), intake.files, digests)
         for chunk in intake.spool.chunks(started.sample, stored) if stored < total else ():
             self._transact(lambda tx: _lock_existing(tx, started), load)
             stored += len(chunk)
@@ -121,54 +115,6 @@ class Launch:
 
         describe_older_replies(self._deployment.database, self._flow, found)
         return self._told_of_deadline(self._transact(lambda tx: _lock_existing(tx, found), begin))
-
-    def task(
-        self,
-        key: str,
-        task: str,
-        inputs: Mapping[str, str],
-        anew_if_done: bool,
-        enclosed: Enclosed,
-        files: HeldFiles | None,
-    ) -> BatchRow:
-        cells = {**{f"input.{name}": value for name, value in inputs.items()}, "task": task}
-        reading = Reading("task", {name: f"input.{name}" for name in inputs})
-        content = digest(task, sorted(inputs.items()), *digests_in(enclosed))
-        stored_cells = json.dumps({**cells, ENCLOSED: enclosed} if enclosed else cells)
-
-        def lock(tx: Transaction) -> BatchRow:
-            usual = self._lock(tx, submitted_name(self._flow, key), True)
-            name = name_under_key(tx, self._flow, key, usual) if usual.input_version else usual.name
-            return usual if name == usual.name else self._lock(tx, name, True)
-
-        def begin(changes: Changes, batch: LockedBatch) -> None:
-            row = batch.row
-            done = row.state == BatchState.FINISHED and not runs.count(changes.tx, row, 1, RunState.FAILED)
-            if row.input_version and row.digest != content and not (done and anew_if_done):
-                raise UsageError(f"The key of '{row.name}' belongs to a different task. Use another key for this one.")
-            if done and not anew_if_done:
-                return
-            spec: BatchSpec = {"columns": list(cells), "column": None}
-            self._start(changes, batch, spec, reading, OF_A_TASK, self._asked(content, 1, None, done))
-            if row.loaded == 0:
-                if files:
-                    _hold(changes.tx, row, files, files.files)
-                runs.add(changes.tx, row, 0, [(spool.identity(row.sample, content), stored_cells)])
-                row.loaded = 1
-
-        new = NewTask(submitted_name(self._flow, key), (self._flow, self._owner), begin)
-        self._deployment.task_line.join(new, self._store_together)
-        return new.stored or self._transact(lock, begin)
-
-    def _store_together(self, tasks: Sequence[NewTask]) -> None:
-        """Those whose keys are new. The others are left to their own threads, as all are if any is refused."""
-        by_name = {task.name: task for task in tasks}
-        with suppress(LazyBridgeError):
-            for row in self._transact_all(
-                lambda tx: batches.create_submitted(tx, sorted(by_name), self._flow.name, control.new_sample),
-                lambda changes, batch: by_name[batch.row.name].begin(changes, batch),
-            ):
-                by_name[row.name].stored = row
 
     def take_back(self, started: BatchRow, limit: int | None) -> None:
         """For a batch that a later command took over, and has left unfinished."""
@@ -228,16 +174,16 @@ class Launch:
                     runs.rename(tx, names)
 
     def _transact(self, lock: Callable[[Transaction], BatchRow], change: Change) -> BatchRow:
-        return self._transact_all(lambda tx: [lock(tx)], change)[0]
+        return self._transact_all(lambda tx: [lock(tx)], lambda changes: change(changes, *changes.batches.values()))[0]
 
-    def _transact_all(self, lock: Callable[[Transaction], list[BatchRow]], change: Change) -> list[BatchRow]:
-        """Make the change to each batch, and send whatever it then has room for."""
+    def _transact_all(
+        self, lock: Callable[[Transaction], list[BatchRow]], change: Callable[[Changes], None]
+    ) -> list[BatchRow]:
+        """Change those batches, and send whatever they then have room for."""
         flow, worker = self._flow, self._deployment.worker
         runner = worker.runner if worker and (worker.owner or "") == self._owner else None
         with self._deployment.database.writing() as tx:
-            changes = Changes(tx, rows := lock(tx))
-            for batch in changes.batches.values():
-                change(changes, batch)
+            change(changes := Changes(tx, rows := lock(tx)))
             dispatch = Dispatch(changes, lambda _: flow, Replays(), runner.claimant() if runner else None)
             active = [row for row in rows if row.state == BatchState.ACTIVE and row.flow == flow.hash]
             if runner:
@@ -255,7 +201,7 @@ class Launch:
         return batch
 
 
-def _hold(tx: Transaction, batch: BatchRow, files: HeldFiles, digests: Iterable[str]) -> None:
+def hold_files(tx: Transaction, batch: BatchRow, files: HeldFiles, digests: Iterable[str]) -> None:
     try:
         for each in sorted(digests):
             stored_files.hold(tx, batch.id, each, files.read)

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
@@ -11,11 +11,9 @@ from typing import Any
 
 from lazybridge_worker.client import deployment as deployments
 from lazybridge_worker.client.handle import POLL_SECONDS, Asked, Handle
-from lazybridge_worker.client.held_files import HeldFiles
-from lazybridge_worker.client.launch import Launch
 from lazybridge_worker.client.names import name_under_key, submitted_name
+from lazybridge_worker.client.submitting import NewTask, TaskLaunch
 from lazybridge_worker.errors import UsageError
-from lazybridge_worker.flow.attachments import Enclosed
 from lazybridge_worker.flow.envelope import Envelope
 from lazybridge_worker.flow.events import Event, cut_short
 from lazybridge_worker.flow.flow import Flow
@@ -136,21 +134,10 @@ class Run(Handle):
             yield cut_short(batch.pipeline, self._outcome(*ending[1:]))
 
 
-def submit(
-    flow: Flow,
-    task: str,
-    inputs: Mapping[str, str],
-    key: str | None,
-    narrate: Narrator,
-    anew_if_done: bool,
-    enclosed: Enclosed,
-    files: HeldFiles | None,
-) -> Run:
+def submit(flow: Flow, task: NewTask, key: str | None, narrate: Narrator) -> Run:
     key = secrets.token_hex(8) if key is None else key
     deployment = deployments.current()
-    batch = Launch(deployment, flow, deployment.provide_worker(flow)).task(
-        key, task, inputs, anew_if_done, enclosed, files
-    )
+    batch = TaskLaunch(deployment, flow, deployment.provide_worker(flow)).task(key, task)
     return _handle(Run(deployment, batch, flow, Asked()), key, narrate)
 
 

@@ -1,41 +1,82 @@
-"""Tasks that several threads submit at once are stored together, with one sync for them all."""
+"""Storing submitted tasks, each as a batch of one."""
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
+from lazybridge_worker.client.held_files import HeldFiles
+from lazybridge_worker.client.launch import Launch, hold_files
+from lazybridge_worker.client.limits import OF_A_TASK
+from lazybridge_worker.client.names import name_under_key, submitted_name
+from lazybridge_worker.codec import digest
+from lazybridge_worker.errors import LazyBridgeError, UsageError
+from lazybridge_worker.flow.attachments import Enclosed, digests_in
+from lazybridge_worker.runtime import control
 from lazybridge_worker.runtime.changes import Changes
 from lazybridge_worker.runtime.locked_batch import LockedBatch
+from lazybridge_worker.runtime.rows import ENCLOSED, BatchSpec, Reading
+from lazybridge_worker.store import batches, runs, spool
 from lazybridge_worker.store.batches import BatchRow
+from lazybridge_worker.store.sql import Transaction
+from lazybridge_worker.store.states import BatchState, RunState
 
 
-@dataclass
 class NewTask:
-    name: str
-    kind: Hashable  # only those of one kind go together
-    begin: Callable[[Changes, LockedBatch], None]
-    was_tried: bool = False
-    stored: BatchRow | None = None
+    """All that can be worked out before the store is locked."""
+
+    def __init__(
+        self, text: str, inputs: Mapping[str, str], anew_if_done: bool, enclosed: Enclosed, files: HeldFiles | None
+    ) -> None:
+        cells = {**{f"input.{name}": value for name, value in inputs.items()}, "task": text}
+        self.spec: BatchSpec = {"columns": list(cells), "column": None}
+        self.reading = Reading("task", {name: f"input.{name}" for name in inputs})
+        self.content = digest(text, sorted(inputs.items()), *digests_in(enclosed))
+        self.cells = json.dumps({**cells, ENCLOSED: enclosed} if enclosed else cells)
+        self.anew_if_done, self.files = anew_if_done, files
+        self.stored: BatchRow | None = None
 
 
-class TaskLine:
-    def __init__(self) -> None:
-        self._changed, self._is_busy = threading.Condition(), False
-        self._waiting: dict[Hashable, list[NewTask]] = {}
+class TaskLaunch(Launch):
+    def task(self, key: str, task: NewTask) -> BatchRow:
+        """Returns once it is synced."""
+        flow, usual = self._flow, submitted_name(self._flow, key)
 
-    def join(self, task: NewTask, store: Callable[[Sequence[NewTask]], None]) -> None:
-        """Returns once some thread has tried to store it. The first to find nobody storing takes all that wait."""
-        with self._changed:
-            self._waiting.setdefault(task.kind, []).append(task)
-            self._changed.wait_for(lambda: task.was_tried or not self._is_busy)
-            if task.was_tried:
-                return
-            together, self._is_busy = self._waiting.pop(task.kind), True
-        try:
-            store(together)
-        finally:
-            with self._changed:
-                for each in together:
-                    each.was_tried = True
-                self._is_busy = False
-                self._changed.notify_all()
+        def lock(tx: Transaction) -> BatchRow:
+            taken = self._lock(tx, usual, True)
+            name = name_under_key(tx, flow, key, taken) if taken.input_version else usual
+            return taken if name == usual else self._lock(tx, name, True)
+
+        self._deployment.task_line.join((flow, self._owner), (usual, task), self._store_together)
+        return task.stored or self._transact(lock, lambda changes, batch: self._begin(changes, {batch: task}))
+
+    def _store_together(self, take: Callable[[], list[tuple[str, NewTask]]]) -> None:
+        """Those whose keys are new. The others are left to their own threads, as all are if any is refused."""
+        by_name: dict[str, NewTask] = {}
+
+        def create(tx: Transaction) -> list[BatchRow]:
+            by_name.update(take())
+            return batches.create_submitted(tx, sorted(by_name), self._flow.name, control.new_sample)
+
+        def begin(changes: Changes) -> None:
+            self._begin(changes, {batch: by_name[batch.row.name] for batch in changes.batches.values()})
+
+        with suppress(LazyBridgeError):
+            for row in self._transact_all(create, begin):
+                by_name[row.name].stored = row
+
+    def _begin(self, changes: Changes, tasks: Mapping[LockedBatch, NewTask]) -> None:
+        added = []
+        for batch, task in tasks.items():
+            row = batch.row
+            done = row.state == BatchState.FINISHED and not runs.count(changes.tx, row, 1, RunState.FAILED)
+            if done and not task.anew_if_done and row.digest == task.content:
+                continue
+            if row.input_version and row.digest != task.content and not (done and task.anew_if_done):
+                raise UsageError(f"The key of '{row.name}' belongs to a different task. Use another key for this one.")
+            self._start(changes, batch, task.spec, task.reading, OF_A_TASK, self._asked(task.content, 1, None, done))
+            if row.loaded == 0:
+                if task.files:
+                    hold_files(changes.tx, row, task.files, task.files.files)
+                added.append(runs.new(row, 0, spool.identity(row.sample, task.content), task.cells))
+                row.loaded = 1
+        runs.add(changes.tx, added)

@@ -15,7 +15,7 @@ from lazybridge_worker.store.states import BatchMove, BatchState
 ROWS_WAIT = "Its remaining rows wait"  # starts the reason for a pause that ends with any of those waits
 _COUNTS = ("tickets_out", "tickets_held", "tickets_parked", "tickets_stale", "waits", "handed_over", "finished")
 PROGRESS = ("state", "reason", "spent", "reserved", "evidence", *_COUNTS)  # the columns that workers change
-SETTINGS = tuple(name for name in COLUMNS if name not in (*PROGRESS, "id", "updated_at"))
+SETTINGS = tuple(name for name in COLUMNS if name not in (*PROGRESS, "id", "name", "submitted", "updated_at"))
 _progress, _settings = attrgetter(*PROGRESS), attrgetter(*SETTINGS)
 
 

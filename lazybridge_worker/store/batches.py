@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any
 
 from sqlalchemy import ColumnElement, Integer, bindparam, func, literal_column, select
 
@@ -86,7 +88,7 @@ _ACTIVE = (_c.state == BatchState.ACTIVE) & Among(_c.flow, "flows")
 _BY_ID = Query(BatchRow, _ALL.where(_c.id == _ID))
 _BY_NAME = Query(BatchRow, _ALL.where(_NAMED))
 _LOCK_BY_NAME = Query(BatchRow, _ALL.where(_NAMED).with_for_update())
-_BLANK = Query(BatchRow, _ALL.where(Among(_c.name, "names"), _c.submitted, _c.input_version == 0))
+_BLANK = select(_c.name, _c.id).where(Among(_c.name, "names"), _c.submitted, _c.input_version == 0)
 _LOCK = Query(BatchRow, _ALL.where(Among(_c.id, "ids")).order_by(_c.id).with_for_update())
 _LISTED = _ALL.where(~_c.submitted).order_by(_c.started_at)
 _EVERY = Query(BatchRow, _LISTED)
@@ -141,19 +143,26 @@ def lock_or_create(tx: Transaction, name: str, submitted: bool, pipeline: str, s
 
 def create_submitted(tx: Transaction, names: list[str], pipeline: str, new_sample: Callable[[], str]) -> list[BatchRow]:
     """Those whose names were free. No other transaction can see them yet, so they need no lock."""
-    _add_unless_taken(tx, [BatchRow(0, name, True, pipeline, new_sample(), tx.now, tx.now) for name in names])
-    return tx.rows(_BLANK, names=names)
+    blanks = {name: BatchRow(0, name, True, pipeline, new_sample(), tx.now, tx.now) for name in names}
+    _add_unless_taken(tx, blanks.values())
+    for name, batch_id in tx.mapping(_BLANK, names=names).items():
+        blanks[name].id = batch_id
+    return [blank for blank in blanks.values() if blank.id]
 
 
 def _add_unless_taken(tx: Transaction, blanks: Iterable[BatchRow]) -> None:
-    tx.insert(batches, [{column: getattr(blank, column) for column in COLUMNS[1:]} for blank in blanks], on="name")
+    tx.insert(batches, _values(blanks, COLUMNS[1:]), on="name")
 
 
 def save(tx: Transaction, changed: Sequence[BatchRow], columns: Sequence[str]) -> None:
+    now = tx.now
     for batch in changed:
-        batch.updated_at = tx.now
-    names = ("id", "updated_at", *columns)
-    tx.update(batches, [{name: getattr(batch, name) for name in names} for batch in changed])
+        batch.updated_at = now
+    tx.update(batches, _values(changed, ("id", "updated_at", *columns)))
+
+
+def _values(rows: Iterable[BatchRow], columns: Sequence[str]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, values, strict=True)) for values in map(attrgetter(*columns), rows)]
 
 
 def demand(tx: Transaction, flows: Iterable[str]) -> list[Demand]:

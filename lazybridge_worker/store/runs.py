@@ -101,19 +101,21 @@ def _first(batch: BatchRow, rows: int) -> dict[str, int]:
     return {"batch": batch.id, "version": batch.input_version, "end": rows}
 
 
-def add(tx: Transaction, batch: BatchRow, start: int, rows: Iterable[tuple[str, str]]) -> None:
-    """Store (identity, cells) pairs from that position on. A row seen before keeps its id, and so its checkpoints."""
-    fixed = {
+def new(batch: BatchRow, position: int, identity: str, cells: str) -> dict[str, Any]:
+    return {
+        "identity": identity,
+        "position": position,
+        "cells": cells,
         "batch_id": batch.id,
         "input_version": batch.input_version,
         "state": RunState.PENDING.value,
         "generation": 0,
         "tallied": False,
     }
-    added = [
-        {"identity": identity, "position": position, "cells": cells, **fixed}
-        for position, (identity, cells) in enumerate(rows, start)
-    ]
+
+
+def add(tx: Transaction, added: Sequence[Mapping[str, Any]]) -> None:
+    """Each is from `new`. A row seen before keeps its id, and so its checkpoints."""
     tx.insert(runs, added, "identity", _listed_again)
 
 

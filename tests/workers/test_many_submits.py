@@ -22,7 +22,7 @@ def at_once(store_url, monkeypatch):
 
     def slow_at_first(tx, names, *others):
         if not sizes:
-            wait_until(lambda: len(names) + sum(map(len, list(line._waiting.values()))) == THREADS)
+            wait_until(lambda: len(names) + sum(len(each.tasks) for each in list(line._waiting.values())) == THREADS)
         sizes.append(len(names))
         return create(tx, names, *others)
 
