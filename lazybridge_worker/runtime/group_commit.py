@@ -53,9 +53,10 @@ class GroupCommit:
         commits = [write for write in writes if type(write) is Commit]
         follow_others(dispatch, commits, followed)
         ids = [*(write.ticket for write in writes), *(each.following.ticket for each in commits if each.following)]
-        self._changes.read(ids)
         keys = {*map(tickets.key_of, ids), *(commit.checkpoint["key"] for commit in commits)}
-        self._recorded = checkpoints.attempts(self._tx, list(keys))
+        recorded = checkpoints.ask_attempts(self._tx, list(keys))
+        self._changes.read(ids)
+        self._recorded = dict[str, str](recorded())
         self._checkpoints: list[NewCheckpoint] = []
         self._waits: list[WaitWithDraft] = []
         self._handed: list[handing.Handed] = []

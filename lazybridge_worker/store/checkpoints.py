@@ -1,7 +1,7 @@
 """Checkpoints: what each call made and cost, found by content."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
@@ -126,6 +126,11 @@ def add(tx: Transaction, added: Sequence[NewCheckpoint]) -> None:
 def attempts(tx: Transaction, keys: list[str]) -> dict[str, str]:
     """Which of these keys are recorded, and by which attempt."""
     return tx.mapping(_ATTEMPTS, keys=keys) if keys else {}
+
+
+def ask_attempts(tx: Transaction, keys: list[str]) -> Callable[[], list[tuple[str, str]]]:
+    """The same, in the round trip of whatever is read next."""
+    return tx.ask(_ATTEMPTS, keys=keys) if keys else list
 
 
 def outcomes(tx: Transaction, keys: Iterable[str]) -> dict[str, Outcome]:
