@@ -94,6 +94,7 @@ class GroupCommit:
             replay = replays.get(grant.ticket.run_id)
             if replay and (call := replay.planner.due.get(tickets.key_of(grant.ticket.id))):
                 grant.prompt = call.prompt
+                self._dispatch.replays.keep(replay)
             else:  # its run went on without it
                 answers[index] = None
                 self._close(grant.ticket, plan_next=False)
