@@ -72,17 +72,13 @@ class DurableCalls(InnerCalls):
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._permits: set[asyncio.Future[None]] = set()  # awaited by its calls, and by those of functions inside it
         self._waiting_since = self._waited = 0.0
-        self._patience, self._has_returned = asyncio.timeout(None), False
+        self._task, self._has_returned = asyncio.current_task(), False
+        self._patience: asyncio.TimerHandle | None = None
 
     async def around(self, running: Awaitable[Outcome]) -> Outcome:
         """However the function ends, the calls in flight are saved first, since they are paid for."""
-
-        async def within_patience() -> Outcome:
-            async with self._patience:
-                return await running
-
         try:
-            outcome = await super().around(within_patience())
+            outcome = await super().around(running)
         except (Exception, Unwound):
             await self._finish()
             raise
@@ -95,8 +91,8 @@ class DurableCalls(InnerCalls):
         for permit in self._permits:
             if not permit.done():
                 permit.set_result(None)
-        if self._repeats and not self.has_ended and self._patience.when() is None:
-            self._patience.reschedule(asyncio.get_running_loop().time() + UNWINDING_SECONDS)
+        if self._repeats and not self.has_ended and not self._patience:
+            self._patience = asyncio.get_running_loop().call_later(UNWINDING_SECONDS, self._abandon)
 
     def check(self) -> None:
         for function in self, *self._outer:
@@ -170,7 +166,13 @@ class DurableCalls(InnerCalls):
         task.add_done_callback(self._in_flight.discard)
         return task
 
+    def _abandon(self) -> None:
+        if self._task and not self.has_ended:
+            self._is_abandoned = self._task.cancel()
+
     async def _finish(self) -> None:
+        if self._is_abandoned and self._task:
+            self._task.uncancel()
         self.halt(Unwound())
         if self._in_flight:
             await asyncio.wait(self._in_flight)

@@ -49,6 +49,7 @@ class InnerCalls:
         self.recorded: dict[str, Outcome] = {}  # by earlier tries too
         self._label, self._seconds, self._has_fallback, self._process = label, seconds_left, has_fallback, os.getpid()
         self._deadline = math.inf if seconds_left is None else monotonic() + seconds_left
+        self._is_abandoned = False  # its task was cancelled, since it went on after it was unwound
         self._repeats: dict[str, Iterator[int]] = {}
         self._used: dict[str, InnerCall] = {}
         self._redo: dict[str, list[str]] = {}  # for each agent's run, what a retry of it sets aside
@@ -71,7 +72,9 @@ class InnerCalls:
             outcome = await running
         except asyncio.CancelledError:
             self.halt(Unwound())
-            raise
+            if not self._is_abandoned:
+                raise
+            outcome = Outcome(key=self.key)
         except Exception:
             if not (self.stop and self._repeats):
                 raise
