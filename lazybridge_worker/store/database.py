@@ -23,7 +23,7 @@ from lazybridge_worker.store.sqlite import SqliteFile
 from lazybridge_worker.store.tables import identities, metadata
 from lazybridge_worker.urls import split_url
 
-REVISION = "0003"
+REVISION = "0004"
 VERSION_TABLE = "lazybridge_version"
 MOST_CONNECTIONS, MOST_IDLE = 25, 5
 KEYWORDS = re.compile(r"""["'\s]*\w+\s*=""")  # as in libpq's `host=db password=...`

@@ -12,7 +12,7 @@ from sqlalchemy import bindparam, select
 from lazybridge_worker.codec import digest, loads
 from lazybridge_worker.store.checkpoints import VOID
 from lazybridge_worker.store.sql import Among, Query, Transaction, as_json
-from lazybridge_worker.store.tables import batches, checkpoints, dependencies, runs
+from lazybridge_worker.store.tables import BY_POSITION, batches, checkpoints, dependencies, runs
 from lazybridge_worker.tracking.outside import WRITTEN, Dependency
 
 PAGE = 1000
@@ -57,7 +57,9 @@ _PLACED = Query(
     Placed, select(checkpoints).where(Among(checkpoints.c.run_id, "runs"), ~checkpoints.c.key.contains(VOID))
 )
 _IN_VERSION = (runs.c.batch_id == _BATCH) & (runs.c.input_version == bindparam("version"))
-_RUNS_BETWEEN = select(runs.c.id).where(_IN_VERSION, runs.c.position.between(bindparam("first"), bindparam("last")))
+_RUNS_BETWEEN = select(runs.c.id).where(
+    _IN_VERSION, BY_POSITION, runs.c.position.between(bindparam("first"), bindparam("last"))
+)
 _DETOURED = select(runs.c.id).where(_IN_VERSION, runs.c.position < bindparam("end"), runs.c.detours.is_not(None))
 _EVERY_RUN = select(runs.c.id).where(runs.c.batch_id == _BATCH)
 _UNCHECKED = select(batches.c.id, batches.c.owner).where(

@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, exists, func, null, select
 
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Among, Query, Transaction, as_json, each_of
-from lazybridge_worker.store.tables import checkpoints, runs
+from lazybridge_worker.store.tables import BY_POSITION, checkpoints, runs
 
 
 @dataclass(slots=True)
@@ -51,7 +51,7 @@ _WITHDRAW = checkpoints.update().where(_c.batch_id == _BATCH, _c.request.is_not(
 _FIRST_RUNS = select(runs.c.id).where(
     runs.c.batch_id == _BATCH, runs.c.input_version == bindparam("version"), runs.c.position < bindparam("end")
 )
-_WITHDRAW_FIRST = _WITHDRAW.where(_c.run_id.in_(_FIRST_RUNS))
+_WITHDRAW_FIRST = _WITHDRAW.where(_c.run_id.in_(_FIRST_RUNS.where(BY_POSITION)))
 
 
 def new_number(now: float) -> int:

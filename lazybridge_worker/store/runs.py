@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, func, literal, null, or_, select
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Among, Query, Transaction
 from lazybridge_worker.store.states import Move, RunMove, RunState
-from lazybridge_worker.store.tables import runs, tickets
+from lazybridge_worker.store.tables import BY_POSITION, runs, tickets
 from lazybridge_worker.store.tickets import IS_STALE
 
 
@@ -66,7 +66,7 @@ _HEADS = Query(RunRow, select(*_SMALL, null().label("result"), literal("").label
 _BY_IDENTITIES = Query(RunRow, select(runs).where(Among(_c.identity, "identities")))
 _IDS = select(_c.identity, _c.id).where(Among(_c.identity, "identities"))
 _CAUSE = select(_c.cause).where(_c.id == bindparam("run"))
-_PAGE = Query(RunRow, _IN_ORDER.where(_FROM))
+_PAGE = Query(RunRow, _IN_ORDER.where(_FROM, BY_POSITION))
 _FAILED = Query(FailedRun, _IN_ORDER.where(_c.state == RunState.FAILED, _FROM))
 _POSITIONS = _IN_ORDER.where(_c.state == bindparam("of_state")).with_only_columns(_c.position, _c.id)
 _STILL_CALLING = select(tickets.c.run_id).where(tickets.c.batch_id == bindparam("batch"), IS_STALE)
@@ -90,7 +90,7 @@ def _moving(move: Move[RunState]) -> Any:
 
 _RETRY, _INTERRUPT = _moving(RunMove.RETRY), _moving(RunMove.INTERRUPT)
 _RESET = runs.update().where(_SELECTED).values(state=RunMove.RESET.target, tallied=False)
-_RESAMPLE = _RESET.where(_FROM).values(sample=bindparam("drawn"))
+_RESAMPLE = _RESET.where(_FROM, BY_POSITION).values(sample=bindparam("drawn"))
 
 
 def _listed_again(new: Any) -> Mapping[str, Any]:

@@ -3,7 +3,19 @@
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import BigInteger, CheckConstraint, Double, Index, Integer, LargeBinary, MetaData, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    CheckConstraint,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    literal_column,
+    text,
+)
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
@@ -82,7 +94,7 @@ class BatchTable(Model, table=True):
 class RunTable(Model, table=True):
     __tablename__ = "lazybridge_run"
     __table_args__ = (
-        Index("lazybridge_run_position", "batch_id", "input_version", "position"),
+        Index("lazybridge_run_position", "batch_id", "input_version", "position", **only_where("position != -1")),
         Index("lazybridge_run_state", "batch_id", "input_version", "state", "position"),
         Index("lazybridge_run_detours", "batch_id", "input_version", "position", **only_where("detours IS NOT NULL")),
         one_of(RunState),
@@ -349,3 +361,7 @@ workers, entries, dependencies = map(_table, (WorkerTable, EntryTable, Dependenc
 files, file_uses = map(_table, (FileTable, FileUseTable))
 handovers, lines, routes, submissions = map(_table, (HandoverTable, LineTable, RouteTable, SubmissionTable))
 wait_counts = _table(WaitCountTable)
+
+# True of every run, but only a query that says so may use the index of positions. Otherwise PostgreSQL often takes it
+# for those that ask for a state, and reads all the finished rows to find the next pending one.
+BY_POSITION = runs.c.position != literal_column("-1")

@@ -12,7 +12,7 @@ from sqlalchemy import Double, bindparam, func, literal_column, select
 
 from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Among, Query, Transaction
-from lazybridge_worker.store.tables import batches, runs, wait_counts, waits
+from lazybridge_worker.store.tables import BY_POSITION, batches, runs, wait_counts, waits
 
 
 @dataclass
@@ -66,7 +66,7 @@ _ITS_WAIT = select(_c.run_id).where(_OF_BATCH, _c.run_id == runs.c.id).limit(lit
 _LISTED = (runs.c.batch_id == bindparam("batch")) & (runs.c.input_version == bindparam("version"))
 _WAITING_RUNS = (
     select(runs.c.id, runs.c.position)
-    .where(_LISTED, runs.c.position >= bindparam("start"), _ITS_WAIT.scalar_subquery().is_not(None))
+    .where(_LISTED, BY_POSITION, runs.c.position >= bindparam("start"), _ITS_WAIT.scalar_subquery().is_not(None))
     .order_by(runs.c.position)
     .limit(_LIMIT)
 )

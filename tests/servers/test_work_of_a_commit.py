@@ -2,12 +2,16 @@
 
 from contextlib import closing
 
+import pytest
+from sqlalchemy import text
+
 from lazybridge_worker.runtime.faults import NO_TRIES, Park, Retry, Tries
 from lazybridge_worker.runtime.writes import Claim, Release, Wait
+from lazybridge_worker.store import batches, runs
 from lazybridge_worker.store.database import Database
-from tests.support.crowd import Crowd
+from tests.support.crowd import ROWS_READ, Crowd
 
-FEW, MANY = 10, 1500
+FEW, MANY, CROWD = 10, 1500, 5000
 REFUSED = Tries(count=1, last_ended=1, stage="stage", reason="no", likeness="no")
 
 
@@ -38,3 +42,33 @@ def test_a_commit_does_not_read_the_other_rows_waits_or_tickets(store_url):
     }
     assert {name: (small[name][1], work) for name, (_, work) in crowded.items() if work > small[name][1] + 50} == {}
     assert all(work for _, work in small.values())
+
+
+@pytest.mark.parametrize(
+    ("analyzed", "plans"), [("before the batch", "force_generic_plan"), ("while it is pending", "force_custom_plan")]
+)
+def test_rows_are_found_without_reading_those_before_whenever_statistics_were_taken(postgres_server, analyzed, plans):
+    def add(name, total):
+        batch = batches.lock_or_create(tx, name, False, "pipeline", "sample")
+        batch.total = total
+        runs.add(tx, [runs.new(batch, number, f"{name} {number}", "{}") for number in range(total)])
+        return batch
+
+    def rows_read(find):
+        find()  # PostgreSQL steps over the old versions of rows once, and then marks them
+        before = tx.value(text(ROWS_READ))
+        assert [run.position for run in find()] == [CROWD - 10 + number for number in range(5)]
+        return tx.value(text(ROWS_READ)) - before
+
+    with closing(Database(postgres_server.new_database())) as database:
+        with database.writing() as tx:
+            tx.run(text(f"SET plan_cache_mode = {plans}"))
+            add("earlier", 100)
+            tx.run(text("UPDATE lazybridge_run SET state = 'done'"))
+            tx.run(text("ANALYZE lazybridge_run" if analyzed == "before the batch" else "SELECT"))
+            batch = add("crowded", CROWD)
+            tx.run(text("ANALYZE lazybridge_run" if analyzed != "before the batch" else "SELECT"))
+            tx.run(text(f"UPDATE lazybridge_run SET state = 'done' WHERE position < {CROWD - 10}"))
+        with database.writing() as tx:
+            assert rows_read(lambda: runs.pending(tx, batch, CROWD, 5)) < 50
+            assert rows_read(lambda: runs.page(tx, batch, CROWD - 10, 5)) < 50
