@@ -1,12 +1,12 @@
 import argparse
 from pathlib import Path
 
-from tests.bench import alone, chart, jobs, limits, report, scale, servers, side_by_side
+from tests.bench import alone, chart, features, jobs, limits, report, scale, servers, side_by_side
 
 USUAL = [side_by_side.trivial, side_by_side.one_process, side_by_side.model, side_by_side.single, alone.startup]
 OTHERS = [side_by_side.templated, side_by_side.network, alone.corners, jobs.recipes, jobs.reuse, alone.shapes]
 OTHERS += [side_by_side.fast_model, side_by_side.judged, side_by_side.submits, side_by_side.large, side_by_side.stock]
-OTHERS += [alone.rates, limits.limiter, scale.scale, report.report, servers.servers]
+OTHERS += [features.features, alone.rates, limits.limiter, scale.scale, report.report, servers.servers]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in USUAL + OTHERS}
 CHARTED = {"trivial": "Trivial stages a second", "model": "Model calls of 0.5 s a second, 1,000 in flight"}
 

@@ -80,9 +80,8 @@ def startup(options):
 
 def corners(options):
     """Each composition, file format and broker, at one size and ten times it. The command line's include start-up."""
-    cases = [
-        (name, name, {}) for name in ("trivial", "blocking", "parallel", "verify", "plan", "pipeline", "team", "tools")
-    ]
+    names = "trivial", "blocking", "parallel", "verify", "plan", "pipeline", "templated", "team", "tools"
+    cases = [(name, name, {}) for name in (*names, "mapped", "sampled", "inner")]
     cases += [("1 MB hand-offs", "trivial", {"length": 10**6, "rows": 20})]
     cases += [("fakeredis", "trivial", {"env": {"PATH": os.devnull}})]
     cases += [(f"{kind} in and out", "trivial", {"kind": kind}) for kind in ("csv", "json", "xlsx", "parquet")]

@@ -3,7 +3,19 @@
 import json
 import os
 
-from lazybridge_worker import Agent, AgentTeam, LLMEngine, Pipeline, Plan, Step, TeamAgent, step
+from lazybridge_worker import (
+    Agent,
+    AgentTeam,
+    LLMEngine,
+    Pipeline,
+    Plan,
+    Step,
+    TeamAgent,
+    approval,
+    keep,
+    majority,
+    step,
+)
 from lazybridge_worker.flow.values import FREE
 from lazybridge_worker.models.base import Engine, Reply, ToolCall
 from tests.bench.workload import MODEL, STAGES, Answer, Verdict
@@ -27,6 +39,22 @@ async def draft(text, context):
 
 async def is_second_draft(text):
     return "again" in text
+
+
+async def thirds(text) -> list[str]:
+    return [f"{text} {number}" for number in range(3)]
+
+
+async def commas(parts: list[str]):
+    return ",".join(parts)
+
+
+async def length(text):
+    return len(text)
+
+
+async def has_text(text):
+    return bool(text)
 
 
 async def coordinate(briefing):
@@ -79,12 +107,27 @@ templated = Pipeline(
 )
 team = AgentTeam(coordinator=coordinate, agents=[TeamAgent(each.__name__, "wraps", each) for each in (a, b, c)])
 tools = Agent(ToolCaller(), tools=[a, b, c])
+listed = Agent.chain(thirds, Agent.map(a))
+mapped = Agent.chain(thirds, Agent.map(Agent.chain(keep(has_text), a)), commas)
+sampled = Agent.chain(Agent.sample(a, 3), majority)
+approved = Agent.chain(a, approval(), b, c)
+
+
+async def calls_an_agent(text):
+    return (await trivial.run(text)).text()
+
+
+inner = Agent.chain(calls_an_agent)
 
 EXPECTED = {
+    "mapped": lambda text: ",".join(f"a({text} {number})" for number in range(3)),
+    "sampled": lambda text: f"a({text})",
     "one_stage": lambda text: f"a({text})",
+    "one_call": lambda text: f"a({text})",
     "parallel": lambda text: "\n\n".join(f"[{name}]\n{name}({text})" for name in STAGES),
     "judged": lambda text: Answer(text=f"a({text})").model_dump_json(),
     "templated": lambda text: f"c(Step b(Step a(Step {text}.).).)",
     "verify": lambda text: f"c(b(a({text} again)))",
 }
-CHECKPOINTS = {"one_stage": 1, "verify": 8, "plan": 4, "team": 7, "tools": 8}  # a row; the others make 3
+# For each row. The others make 3.
+CHECKPOINTS = {"one_stage": 1, "verify": 8, "plan": 4, "team": 7, "tools": 8, "mapped": 8, "sampled": 4, "inner": 4}
