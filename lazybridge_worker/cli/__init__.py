@@ -6,7 +6,6 @@ import sys
 
 from dotenv import load_dotenv
 
-from lazybridge_worker.cli.lazy_exports import LazyExports
 from lazybridge_worker.errors import LazyBridgeError
 
 STDERR = 2
@@ -16,7 +15,6 @@ YOUNG_OBJECTS = 200_000  # between collections. At Python's 700, a busy worker s
 def set_up_process() -> None:
     """For our own commands alone: a program that imports the package keeps its own settings."""
     gc.set_threshold(YOUNG_OBJECTS)
-    sys.meta_path.insert(0, LazyExports("openai.types"))
     faulthandler.enable(STDERR)
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import sys
 from collections.abc import AsyncGenerator
 from importlib import import_module
 from typing import Any
@@ -14,6 +15,7 @@ from lazybridge_worker.forking import never_finalize
 from lazybridge_worker.models import clouds, faults
 from lazybridge_worker.models.connections import http_client
 from lazybridge_worker.models.dialect import Dialect, Json
+from lazybridge_worker.models.lazy_exports import LazyExports
 from lazybridge_worker.models.providers import BY_NAME, CLOUDS, Address, basic_login, public_url, serves
 from lazybridge_worker.models.repeating import Repeater
 
@@ -24,6 +26,8 @@ STATISTICS = ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Versi
 
 def import_sdk(name: str) -> Any:
     """It makes thousands of classes and no garbage, so collections meanwhile would only take time."""
+    if name == "openai" and name not in sys.modules:  # Anthropic's own modules use nearly all of its types
+        sys.meta_path.insert(0, LazyExports("openai.types"))
     was_collecting = gc.isenabled()
     gc.disable()
     try:

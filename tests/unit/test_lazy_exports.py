@@ -1,16 +1,16 @@
-"""Commands import the SDK's types only as they are used, and users' own code cannot tell."""
+"""The SDK's types are imported only as they are used, and users' own code cannot tell."""
 
 import subprocess
 import sys
 
 import pytest
 
-from lazybridge_worker.cli.lazy_exports import LazyExports
+from lazybridge_worker.models.lazy_exports import LazyExports
 
 PROGRAM = """
 import pickle, sys
-from lazybridge_worker.cli import set_up_process
-set_up_process()
+from lazybridge_worker.models.clients import import_sdk
+import_sdk("openai")
 import openai, lazybridge_worker.store.database
 assert sum(name.startswith("openai.types") for name in sys.modules) < 100
 assert "sqlalchemy.dialects.postgresql" not in sys.modules
@@ -25,7 +25,7 @@ assert openai.OpenAI(api_key="k").chat.completions.parse
 """
 
 
-def test_a_command_leaves_out_what_it_does_not_use_and_finds_the_rest():
+def test_a_worker_leaves_out_what_it_does_not_use_and_finds_the_rest():
     subprocess.run([sys.executable, "-c", PROGRAM], check=True)
 
 
