@@ -18,6 +18,11 @@ def dumps(value: Any) -> bytes:
         return json.dumps(value, separators=(",", ":")).encode()
 
 
+def dumps_to_keep(value: Any) -> bytes:
+    """orjson's own buffer is many times larger than what it holds."""
+    return bytes(memoryview(dumps(value)))
+
+
 def loads(data: bytes | str) -> Any:
     try:
         return orjson.loads(data)

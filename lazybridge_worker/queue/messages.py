@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lazybridge_worker.codec import dumps, from_fields, loads
+from lazybridge_worker.codec import dumps, dumps_to_keep, from_fields, loads
 from lazybridge_worker.flow.values import Prompt
 from lazybridge_worker.runtime.handoff import Handoff, Route
 
@@ -21,7 +21,7 @@ def inbox_name(prefix: str, worker: str) -> str:
 
 def envelope(body: Any, headers: dict[str, Any], tag: str, exchange: str, routing_key: str) -> bytes:
     properties = {"delivery_tag": tag, "delivery_info": {"exchange": exchange, "routing_key": routing_key}}
-    return dumps(
+    return dumps_to_keep(
         {
             "body": dumps(body).decode(),
             "content-type": "application/json",

@@ -190,10 +190,13 @@ class Fetcher:
         self._slot_freed.set()
 
     async def _receive(self, raw: bytes) -> None:
+        size = len(raw)
         try:
-            await self._execute(messages.TaskMessage(raw))
+            message = messages.TaskMessage(raw)
+            del raw  # or its text would be held twice for the length of the call
+            await self._execute(message)
         except MALFORMED as error:
-            log.warning("Dropped a malformed message of %d bytes (%s)", len(raw), type(error).__name__)
+            log.warning("Dropped a malformed message of %d bytes (%s)", size, type(error).__name__)
 
     def _execute(self, message: messages.TaskMessage) -> Awaitable[None]:
         """The message has a slot until this ends."""

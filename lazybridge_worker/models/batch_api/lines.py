@@ -44,7 +44,7 @@ class Answer(NamedTuple):
     def pack(self, hide: Callable[[str], str]) -> bytes:
         """An error may quote the key."""
         fields = self._asdict() | {"body": _hidden(self.body, hide) if self.is_error else self.body}
-        return bytes(memoryview(codec.dumps(fields)))  # orjson's own buffer is many times larger, and would be kept
+        return codec.dumps_to_keep(fields)
 
 
 def _hidden(value: Any, hide: Callable[[str], str]) -> Any:
