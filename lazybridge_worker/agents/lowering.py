@@ -25,7 +25,7 @@ from lazybridge_worker.flow.loops import INVALID, Validate, Verify
 from lazybridge_worker.flow.node import Node, walk
 from lazybridge_worker.flow.parsing import parse
 from lazybridge_worker.flow.payloads import encode, kind_of, written
-from lazybridge_worker.flow.schemas import adapter_of
+from lazybridge_worker.flow.schemas import adapter_of, is_plain
 from lazybridge_worker.flow.shapes import Named
 from lazybridge_worker.flow.values import Outcome, Prompt
 from lazybridge_worker.flow.verdicts import APPROVED, REJECTED, value_approves
@@ -34,6 +34,8 @@ from lazybridge_worker.models.base import Engine
 from lazybridge_worker.runtime.stages import ExecutableStage, FunctionStage, ModelCall
 from lazybridge_worker.runtime.threads import invoke
 from lazybridge_worker.tracking.fingerprint import fingerprint
+
+SHORT_REPLY = 20_000  # characters
 
 
 class Checkpointing(NamedTuple):
@@ -206,9 +208,14 @@ def validated(node: Node, output: Any, validator: Callable[[Any], Any] | None = 
             f"{output!r} cannot be an output type. Use a pydantic model, or a type it can read."
         ) from None
 
+    async def read(text: str, kind: str) -> Any:
+        if not kind and len(text) < SHORT_REPLY and is_plain(adapter_of(output)):
+            return parse(text, kind, output)  # it cannot block, and a thread would take longer
+        return await invoke(parse, text, kind, output)
+
     async def act(prompt: Prompt) -> Outcome:
         try:
-            value = await invoke(parse, prompt.text, prompt.kind, output) if typed else prompt.text
+            value = await read(prompt.text, prompt.kind) if typed else prompt.text
             replacement = await invoke(validator, value) if validator else None
         except Skip:
             raise

@@ -25,6 +25,7 @@ from pydantic import BaseModel
 from lazybridge_worker.flow.schemas import adapter_of
 
 SCALARS = (type(None), bool, int, float, str)
+_JSON_TYPES = (*SCALARS, list, dict)
 
 
 def _by_name(*classes: type) -> dict[str, Any]:
@@ -90,11 +91,14 @@ def restore(spelled: Any) -> Any:
 
 def same(one: Any, other: Any) -> bool:
     """Equal, and of the same classes throughout. Unlike `==`, it takes NaN for NaN and tells True from 1."""
-    one, other = without_numpy(one), without_numpy(other)
+    if type(one) is not type(other) or type(one) not in _JSON_TYPES:
+        one, other = without_numpy(one), without_numpy(other)
     if type(one) is type(other) and type(one) in SCALARS:
         return bool(one == other or (one != one and other != other))
     if type(one) is type(other) is list:
         return len(one) == len(other) and all(map(same, one, other))
+    if type(one) is type(other) is dict and same(list(one), list(other)):  # as a model's fields are: no need to sort
+        return all(map(same, one.values(), other.values()))
     ours, theirs = _state(one), _state(other)
     if ours is not None or theirs is not None:
         return type(one) is type(other) and same((ours or [])[:3], (theirs or [])[:3])

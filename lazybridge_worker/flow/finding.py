@@ -13,7 +13,7 @@ FENCE = "```"
 NEARBY = 40  # characters on each side of a value that show how it stands in the text
 
 _OPENING = re.compile(r"[{\[]")
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[{}\[\]]')
+_STRING_OR_BRACKET = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|[{}\[\]]')
 _STARTS_AS_JSON = re.compile(r"""\{\s*+(?:["'/]|\w++\s*+:)|\[\s*+["'{\[]|\[\s*+-?[\d.]++\s*+,""")
 _LANGUAGE = re.compile(r"\A(?:json\b|\w+\n)", re.IGNORECASE)
 # Every escape is matched, so that the second half of `\\` is never taken for the start of one.

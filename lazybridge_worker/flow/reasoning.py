@@ -21,7 +21,7 @@ def without_reasoning(text: str) -> str:
 
 def _after_unopened(text: str) -> int:
     """Some servers put the opening tag in the prompt, so that only the closing one is in the reply."""
-    closing = _CLOSING.search(text)
+    closing = _CLOSING.search(text) if "/" in text else None  # the pattern is many times slower to rule out
     if closing is None:
         return 0
     before, after = text[: closing.start()], text[closing.end() :]

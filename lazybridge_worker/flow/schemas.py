@@ -16,6 +16,11 @@ Schema = dict[str, Any]  # one of pydantic's core schemas
 _PARTS = {"schema", "choices", "steps", "definitions", "fields"}  # and those that end in "_schema"
 _RULES = {"gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "max_digits", "decimal_places"}
 _RULES |= {"allow_inf_nan", "to_lower", "to_upper", "strip_whitespace", "now_op", "init"}
+# Types of schema that pydantic reads by itself, unless one has a hook.
+_PLAIN = {"any", "none", "bool", "int", "float", "decimal", "str", "date", "time", "datetime", "timedelta", "uuid"}
+_PLAIN |= {"literal", "enum", "list", "tuple", "dict", "nullable", "union", "default", "definitions", "definition-ref"}
+_PLAIN |= {"model", "model-fields", "model-field", "typed-dict", "typed-dict-field"}
+_HOOKS = ("custom_init", "post_init", "default_factory")
 _MODEL_STATE = ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__")
 
 
@@ -40,6 +45,18 @@ def shape_of(adapter: TypeAdapter[Any]) -> SchemaValidator:
 def has_own_serializer(adapter: TypeAdapter[Any]) -> bool:
     """If so, its JSON may be something that only its validators can read."""
     return any(_is_declared(each.get("serialization", {}).get("function")) for each in _walk(adapter.core_schema))
+
+
+@cache
+def is_plain(adapter: TypeAdapter[Any]) -> bool:
+    """Whether validating surely runs none of the user's code."""
+    return all(each["type"] in _PLAIN and not _has_hook(each) for each in _walk(adapter.core_schema))
+
+
+def _has_hook(schema: Schema) -> bool:
+    if schema["type"] == "enum":
+        return bool(schema["cls"]._missing_.__module__ != "enum")
+    return any(schema.get(hook) not in (None, False, list, dict) for hook in _HOOKS)
 
 
 def _walk(schema: Any) -> list[Schema]:

@@ -11,7 +11,7 @@ from lazybridge_worker.models import faults
 from lazybridge_worker.models.base import Reply, Request
 from lazybridge_worker.models.clients import client_for
 from lazybridge_worker.models.complaints import one_line
-from lazybridge_worker.models.dialect import DONE, Dialect, Json, ParsedReply, Tokens
+from lazybridge_worker.models.dialect import DONE, Bill, Dialect, Json, ParsedReply, Tokens
 from lazybridge_worker.models.prices import Listed, Rates, cost_of
 from lazybridge_worker.models.providers import Address
 
@@ -80,13 +80,16 @@ class ApiCaller(NamedTuple):
         return reply
 
     def usage(self, reply: Json) -> Usage:
-        bill = self.dialect.bill(reply)
+        return self._usage_of(self.dialect.bill(reply))
+
+    def _usage_of(self, bill: Bill) -> Usage:
         tokens = bill.tokens or Tokens(0, 0)
         return Usage(tokens.input_tokens, tokens.output_tokens, cost_of(bill, self.price), 1)
 
     def _reply(self, whole: Json) -> Reply:
-        reply = self._ended(self.dialect.read(whole), self.usage(whole), whole)
-        if tokens := self.dialect.bill(whole).tokens:
+        turn, bill = self.dialect.read(whole), self.dialect.bill(whole)
+        reply = self._ended(turn, self._usage_of(bill), whole)
+        if tokens := bill.tokens:
             reply.cached = tokens.cache_read_tokens, tokens.cache_write_tokens
         return reply
 

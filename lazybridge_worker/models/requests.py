@@ -68,7 +68,8 @@ class Requests:
         try:
             heard = (lambda piece: None) if on_text and strict.wrapped else on_text
             reply = await caller.send(first, request, heard)
-            return replace(reply, text=strict.answer_in(reply.text))
+            reply.text = strict.answer_in(reply.text)
+            return reply
         except StageError as fault:
             if not faults.may_be_about_the_schema(fault):
                 raise

@@ -2,13 +2,24 @@ import json
 import random
 from dataclasses import dataclass
 from datetime import date
+from enum import Enum
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, RootModel, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    RootModel,
+    create_model,
+    model_validator,
+)
 from typing_extensions import TypedDict
 
 from lazybridge_worker.flow.parsing import parse
+from lazybridge_worker.flow.schemas import adapter_of, is_plain
 
 
 class Score(BaseModel):
@@ -125,3 +136,42 @@ def test_words_around_an_object_change_nothing_and_no_part_of_it_passes_for_the_
 def test_a_long_reply_is_read_in_one_pass(piece):
     with pytest.raises(ValueError):
         parse("x" + piece * 10_000 + "x", "", Score)
+
+
+class Lenient(Enum):
+    A = "a"
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls.A
+
+
+class Started(BaseModel):
+    def model_post_init(self, context):
+        pass
+
+
+class Built(BaseModel):
+    def __init__(self, **fields):
+        super().__init__(**fields)
+
+
+def holding(annotation, default=...):
+    return list[create_model("Holder", field=(annotation, default)) | None]
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        holding(Annotated[int, BeforeValidator(lambda value: value)]),
+        holding(str, Field(default_factory=lambda: "made")),
+        holding(dict[Annotated[str, BeforeValidator(lambda value: value)], int]),
+        *map(holding, (Lenient, Started, Built)),
+    ],
+)
+def test_a_type_that_runs_its_users_code_is_never_read_on_the_loop(annotation):
+    assert not is_plain(adapter_of(annotation))
+
+
+def test_a_type_of_fields_and_bounds_needs_no_thread():
+    assert is_plain(adapter_of(holding(dict[str, Literal[1, 2] | date], Field(default_factory=dict, max_length=3))))
