@@ -32,6 +32,7 @@ class _Exploder:
     def __init__(self, spec: BatchSpec) -> None:
         self._labels, self._declared = spec.get("all_labels") or spec["labels"], fields_by_label(spec)
         self._known = {RESULT, *self._labels}
+        self._lists = [shape["label"] for shape in spec.get("lists", ())]
         self._fields = cache(lambda label, name: named(self._declared.get(label, ()), name))
         self.places = {ITEM: INTEGER, INPUT: STRING}
         self.types: dict[str, ColumnType] = {}
@@ -58,9 +59,10 @@ class _Exploder:
         is_done = status == RunState.DONE
         if (label := self._map_that_ended(RESULT, outcome, steps)) is not None:
             return self._items(outcome, _Level(label, ""))
-        if is_done and isinstance(value_in(outcome.text), list):
-            return self._elements(outcome)
         maps = [step for step in steps.values() if step.items is not None and not step.error]
+        is_passed_on = maps and _label_of(maps[-1], steps) in self._lists and _spells(outcome.text, maps[-1])
+        if is_done and not is_passed_on and isinstance(value_in(outcome.text), list):
+            return self._elements(outcome)
         if is_done and maps:
             return self._items(maps[-1], _Level(_label_of(maps[-1], steps), ""))
         return iter([_ending(outcome, status) | self._typed(RESULT, "", outcome)])
@@ -71,8 +73,7 @@ class _Exploder:
             return None
         label = _label_of(outcome, steps)
         if not outcome.error:  # a validator may have replaced the list
-            whole = gathered(outcome.items)[0]
-            return label if whole == outcome.text or value_in(whole) == value_in(outcome.text) else None
+            return label if _spells(outcome.text, outcome) else None
         return label if self._is_last(label_under(parent, label), parent) and _has_failure(outcome) else None
 
     def _is_last(self, label: str, parent: str) -> bool:
@@ -128,6 +129,12 @@ class _Exploder:
 def _label_of(whole: Outcome, steps: Steps) -> str:
     """A map's step ends before those around it, which share its items."""
     return next((label for label, step in steps.items() if step.items is whole.items), RESULT)
+
+
+def _spells(text: str, whole: Outcome) -> bool:
+    """Whether the text is the list of that map's answers."""
+    listed = gathered(whole.items or ())[0]
+    return listed == text or value_in(listed) == value_in(text)
 
 
 def _has_failure(whole: Outcome) -> bool:

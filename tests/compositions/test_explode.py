@@ -79,6 +79,11 @@ def test_the_list_is_the_answer_or_else_the_last_maps(key):
     assert exploded(key, [str.upper], ["a"], "item", "output") == [(None, "A")]
 
 
+def test_a_list_that_is_only_checked_keeps_its_items_columns(key):
+    stages = words, Agent.map(echo("e")), keep(lambda text: "e(a)" in text)
+    assert exploded(key, stages, ["b a"], "item.input", "output") == [("b", "e(b)"), ("a", "e(a)")]
+
+
 def test_what_a_validator_took_out_of_the_list_stays_out(key):
     filtered = Agent.map(str.upper, output=list[str], output_validator=lambda items: items[1:])
     assert exploded(key, (words, filtered), ["a b"], "output") == [("B",)]
