@@ -1,6 +1,7 @@
 """Rows that a program holds: strings, dicts, or a data frame. No frame library is imported until one is given."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from lazybridge_worker.errors import UsageError
@@ -88,4 +89,10 @@ def _arrow_table(batch: Any) -> Any:
     import pyarrow
 
     check_distinct(batch.schema.names)
-    return with_times_as_text(pyarrow.table(batch))
+    table = pyarrow.table(batch)
+    for position, field in enumerate(table.schema):
+        if pyarrow.types.is_timestamp(field.type) and field.type.unit == "ns":
+            with suppress(pyarrow.ArrowInvalid):  # it does hold nanoseconds
+                times = table[position].cast(pyarrow.timestamp("us", field.type.tz))
+                table = table.set_column(position, field.name, times)
+    return with_times_as_text(table)

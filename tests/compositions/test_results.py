@@ -266,7 +266,8 @@ def test_dates_come_back_as_dates_from_inputs_and_from_typed_outputs(key, explod
     pyarrow.parquet.write_table(pyarrow.table(columns), "in.parquet")
     agent = MockAgent({"*": {"at": "2030-01-02T14:00:00+02:00", "days": [str(day)]}}, output=Visit)
     expected = {"day": day, "noon": noon, "text": str(day), "output.at": noon.replace(tzinfo=UTC), "output.days": [day]}
-    for rows in "in.parquet", polars.read_parquet("in.parquet"), polars.read_parquet("in.parquet").to_dicts():
+    frame = polars.read_parquet("in.parquet")
+    for rows in "in.parquet", frame, frame.to_dicts(), pyarrow.table(columns):
         batch = finished(agent, rows, name=key)
         batch.export("out.parquet", explode=explode)
         for frame in batch.to_polars(explode=explode), polars.read_parquet("out.parquet"):
