@@ -13,7 +13,7 @@ from lazybridge_worker.store.batches import BatchRow
 from lazybridge_worker.store.sql import Transaction
 from lazybridge_worker.store.tickets import Ticket
 
-UNEXPLAINED = "Its calls are refused, row after row. Check the account, the engine's settings and the prompts."
+UNEXPLAINED = "{} are refused, row after row. Check the account, the engine's settings and the prompts. ({})"
 
 
 def settle(changes: Changes, batch: LockedBatch, window_is_full: bool) -> None:
@@ -61,8 +61,9 @@ def _judge_parked(changes: Changes, batch: LockedBatch, window_is_full: bool) ->
             for ticket in refused:
                 blame(changes, ticket)
     if not row.tickets_held:
-        commonest = tries_of(max(alike.values(), key=len)[0])
-        batch.pause(commonest.reason if commonest.looks_general else f"{UNEXPLAINED} ({commonest.reason})")
+        commonest = tries_of(ticket := max(alike.values(), key=len)[0])
+        calls = f"The calls of {ticket.label!r}" if ticket.label else "Its calls"
+        batch.pause(commonest.reason if commonest.looks_general else UNEXPLAINED.format(calls, commonest.reason))
 
 
 def blame(changes: Changes, ticket: Ticket) -> None:

@@ -184,3 +184,9 @@ def test_an_empty_account_fails_no_row_that_is_alone_at_its_stage():
     empty = AccountFault("PaymentRequired", "No credit is left.")
     first, second = MockAgent({"bad": "fine", "*": empty}, name="first"), MockAgent(empty, name="second")
     assert ending(Agent.chain(first, second).batch(rows_with({0}, 10))) == ("paused", 0, 0)
+
+
+def test_a_pause_names_the_step_whose_calls_are_refused(standin):
+    standin.refuse(*ON_HOLD)
+    status = Agent.chain(str.lower, writer()).batch(rows_with((), 20)).wait(60)
+    assert (status.state, status.reason.partition(" are refused")[0]) == ("paused", "The calls of 'write'")
