@@ -141,15 +141,15 @@ class Dispatch:
         self, batch: LockedBatch, replay: RunReplay, waited: RunWaits, parent: str | None, may_claim: bool
     ) -> None:
         planner, run = replay.planner, replay.run
-        sent: list[Call] = []
-        if waited and planner.due.keys() <= waited.keys():
+        if only_waits := waited and planner.due.keys() <= waited.keys():
             waiting.keep_wanted(self.tx, batch, waited, planner.due)
         if planner.result:
             return self._end(replay, planner.result)
-        if waited and planner.due.keys() <= waited.keys():
+        if only_waits:
             wait = waited[next(iter(planner.due))][0]
             kind = "AwaitingApproval" if wait.for_person else "PlanPaused"
             return self._end(replay, planner.stopped(kind, loads(wait.reason), wait.label))
+        sent: list[Call] = []
         must_queue = parent is not None and batch.row.tickets_held > 0
         for call in replay.newly_due:
             if (ticket_id := _ticket_id(call, replay)) in self.changes.tickets or call.key in waited:
