@@ -184,6 +184,8 @@ def current() -> Deployment:
     if hosts and not broker_url:
         broker_url = hosts[0].broker_url()
     key = store_url or os.path.join(os.getcwd(), DEFAULT_FOLDER, "store.db"), broker_url
+    if found := _open.get(key):
+        return found
     with forking.starting.entered(), _opening:
         if key not in _open:
             _open[key] = Deployment(*key)

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+from lazybridge_worker import collector
 from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.client.launch import Launch, hold_files
 from lazybridge_worker.client.limits import OF_A_TASK
@@ -39,15 +40,17 @@ class NewTask:
 class TaskLaunch(Launch):
     def task(self, key: str, task: NewTask) -> BatchRow:
         """Returns once it is synced."""
-        flow, usual = self._flow, submitted_name(self._flow, key)
+        usual = submitted_name(self._flow, key)
+        self._deployment.task_line.join((self._flow, self._owner), (usual, task), self._store_together)
+        return task.stored or self._store_alone(key, usual, task)
 
+    def _store_alone(self, key: str, usual: str, task: NewTask) -> BatchRow:
         def lock(tx: Transaction) -> BatchRow:
             taken = self._lock(tx, usual, True)
-            name = name_under_key(tx, flow, key, taken) if taken.input_version else usual
+            name = name_under_key(tx, self._flow, key, taken) if taken.input_version else usual
             return taken if name == usual else self._lock(tx, name, True)
 
-        self._deployment.task_line.join((flow, self._owner), (usual, task), self._store_together)
-        return task.stored or self._transact(lock, lambda changes, batch: self._begin(changes, {batch: task}))
+        return self._transact(lock, lambda changes, batch: self._begin(changes, {batch: task}))
 
     def _store_together(self, take: Callable[[], list[tuple[str, NewTask]]]) -> None:
         """Those whose keys are new. The others are left to their own threads, as all are if any is refused."""
@@ -55,12 +58,14 @@ class TaskLaunch(Launch):
 
         def create(tx: Transaction) -> list[BatchRow]:
             by_name.update(take())
+            if len(by_name) > 1:  # so many new objects bring on full collections, which must not hold the store's lock
+                until_stored.enter_context(collector.paused())
             return batches.create_submitted(tx, sorted(by_name), self._flow.name, control.new_sample)
 
         def begin(changes: Changes) -> None:
             self._begin(changes, {batch: by_name[batch.row.name] for batch in changes.batches.values()})
 
-        with suppress(LazyBridgeError):
+        with suppress(LazyBridgeError), ExitStack() as until_stored:
             for row in self._transact_all(create, begin):
                 by_name[row.name].stored = row
 

@@ -1,6 +1,5 @@
 """One official SDK client for each API, address and key. The SDKs are slow to import, so that waits for a call."""
 
-import gc
 import json
 import os
 import sys
@@ -11,6 +10,7 @@ from urllib.parse import parse_qsl
 
 import orjson
 
+from lazybridge_worker import collector
 from lazybridge_worker.forking import never_finalize
 from lazybridge_worker.models import clouds, faults
 from lazybridge_worker.models.connections import http_client
@@ -28,14 +28,9 @@ def import_sdk(name: str) -> Any:
     """It makes thousands of classes and no garbage, so collections meanwhile would only take time."""
     if name == "openai" and name not in sys.modules:  # Anthropic's own modules use nearly all of its types
         sys.meta_path.insert(0, LazyExports("openai.types"))
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collector.paused():
         import_module("aiohttp")
         return import_module(name)
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 class Client:

@@ -1,5 +1,8 @@
 """Tasks that threads submit at the same time share transactions, and nothing else."""
 
+import gc
+import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,9 +10,14 @@ import pytest
 from lazybridge_worker import Agent, UsageError
 from lazybridge_worker.client import deployment
 from lazybridge_worker.store import batches
+from lazybridge_worker.store.sql import Transaction
 from tests.support.waiting import wait_until
 
 THREADS = 20
+
+
+def in_line():
+    return sum(len(group.tasks) for group in list(deployment.current().task_line._waiting.values()))
 
 
 @pytest.fixture
@@ -18,11 +26,10 @@ def at_once(store_url, monkeypatch):
     monkeypatch.setenv("LAZYBRIDGE_STORE_URL", store_url)
     agent, create, sizes = Agent.chain(str.upper, name="shout"), batches.create_submitted, []
     agent.submit("old", key="taken").result(30)
-    line = deployment.current().task_line
 
     def slow_at_first(tx, names, *others):
         if not sizes:
-            wait_until(lambda: len(names) + sum(len(each.tasks) for each in list(line._waiting.values())) == THREADS)
+            wait_until(lambda: len(names) + in_line() == THREADS)
         sizes.append(len(names))
         return create(tx, names, *others)
 
@@ -47,3 +54,35 @@ def test_a_key_means_the_same_among_other_submits(at_once):
     assert results[:-1] == [*(task.upper() for task, _ in others), "OLD", "TWIN", "TWIN"]
     assert isinstance(results[-1], UsageError)
     assert "belongs to a different task" in str(results[-1])
+
+
+def test_those_that_come_while_the_store_is_locked_take_the_statements_of_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", str(tmp_path / "store.db"))
+    agent, statements = Agent.chain(str.upper, name="shout"), Counter()
+    agent.submit("first").result(30)
+
+    def counted(execute):
+        def count(*args, **values):
+            statements[threading.current_thread().name.partition("_")[0]] += 1
+            return execute(*args, **values)
+
+        return count
+
+    for name in "run", "_run_on_all":
+        monkeypatch.setattr(Transaction, name, counted(getattr(Transaction, name)))
+    for name, count in ("one", 1), ("many", THREADS):
+        with ThreadPoolExecutor(count, name) as pool, deployment.current().database.writing():
+            submitted = pool.map(agent.submit, ["task"] * count)
+            wait_until(lambda count=count: in_line() == count)
+        assert [run.result(30).text() for run in submitted] == ["TASK"] * count
+    assert statements["many"] == statements["one"] > 0
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_collector_is_left_as_it_was_found(at_once, is_on):
+    gc.enable() if is_on else gc.disable()
+    try:
+        at_once([(f"task {number}", None) for number in range(THREADS)])
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()
