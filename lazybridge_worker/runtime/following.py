@@ -26,8 +26,8 @@ def follow_kept(replays: Replays, writes: Sequence[TicketWrite[Any]]) -> Followe
     return followed
 
 
-def follow_others(dispatch: Dispatch, commits: Sequence[Commit], followed: Followed) -> None:
-    """Read the planners for those of the other commits that cannot go on without one."""
+def follow_others(dispatch: Dispatch, commits: Sequence[Commit], followed: Followed) -> list[Commit]:
+    """Read the planners for those of the other commits that cannot go on without one, and return those commits."""
     others = [each for each in commits if each.expected and each.ticket not in followed]
     behind = {each.run_id for each in others if each.batch_id in dispatch.batches}
     read = {each.run.id: each for each in dispatch.replay(behind)} if behind else {}
@@ -37,6 +37,7 @@ def follow_others(dispatch: Dispatch, commits: Sequence[Commit], followed: Follo
         commit.following = None
         if replay := read.get(commit.run_id):
             _follow(commit, replay, followed)
+    return others
 
 
 def _follow(commit: Commit, replay: RunReplay, followed: Followed) -> None:

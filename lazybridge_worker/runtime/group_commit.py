@@ -12,6 +12,7 @@ from lazybridge_worker.runtime.deadlines import handing
 from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.faults import Decision, Park, Pause, Retry, Tries
 from lazybridge_worker.runtime.following import Followed, follow_others, settle
+from lazybridge_worker.runtime.lookup import Lookup
 from lazybridge_worker.runtime.setting_aside import CallReports, is_outrun
 from lazybridge_worker.runtime.taking import take_replies
 from lazybridge_worker.runtime.writes import (
@@ -46,17 +47,20 @@ class Recording(Enum):
 
 class GroupCommit:
     def __init__(
-        self, dispatch: Dispatch, claimant: Claimant, writes: Sequence[TicketWrite[Any]], followed: Followed
+        self,
+        dispatch: Dispatch,
+        claimant: Claimant,
+        writes: Sequence[TicketWrite[Any]],
+        followed: Followed,
+        asked: Lookup | None = None,
     ) -> None:
         self._dispatch, self._changes, self._tx = dispatch, dispatch.changes, dispatch.tx
         self._claimant, self._writes, self._followed = claimant, writes, followed
-        commits = [write for write in writes if type(write) is Commit]
-        follow_others(dispatch, commits, followed)
-        ids = [*(write.ticket for write in writes), *(each.following.ticket for each in commits if each.following)]
-        keys = {*map(tickets.key_of, ids), *(commit.checkpoint["key"] for commit in commits)}
-        recorded = checkpoints.ask_attempts(self._tx, list(keys))
-        self._changes.read(ids)
-        self._recorded = dict[str, str](recorded())
+        others = follow_others(dispatch, [write for write in writes if type(write) is Commit], followed)
+        self._recorded: dict[str, str] = {}
+        for each in filter(None, (asked, Lookup(self._tx, others if asked else writes))):
+            self._changes.track(each.tickets())
+            self._recorded.update(each.attempts())
         self._checkpoints: list[NewCheckpoint] = []
         self._waits: list[WaitWithDraft] = []
         self._handed: list[handing.Handed] = []

@@ -18,6 +18,7 @@ from lazybridge_worker.runtime.dispatch import Dispatch, FlowOf, Outgoing
 from lazybridge_worker.runtime.following import follow_kept
 from lazybridge_worker.runtime.group_commit import GroupCommit
 from lazybridge_worker.runtime.heartbeat import Heartbeat
+from lazybridge_worker.runtime.lookup import Lookup
 from lazybridge_worker.runtime.loop import spawn
 from lazybridge_worker.runtime.replays import Replays
 from lazybridge_worker.runtime.writes import TicketWrite
@@ -137,11 +138,13 @@ class Writer:
         followed = [follow_kept(self._replays, writes)]  # for the first try alone, which may spoil those planners
 
         def work(tx: Transaction) -> tuple[list[Any], Outgoing]:
-            changes = Changes(tx, batches.lock(tx, {*refill, *(write.batch_id for write in writes)}))
+            locked = batches.ask_lock(tx, {*refill, *(write.batch_id for write in writes)})
+            asked = Lookup(tx, writes)
             self._clock_offset, claimant = tx.now - monotonic(), self._claimant()
+            changes = Changes(tx, locked())
             self._heartbeat.beat_if_late(tx)
             dispatch = Dispatch(changes, self._flow_of, self._replays, claimant)
-            commit = GroupCommit(dispatch, claimant, writes, followed.pop() if followed else {})
+            commit = GroupCommit(dispatch, claimant, writes, followed.pop() if followed else {}, asked)
             return commit.write(refill), dispatch.close()
 
         try:

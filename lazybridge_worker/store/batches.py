@@ -133,7 +133,14 @@ def count_submitted(tx: Transaction) -> dict[str, int]:
 
 
 def lock(tx: Transaction, ids: Iterable[int]) -> list[BatchRow]:
-    return tx.locked_rows(_LOCK, ids=list(ids))
+    """The same round trip reads the time, once the locks are won."""
+    locked, _ = ask_lock(tx, ids), tx.now
+    return locked()
+
+
+def ask_lock(tx: Transaction, ids: Iterable[int]) -> Callable[[], list[BatchRow]]:
+    """What is asked after this is read under the locks."""
+    return tx.ask_rows(_LOCK, ids=list(ids))
 
 
 def lock_or_create(tx: Transaction, name: str, submitted: bool, pipeline: str, sample: str) -> BatchRow:

@@ -125,11 +125,10 @@ def add(tx: Transaction, added: Sequence[NewCheckpoint]) -> None:
 
 def attempts(tx: Transaction, keys: list[str]) -> dict[str, str]:
     """Which of these keys are recorded, and by which attempt."""
-    return tx.mapping(_ATTEMPTS, keys=keys) if keys else {}
+    return dict(ask_attempts(tx, keys)())
 
 
 def ask_attempts(tx: Transaction, keys: list[str]) -> Callable[[], list[tuple[str, str]]]:
-    """The same, in the round trip of whatever is read next."""
     return tx.ask(_ATTEMPTS, keys=keys) if keys else list
 
 

@@ -108,13 +108,12 @@ class Transaction:
         fetch: Callable[[], list[Any]] = self.run(statement, **values).fetchall
         return fetch().copy if self._on_sqlite else fetch
 
-    def rows(self, query: Query[R], /, **values: Any) -> list[R]:
-        return list(starmap(query.row_type, self.run(query.statement, **values).fetchall()))
+    def ask_rows(self, query: Query[R], /, **values: Any) -> Callable[[], list[R]]:
+        fetch = self.ask(query.statement, **values)
+        return lambda: list(starmap(query.row_type, fetch()))
 
-    def locked_rows(self, query: Query[R], /, **values: Any) -> list[R]:
-        """For a query that takes locks. The same round trip reads `now`, once they are won."""
-        fetch, _ = self.ask(query.statement, **values), self.now
-        return list(starmap(query.row_type, fetch()))
+    def rows(self, query: Query[R], /, **values: Any) -> list[R]:
+        return self.ask_rows(query, **values)()
 
     def row(self, query: Query[R], /, **values: Any) -> R | None:
         return next(iter(self.rows(query, **values)), None)

@@ -1,6 +1,6 @@
 """Tickets: one for each stage that is due. Claiming one is the only right to make its call."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -112,6 +112,10 @@ def delete(tx: Transaction, ids: list[str]) -> None:
 
 def get(tx: Transaction, ids: list[str]) -> list[Ticket]:
     return tx.rows(_GET, ids=ids) if ids else []
+
+
+def ask(tx: Transaction, ids: list[str]) -> Callable[[], list[Ticket]]:
+    return tx.ask_rows(_GET, ids=ids) if ids else list
 
 
 def of_batch(tx: Transaction, batch_id: int) -> list[Ticket]:

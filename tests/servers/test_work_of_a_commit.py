@@ -1,5 +1,8 @@
 """A commit does the same work in a crowded batch as in a small one. The databases count it, so nothing is timed."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -7,8 +10,9 @@ from sqlalchemy import text
 
 from lazybridge_worker.runtime.faults import NO_TRIES, Park, Retry, Tries
 from lazybridge_worker.runtime.writes import Claim, Release, Wait
-from lazybridge_worker.store import batches, runs
+from lazybridge_worker.store import batches, postgres, runs, tickets
 from lazybridge_worker.store.database import Database
+from lazybridge_worker.store.sql import CLOCK
 from tests.support.crowd import ROWS_READ, Crowd
 
 FEW, MANY, CROWD = 10, 1500, 5000
@@ -72,3 +76,30 @@ def test_rows_are_found_without_reading_those_before_whenever_statistics_were_ta
         with database.writing() as tx:
             assert rows_read(lambda: runs.pending(tx, batch, CROWD, 5)) < 50
             assert rows_read(lambda: runs.page(tx, batch, CROWD - 10, 5)) < 50
+
+
+def test_a_lock_the_time_and_what_is_asked_beside_them_take_one_round_trip_after_the_lock_is_won(
+    postgres_server, monkeypatch
+):
+    def hold():
+        with database.writing() as tx:
+            batches.lock(tx, [crowd.id])
+            is_held.set()
+            time.sleep(0.2)
+            tickets.delete(tx, [closed])
+            return tx.value(CLOCK)
+
+    with closing(Database(postgres_server.new_database())) as database, ThreadPoolExecutor() as pool:
+        crowd, is_held, trips = Crowd(database, 2), threading.Event(), []
+        (closed, *_), (kept, *_) = crowd.calls
+        holder = pool.submit(hold)
+        is_held.wait()
+        with database.writing() as tx:
+            connection, wait = tx._cursor._connection, postgres.Connection.wait
+            monkeypatch.setattr(connection, "wait", lambda exchange: trips.append(wait(connection, exchange)))
+            locked, found = batches.ask_lock(tx, [crowd.id]), tickets.ask(tx, [closed, kept])
+            assert tx.now > holder.result()
+            assert [ticket.id for ticket in found()] == [kept]
+            tickets.delete(tx, [kept])
+            batches.save(tx, locked(), ["state"])
+        assert len(trips) == 2  # the other carries the writes and the commit
