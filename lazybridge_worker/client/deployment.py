@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
 from lazybridge_worker import forking
+from lazybridge_worker.client.bursts import Bursts
 from lazybridge_worker.client.task_line import TaskLine
 from lazybridge_worker.errors import UsageError
 from lazybridge_worker.flow.flow import Flow
@@ -51,7 +52,7 @@ class Deployment:
         self.worker: Worker | None = None
         self._embedded: EmbeddedBroker | None = None
         self._courier: Courier | None = None
-        self._lock, self.task_line = threading.RLock(), TaskLine()
+        self._lock, self.task_line, self.bursts = threading.RLock(), TaskLine(), Bursts()
         self._fleet_seen_at: dict[str, float] = {}
 
     @property
@@ -150,6 +151,7 @@ class Deployment:
 
     def close(self) -> None:
         """Saves the calls in flight first."""
+        self.bursts.hurry()
         if self.worker:
             start(self.worker.drain()).result()
             self.worker.close()

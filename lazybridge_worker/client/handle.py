@@ -170,6 +170,7 @@ class Handle:
             raise UsageError(
                 "A stage must not wait for other durable work, which may need its slot. Call the agent directly."
             )
+        self._deployment.bursts.hurry()
         self._tell_hosts()
         return float("inf") if timeout is None else monotonic() + timeout
 

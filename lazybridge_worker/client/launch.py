@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from lazybridge_worker.client.deployment import Deployment
@@ -191,8 +192,13 @@ class Launch:
                     runner.flows.prefer(flow, row.id, row.started_at)
             dispatch.fill((row.id for row in active), FIRST_ROWS)
             outgoing = dispatch.close()
-        shared_loop().call_soon_threadsafe(runner.send if runner else self._courier.send, outgoing)
+        if runner:
+            runner.expect(outgoing)
+        self._send_soon(partial(runner.send if runner else self._courier.send, outgoing))
         return rows
+
+    def _send_soon(self, send: Callable[[], None]) -> None:
+        shared_loop().call_soon_threadsafe(send)
 
     def _lock(self, tx: Transaction, name: str, submitted: bool) -> BatchRow:
         batch = batches.lock_or_create(tx, name, submitted, self._flow.name, control.new_sample())

@@ -85,3 +85,6 @@ class TaskLaunch(Launch):
                 added.append(runs.new(row, 0, spool.identity(row.sample, task.content), task.cells))
                 row.loaded = 1
         runs.add(changes.tx, added)
+
+    def _send_soon(self, send: Callable[[], None]) -> None:
+        self._deployment.bursts.add(send)

@@ -74,8 +74,12 @@ class Runner:
         claims = len(self.in_hand) + len(self.claimed_ahead)
         return Claimant(self.heartbeat.worker, self.heartbeat.offer, free_slots, claims, self.peers)
 
+    def expect(self, outgoing: Outgoing) -> None:
+        """From any thread. Its claims take their slots from now, though their messages may be sent later."""
+        self.claimed_ahead.update(outgoing.claimed)
+
     def send(self, outgoing: Outgoing) -> None:
-        self.claimed_ahead |= outgoing.claimed
+        self.expect(outgoing)
         for batch_id, started_at in outgoing.finished.items():
             self.flows.forget_start(batch_id, started_at)
         self._sender.send(outgoing)

@@ -1,5 +1,6 @@
 """Tasks that threads submit at the same time share transactions, and nothing else."""
 
+import asyncio
 import gc
 import threading
 from collections import Counter
@@ -8,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lazybridge_worker import Agent, UsageError
-from lazybridge_worker.client import deployment
+from lazybridge_worker.client import bursts, deployment
+from lazybridge_worker.queue.canvas import Courier
+from lazybridge_worker.runtime.loop import block_on
 from lazybridge_worker.store import batches
 from lazybridge_worker.store.sql import Transaction
 from tests.support.waiting import wait_until
@@ -86,3 +89,35 @@ def test_the_collector_is_left_as_it_was_found(at_once, is_on):
         assert gc.isenabled() == is_on
     finally:
         gc.enable()
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The keys of the submitted tasks whose first messages have gone out."""
+    keys, send = [], Courier.send
+
+    def noting(courier, outgoing):
+        keys.extend(each.batch.name.partition("/")[2] for each in outgoing.sendings)
+        send(courier, outgoing)
+
+    monkeypatch.setattr(Courier, "send", noting)
+    return keys
+
+
+@pytest.mark.parametrize("stop_submitting", [lambda run: run.result(30), lambda _: deployment.shutdown()])
+def test_tasks_from_a_loop_are_held_only_until_the_program_waits_or_ends(sent, monkeypatch, stop_submitting):
+    monkeypatch.setattr(bursts, "GAP_SECONDS", 60)
+    agent = Agent.chain(str.upper, name="shout")
+    *_, last = (agent.submit("task", key=key) for key in "abc")
+    block_on(asyncio.sleep(0))
+    assert sent == ["a"]
+    held_by = deployment.current().bursts
+    stop_submitting(last)
+    assert (sent[:3], held_by._held) == (["a", "b", "c"], [])
+
+
+def test_tasks_from_a_loop_are_sent_though_nobody_waits(sent):
+    agent = Agent.chain(str.upper, name="shout")
+    runs = [agent.submit("task", key=key) for key in "abcdefgh"]
+    wait_until(lambda: len(sent) == len(runs))
+    assert (sent, deployment.current().bursts._held) == (list("abcdefgh"), [])
