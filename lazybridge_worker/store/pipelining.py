@@ -7,6 +7,7 @@ a request, where a frozen client's locks do not time out.
 from collections.abc import Generator, Mapping
 from functools import cache
 from re import findall
+from time import monotonic
 from typing import Any
 
 import psycopg
@@ -18,6 +19,8 @@ from psycopg.waiting import Wait
 
 MOST_CHARACTERS = 250_000_000  # in a parameter. The server hangs up at a gigabyte, which would look like an outage.
 MOST_HELD_BYTES = 4_000_000
+# Of waiting for the server, after which it plans again. A plan made for a small table may read all of a large one.
+REPLAN_SECONDS = 0.25
 
 
 class Reply:
@@ -49,7 +52,7 @@ class Pipeline:
         self._connection, self._libpq, self._adapter = connection, connection.pgconn, Transformer(connection)
         self._names: dict[tuple[bytes, Any], bytes] = {}  # of prepared statements, by their text and types
         self._held: list[tuple[Reply, bytes, Any, Any, Any]] = []
-        self._held_bytes = 0
+        self._held_bytes, self._waited = 0, 0.0
         self._libpq.enter_pipeline_mode()
 
     def execute(self, text: str, values: Mapping[str, Any] = {}) -> Reply:
@@ -67,8 +70,14 @@ class Pipeline:
 
     def send(self) -> None:
         """Raises the first error. The server skips what comes after one, even a COMMIT."""
-        if self._held:
-            self._connection.wait(self._exchange(self._hand_to_libpq()))
+        if not self._held:
+            return
+        if self.prepares and self._waited > REPLAN_SECONDS:
+            self._held.insert(0, (Reply(self), b"DISCARD PLANS", None, None, None))
+            self._waited = 0
+        began = monotonic()
+        self._connection.wait(self._exchange(self._hand_to_libpq()))
+        self._waited += monotonic() - began
 
     def rows_of(self, result: PGresult) -> list[Any]:
         self._adapter.set_pgresult(result)

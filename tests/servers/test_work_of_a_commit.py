@@ -8,9 +8,10 @@ from contextlib import closing
 import pytest
 from sqlalchemy import text
 
+from lazybridge_worker.flow.values import FREE, Outcome, Prompt
 from lazybridge_worker.runtime.faults import NO_TRIES, Park, Retry, Tries
 from lazybridge_worker.runtime.writes import Claim, Release, Wait
-from lazybridge_worker.store import batches, postgres, runs, tickets
+from lazybridge_worker.store import batches, checkpoints, pipelining, postgres, runs, tickets
 from lazybridge_worker.store.database import Database
 from lazybridge_worker.store.sql import CLOCK
 from tests.support.crowd import ROWS_READ, Crowd
@@ -76,6 +77,28 @@ def test_rows_are_found_without_reading_those_before_whenever_statistics_were_ta
         with database.writing() as tx:
             assert rows_read(lambda: runs.pending(tx, batch, CROWD, 5)) < 50
             assert rows_read(lambda: runs.page(tx, batch, CROWD - 10, 5)) < 50
+
+
+def test_a_plan_made_for_a_small_table_is_dropped_once_it_has_wasted_some_time(postgres_server, monkeypatch):
+    def rows_read():
+        before = tx.value(text(ROWS_READ))
+        assert len(checkpoints.since(tx, [1], 0)) == 1
+        return tx.value(text(ROWS_READ)) - before
+
+    def add(run_ids):
+        made = (checkpoints.new(run, "", Prompt(""), Outcome("", key=str(run)), FREE, "", 0, None) for run in run_ids)
+        checkpoints.add(tx, list(made))
+
+    monkeypatch.setattr(pipelining, "REPLAN_SECONDS", float("inf"))
+    with closing(Database(postgres_server.new_database())) as database, database.writing() as tx:
+        add(range(1, 10))
+        tx.run(text("ANALYZE lazybridge_checkpoint"))
+        for _ in range(10):
+            rows_read()
+        add(range(10, CROWD))
+        assert rows_read() > CROWD / 2
+        monkeypatch.setattr(pipelining, "REPLAN_SECONDS", 0.01)
+        assert rows_read() < 50
 
 
 def test_a_lock_the_time_and_what_is_asked_beside_them_take_one_round_trip_after_the_lock_is_won(
