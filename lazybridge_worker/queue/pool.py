@@ -40,6 +40,10 @@ class _Requests:
 
     top = property(lambda _: running_request())
 
+    def __len__(self) -> int:
+        """Asked for inside a stock worker's processes."""
+        return int(running_request() is not None)
+
     def push(self, request: Any) -> None:
         getcurrent().request = request
 
