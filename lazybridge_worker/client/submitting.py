@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
-from lazybridge_worker import collector
 from lazybridge_worker.client.held_files import HeldFiles
 from lazybridge_worker.client.launch import Launch, hold_files
 from lazybridge_worker.client.limits import OF_A_TASK
@@ -58,14 +57,12 @@ class TaskLaunch(Launch):
 
         def create(tx: Transaction) -> list[BatchRow]:
             by_name.update(take())
-            if len(by_name) > 1:  # so many new objects bring on full collections, which must not hold the store's lock
-                until_stored.enter_context(collector.paused())
             return batches.create_submitted(tx, sorted(by_name), self._flow.name, control.new_sample)
 
         def begin(changes: Changes) -> None:
             self._begin(changes, {batch: by_name[batch.row.name] for batch in changes.batches.values()})
 
-        with suppress(LazyBridgeError), ExitStack() as until_stored:
+        with suppress(LazyBridgeError):
             for row in self._transact_all(create, begin):
                 by_name[row.name].stored = row
 

@@ -10,7 +10,6 @@ from urllib.parse import parse_qsl
 
 import orjson
 
-from lazybridge_worker import collector
 from lazybridge_worker.forking import never_finalize
 from lazybridge_worker.models import clouds, faults
 from lazybridge_worker.models.connections import http_client
@@ -25,12 +24,10 @@ STATISTICS = ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Versi
 
 
 def import_sdk(name: str) -> Any:
-    """It makes thousands of classes and no garbage, so collections meanwhile would only take time."""
     if name == "openai" and name not in sys.modules:  # Anthropic's own modules use nearly all of its types
         sys.meta_path.insert(0, LazyExports("openai.types"))
-    with collector.paused():
-        import_module("aiohttp")
-        return import_module(name)
+    import_module("aiohttp")
+    return import_module(name)
 
 
 class Client:

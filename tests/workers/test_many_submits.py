@@ -1,7 +1,6 @@
 """Tasks that threads submit at the same time share transactions, and nothing else."""
 
 import asyncio
-import gc
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -79,16 +78,6 @@ def test_those_that_come_while_the_store_is_locked_take_the_statements_of_one(tm
             wait_until(lambda count=count: in_line() == count)
         assert [run.result(30).text() for run in submitted] == ["TASK"] * count
     assert statements["many"] == statements["one"] > 0
-
-
-@pytest.mark.parametrize("is_on", [True, False])
-def test_the_collector_is_left_as_it_was_found(at_once, is_on):
-    gc.enable() if is_on else gc.disable()
-    try:
-        at_once([(f"task {number}", None) for number in range(THREADS)])
-        assert gc.isenabled() == is_on
-    finally:
-        gc.enable()
 
 
 @pytest.fixture
