@@ -162,7 +162,7 @@ class Dispatch:
                 self.changes.send(ticket)
                 if may_claim and not sent:  # the other branches are left to whoever is free
                     self.claim_ahead(ticket, call.link, call.prompt)
-                if ticket.worker:
+                if ticket.worker and not call.link.stage.model:  # beside a model's call, planning again is cheap
                     self.replays.keep(replay)
                 sent.append(call)
         if sent:

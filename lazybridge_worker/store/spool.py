@@ -14,7 +14,7 @@ from lazybridge_worker import forking
 from lazybridge_worker.errors import UsageError
 
 CREATE = """
-    PRAGMA page_size = 65536; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    PRAGMA page_size = 16384; PRAGMA cache_size = -500; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
     CREATE TABLE contents (position INTEGER PRIMARY KEY, content);
     CREATE TABLE cells (position INTEGER PRIMARY KEY, cells);
     CREATE TABLE repeats (position INTEGER PRIMARY KEY, repeat)
@@ -29,7 +29,7 @@ READ = """
     FROM contents JOIN cells USING (position) LEFT JOIN repeats USING (position)
     WHERE position >= ? ORDER BY position
 """
-CHUNK_ROWS, CHUNK_BYTES = 10_000, 1_500_000
+CHUNK_ROWS, CHUNK_BYTES = 10_000, 500_000
 FIRST_CHUNK_ROWS = 200  # work begins once these are stored
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from lazybridge_worker.forking import open_lock_file
 
-SETTINGS = ("synchronous = FULL", "cache_size = -3000", "wal_autocheckpoint = 4000")
+SETTINGS = ("synchronous = FULL", "cache_size = -1000", "wal_autocheckpoint = 4000")
 BUSY_SECONDS = 5
 
 
