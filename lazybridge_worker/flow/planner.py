@@ -39,6 +39,7 @@ class Planner:
         self.recorded: dict[str, Outcome] = {}
         self.asked: set[str] = set()  # the keys of its calls so far, recorded or due
         self._ready: deque[tuple[_Lane, Any]] = deque([(_Lane(planning), None)])
+        self._looking: list[tuple[_Lane, str]] = []  # for a checkpoint that only the next feed can tell of
         self._root, self._items = planning, 0
 
     @classmethod
@@ -57,7 +58,9 @@ class Planner:
             self.recorded[outcome.key] = outcome
             if self.due.pop(outcome.key, None):
                 self._ready.append((self._waiting.pop(outcome.key), outcome))
-        calls = []
+        for lane, key in self._looking:
+            self._ready.append((lane, self.recorded.get(key)))
+        self._looking, calls = [], []
         while self._ready:
             if call := self._advance(*self._ready.popleft(), self.recorded):
                 calls.append(call)
@@ -70,7 +73,7 @@ class Planner:
         """Take in a due call's checkpoint, and return its lane's next call, even if that is recorded.
 
         So it depends on nothing that others may have recorded or set aside since the last feed. The next feed goes on
-        from a fork, or from the lane's end.
+        from a fork, from a call that only looks, or from the lane's end.
         """
         self.recorded[outcome.key] = outcome
         del self.due[outcome.key]
@@ -95,7 +98,9 @@ class Planner:
                 self.asked.add(request.key)
                 answer = recorded.get(request.key)
                 if request.only_looks:
-                    answer = self.recorded.get(request.key)
+                    if recorded is not self.recorded:
+                        self._looking.append((lane, request.key))
+                        return None
                 elif answer is None:
                     self.due[request.key], self._waiting[request.key] = request, lane
                     return request

@@ -346,6 +346,18 @@ def test_a_narrower_test_overrules_no_decision():
     assert (batch.status().waits, texts(above(0))) == ([], ["c v1"])
 
 
+def test_nor_one_that_is_made_while_the_test_is_running():
+    def reject_meanwhile(text):
+        shown[text].reject("Fraud.")
+        return False
+
+    def asking(test):
+        return Agent.chain(writer(), approval(when=test, rounds=1)).batch(["a", "b", "c"], name="b", concurrency=1)
+
+    shown = {item.text: item for item in drafts(asking(None))}
+    assert outputs(asking(reject_meanwhile)) == [("skipped", None)] * 3
+
+
 def test_a_verdict_or_an_empty_cell_is_no_correction():
     for maker, mistakes in (str, [False, float("nan"), 5]), (lambda _: {"a": 1}, [True, float("nan")]):
         (item,) = drafts(Agent.chain(maker, approval()).submit("a"))
