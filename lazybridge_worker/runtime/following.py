@@ -44,7 +44,8 @@ def _follow(commit: Commit, replay: RunReplay, followed: Followed) -> None:
     """Sets the commit's `following`, if the planner asks for the link that it expects."""
     if commit.ticket != tickets.ticket_id(commit.checkpoint["key"], replay.run.generation):
         return
-    followed[commit.ticket], call = (commit, replay), replay.follow(commit.checkpoint)
+    followed.setdefault(commit.ticket, (commit, replay))  # of two for one call, the planner hears the first
+    call = replay.follow(commit.checkpoint)
     if commit.expected:
         commit.following = None
         if call and (link := call.link.pathless()) == commit.expected:

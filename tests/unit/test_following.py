@@ -94,3 +94,14 @@ def test_a_run_that_is_never_read_back_still_counts_a_duplicates_cost(tmp_path):
         with database.reading() as tx:
             (result,) = results.read(tx, runs.get(tx, [a.run_id]))
         assert (result.outcome.text, result.outcome.usage.cost_usd) == ("d", 0.5)
+
+
+def test_a_reply_that_lost_to_a_revocation_is_forgotten_though_that_is_repeated_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(replays, "WORTH_KEEPING", 1)
+    with closing(Database(str(tmp_path / "store.db"))) as database:
+        row = Row(database)
+        row.commit("first", row.due(), "a", claim=True)
+        b = row.due()
+        row.commit("second", b, "revoked")
+        row.write("first", row.commit_of(b, "too late"), row.commit_of(b, "revoked"))
+        assert row.commit("first", row.due(), "c", claim=True).prompt.text == "revoked"
