@@ -113,7 +113,6 @@ class CallReports:
         self._told.append(news.told)
 
     def save(self, tx: Transaction) -> None:
-        """If the transaction fails, it is tried again with the same reports."""
+        """If the transaction is refused, later calls must bring the same news."""
         dependencies.add(tx, list(self._rows.values()))
-        for told in self._told:
-            told()
+        tx.after_commit += self._told

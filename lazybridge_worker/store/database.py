@@ -107,12 +107,14 @@ class Database:
                 self._connection() as connection,
                 self._backend.transaction(connection, writes) as cursor,
             ):
-                yield Transaction(cursor, self.engine.dialect)
+                yield (tx := Transaction(cursor, self.engine.dialect))
         except (self._driver_error, OSError) as error:
             if not isinstance(error, OSError) and not self._backend.will_pass(error):
                 raise StoreRefused(f"The store refused it: {_cause(error)}") from None
             self.close()  # its other connections are likely dead too
             raise StoreUnavailable(f"The store is unavailable: {_cause(error)}") from None
+        for callback in tx.after_commit:
+            callback()
 
     @contextmanager
     def _connection(self) -> Iterator[Any]:

@@ -82,6 +82,7 @@ class Transaction:
     def __init__(self, cursor: Any, dialect: Dialect) -> None:
         self._cursor, self._dialect, self._on_sqlite = cursor, dialect, dialect.name == "sqlite"
         self._now = 0.0
+        self.after_commit: list[Callable[[], None]] = []  # until then, any statement may yet be refused
 
     @property  # not cached_property, whose one lock would make every transaction wait for a stalled one
     def now(self) -> float:

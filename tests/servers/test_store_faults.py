@@ -1,5 +1,6 @@
 """Which of the store's faults pass and which do not, and the addresses that reach it."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import psycopg
 import pytest
 from sqlalchemy import bindparam, func, literal_column, select
 
+from lazybridge_worker import Agent
 from lazybridge_worker.client import deployment
 from lazybridge_worker.errors import StoreRefused, StoreUnavailable, UsageError
 from lazybridge_worker.store import pipelining, postgres
@@ -69,6 +71,23 @@ def test_a_refused_write_takes_with_it_those_that_were_sent_beside_it(store_url)
             for key, value in ('"a"', "1"), ('"b"', None), ('"c"', "3"):
                 tx.insert(entries, [{"key": key, "value": value}])
         assert StoredKeyValues(database).everything() == {}
+
+
+def test_a_refused_result_does_not_take_with_it_what_its_stage_depends_on(url, monkeypatch):
+    def greeted(greeting):
+        monkeypatch.setenv("GREETING", greeting)
+        batch = Agent.chain(greet).batch(["Nobody", "Ann"], name="b", concurrency=1)
+        return [result.error.type if result.error else result.output for result in batch.results()]
+
+    def greet(name):
+        return f"{os.environ['GREETING']} {name}"
+
+    monkeypatch.setenv("LAZYBRIDGE_STORE_URL", url)
+    deployment.current()
+    with psycopg.connect(url) as owner:
+        owner.execute("ALTER TABLE lazybridge_checkpoint ADD CHECK (outcome !~ 'Hello Nobody')")
+    assert greeted("Hello") == ["StoreRefused", "Hello Ann"]
+    assert greeted("Goodbye") == ["Goodbye Nobody", "Goodbye Ann"]
 
 
 def test_a_write_that_can_never_work_is_no_outage(store_url):
