@@ -171,6 +171,8 @@ class DurableCalls(InnerCalls):
             self._is_abandoned = self._task.cancel()
 
     async def _finish(self) -> None:
+        if self._patience:
+            self._patience.cancel()
         if self._is_abandoned and self._task:
             self._task.uncancel()
         self.halt(Unwound())

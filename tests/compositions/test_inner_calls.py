@@ -1,11 +1,13 @@
 """An agent that a function calls is a call inside that function's stage."""
 
 import asyncio
+import gc
 import itertools
 import os
 import random
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
@@ -14,6 +16,7 @@ import pytest
 
 from lazybridge_worker import Agent, ContentGuard, GuardAction, Memory, Plan, PlanPaused, Session, Step, Store, version
 from lazybridge_worker.errors import AccountFault, PassingFault, Refusal, StageError, UsageError
+from lazybridge_worker.runtime.stage_context import current_stage
 from lazybridge_worker.runtime.writer import Writer
 from lazybridge_worker.testing import MockAgent, ScriptedModel
 from tests.compositions.cast import caller, cost_of, delegate, echo, prompts
@@ -238,6 +241,19 @@ def test_a_function_that_never_gives_up_is_abandoned(key, monkeypatch):
     results = [result.output for result in start(stage(outer), key).results()]
     done.set()
     assert (results, prompts(inner)) == (["row"], ["row"] * 2)
+
+
+def test_one_that_gives_up_at_once_is_not_held_for_the_time_that_it_was_allowed(key, monkeypatch):
+    monkeypatch.setattr("lazybridge_worker.runtime.durable_calls.UNWINDING_SECONDS", 1000)
+    inner, tries = failing_once("row", PassingFault("Overloaded", "later")), []
+
+    def outer(text):
+        tries.append(weakref.ref(current_stage.get().inner))
+        return inner(text).output
+
+    assert [result.output for result in start(stage(outer), key).results()] == ["row"]
+    gc.collect()
+    assert (len(tries), tries[0]()) == (2, None)
 
 
 def test_inner_calls_keep_to_the_rate_and_their_waiting_uses_no_timeout(key):
