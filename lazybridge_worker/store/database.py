@@ -42,6 +42,9 @@ class Backend(Protocol):
 
     def connect(self) -> Any: ...
 
+    def has_hung_up(self, connection: Any) -> bool:
+        """On an idle connection, as a server does when it restarts."""
+
     def turn_to_write(self) -> AbstractContextManager[None]: ...
 
     def transaction(self, connection: Any, writes: bool) -> AbstractContextManager[Any]:
@@ -119,11 +122,7 @@ class Database:
     @contextmanager
     def _connection(self) -> Iterator[Any]:
         """One that saw an exception is closed, which rolls it back without waiting for the server."""
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            self._refuse_if_open_at_fork()
-            connection = self._backend.connect()
+        connection = self._idle_or_new()
         self._busy.append(connection)
         is_kept = False
         try:
@@ -135,6 +134,14 @@ class Database:
                 self._idle.append(connection)
             else:
                 connection.close()
+
+    def _idle_or_new(self) -> Any:
+        with suppress(IndexError):
+            while self._backend.has_hung_up(connection := self._idle.pop()):
+                connection.close()
+            return connection
+        self._refuse_if_open_at_fork()
+        return self._backend.connect()
 
     def close(self) -> None:
         """A later transaction connects again."""

@@ -3,6 +3,7 @@
 Behind PgBouncer the session is shared with other clients, so there nothing is set or prepared for the whole of it.
 """
 
+import select
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from time import monotonic
@@ -152,6 +153,11 @@ class PostgresServer:
 
     def connect(self) -> Connection:
         return _connect(self._parameters)
+
+    def has_hung_up(self, connection: Any) -> bool:
+        """Nothing but a farewell comes unasked."""
+        (waiting := select.poll()).register(connection, select.POLLIN)
+        return bool(waiting.poll(0))
 
     def turn_to_write(self) -> AbstractContextManager[None]:
         return nullcontext()

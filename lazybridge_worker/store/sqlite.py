@@ -40,6 +40,9 @@ class SqliteFile:
             raise
         return connection
 
+    def has_hung_up(self, connection: Any) -> bool:
+        return False
+
     @contextmanager
     def turn_to_write(self) -> Iterator[None]:
         """SQLite's writers poll for its lock and can starve. On a file lock they queue, and wake at once."""

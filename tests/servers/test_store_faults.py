@@ -182,3 +182,12 @@ def test_a_full_temporary_folder_is_reported_in_one_line(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr.count("\n") == 1 and "Free some space, or set TMPDIR." in done.stderr, done.stderr
+
+
+def test_a_connection_that_the_server_ended_while_it_was_idle_fails_nothing(postgres_server):
+    with closing(Database(url := postgres_server.new_database())) as database:
+        StoredKeyValues(database).change("kept", lambda _: ("before", None))
+        with psycopg.connect(url) as other:
+            others = "FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
+            assert other.execute(f"SELECT pg_terminate_backend(pid, 5000) {others}").fetchall()
+        assert StoredKeyValues(database).get("kept") == "before"
