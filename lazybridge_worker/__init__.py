@@ -47,6 +47,7 @@ if TYPE_CHECKING:
         Skip,
         StageError,
         StoreRefused,
+        StoreUnavailable,
         UsageError,
     )
     from lazybridge_worker.flow.envelope import Envelope
@@ -87,6 +88,7 @@ __all__ = [
     "Step",
     "Store",
     "StoreRefused",
+    "StoreUnavailable",
     "TeamAgent",
     "UsageError",
     "Waiting",

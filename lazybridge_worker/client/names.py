@@ -20,7 +20,11 @@ STORED_PATH_DIGITS = 4  # in the names that format 0001 gave
 
 
 def check_name(name: object, what: str) -> str:
-    if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > LONGEST_NAME:
+    if not isinstance(name, str):
+        raise UsageError(f"{what} is {name!r:.80}. Use printable text, as str() makes of a number or a UUID.")
+    if odd := next((character for character in name if not character.isprintable()), None):
+        raise UsageError(f"{what} is {name!r:.80}, and {odd!r} is invisible. Use printable text, or a hash of this.")
+    if not name.strip() or len(name) > LONGEST_NAME:
         raise UsageError(f"{what} is {name!r:.80}. Use printable text of up to {LONGEST_NAME} characters.")
     return name
 

@@ -30,10 +30,19 @@ class NewTask:
         cells = {**{f"input.{name}": value for name, value in inputs.items()}, "task": text}
         self.spec: BatchSpec = {"columns": list(cells), "column": None}
         self.reading = Reading("task", {name: f"input.{name}" for name in inputs})
-        self.content = digest(text, sorted(inputs.items()), *digests_in(enclosed))
+        self._text, self._inputs, self._enclosed = text, inputs, enclosed
+        self.content = self._content_with(text)
         self.cells = json.dumps({**cells, ENCLOSED: enclosed} if enclosed else cells)
         self.anew_if_done, self.files = anew_if_done, files
         self.stored: BatchRow | None = None
+
+    def is_stored_as(self, content: str) -> bool:
+        """A task of keywords alone has the last for its text, and their order must not make it another."""
+        texts = self._inputs.values() if self._text in self._inputs.values() else ()
+        return content == self.content or content in map(self._content_with, texts)
+
+    def _content_with(self, text: str) -> str:
+        return digest(text, sorted(self._inputs.items()), *digests_in(self._enclosed))
 
 
 class TaskLaunch(Launch):
@@ -71,11 +80,13 @@ class TaskLaunch(Launch):
         for batch, task in tasks.items():
             row = batch.row
             done = row.state == BatchState.FINISHED and not runs.count(changes.tx, row, 1, RunState.FAILED)
-            if done and not task.anew_if_done and row.digest == task.content:
+            is_same = bool(row.input_version) and task.is_stored_as(row.digest)
+            if done and is_same and not task.anew_if_done:
                 continue
-            if row.input_version and row.digest != task.content and not (done and task.anew_if_done):
+            if row.input_version and not is_same and not (done and task.anew_if_done):
                 raise UsageError(f"The key of '{row.name}' belongs to a different task. Use another key for this one.")
-            self._start(changes, batch, task.spec, task.reading, OF_A_TASK, self._asked(task.content, 1, None, done))
+            asked = self._asked(row.digest if is_same and not done else task.content, 1, None, done)
+            self._start(changes, batch, task.spec, task.reading, OF_A_TASK, asked)
             if row.loaded == 0:
                 if task.files:
                     hold_files(changes.tx, row, task.files, task.files.files)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lazybridge_worker import Agent, UsageError
+from lazybridge_worker import Agent, Pipeline, UsageError, step
 from lazybridge_worker.client import bursts, deployment
 from lazybridge_worker.queue.canvas import Courier
 from lazybridge_worker.runtime.loop import block_on
@@ -110,3 +110,19 @@ def test_tasks_from_a_loop_are_sent_though_nobody_waits(sent):
     runs = [agent.submit("task", key=key) for key in "abcdefgh"]
     wait_until(lambda: len(sent) == len(runs))
     assert (sent, deployment.current().bursts._held) == (list("abcdefgh"), [])
+
+
+def test_a_key_finds_its_task_whatever_the_order_of_its_keywords():
+    made = []
+    pair = Pipeline(step("join", fn=lambda text: made.append(text) or text, prompt="{x}{y}"), name="pair")
+    runs = [pair.submit(x=1, y=2, key="k"), pair.submit(y=2, x=1, key="k")]
+    assert [run.result(30).text() for run in runs] == ["12", "12"]
+    assert (pair.submit({"y": 2, "x": 1}, key="k").result(30).text(), made) == ("12", ["12"])
+    with pytest.raises(UsageError, match="different task"):
+        pair.submit(x=2, y=1, key="k")
+
+
+@pytest.mark.parametrize(("key", "cause"), [(17, r"str\(\)"), ("a\xa0b", "invisible"), ("k" * 501, "up to 500")])
+def test_a_key_that_cannot_be_used_is_refused_with_the_cause(key, cause):
+    with pytest.raises(UsageError, match=cause):
+        Agent(str.upper).submit("task", key=key)
