@@ -60,7 +60,7 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
-starting = Section()  # of a broker or a worker, which imports modules: a child would wait for ever on a half-done one
+starting = Section()  # of a broker or a worker, and any use of kombu: a child would wait for ever on their locks
 transactions = Section()
 _to_close: WeakSet[Closable] = WeakSet()
 _lock_files: WeakSet[FileIO] = WeakSet()

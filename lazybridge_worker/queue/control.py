@@ -17,7 +17,7 @@ from lazybridge_worker import forking
 from lazybridge_worker.queue.canvas import Courier
 
 RECONNECT_SECONDS = 0.5
-LISTEN_SECONDS = 0.025  # nothing can wake kombu from its wait, so stopping takes up to this long
+LISTEN_SECONDS = 0.025  # between looks for a command
 STOP_SECONDS = 15  # longer than its connections' timeouts
 
 log = logging.getLogger(__name__)
@@ -61,12 +61,15 @@ class Control:
                 starting.close()
                 schedule = iter(self.timer)
                 while not stopping.is_set():
-                    if due := next(schedule)[1]:
-                        self.timer.apply_entry(due)
                     if broker.losses != self.losses:  # a connection that only listens would never find out
                         raise ConnectionError
-                    with suppress(TimeoutError):
-                        connection.drain_events(timeout=LISTEN_SECONDS)
+                    try:
+                        with forking.starting.entered():  # kombu takes locks that a child's connections would share
+                            if due := next(schedule)[1]:
+                                self.timer.apply_entry(due)
+                            connection.drain_events(timeout=0)
+                    except TimeoutError:
+                        stopping.wait(LISTEN_SECONDS)
                 raise WorkerShutdown(0)
 
             def ensure_connected(self, connection: Any) -> Any:
@@ -86,11 +89,11 @@ class Control:
                 stopping.wait(RECONNECT_SECONDS)
 
         def serve() -> None:
-            app.amqp.queues.select([default := app.conf.task_default_queue])
-            app.amqp.queues.deselect([default])  # so that it declares none
             quiet = {"without_gossip": True, "without_mingle": True, "use_eventloop": False}
             with starting:
                 starting.enter_context(forking.starting.entered())  # until Celery has made its imports
+                app.amqp.queues.select([default := app.conf.task_default_queue])
+                app.amqp.queues.deselect([default])  # so that it declares none
                 own = {"pool_cls": AsyncioPool, "consumer_cls": ControlOnly, "concurrency": concurrency}
                 WorkController(app, hostname, **own, **quiet).start()
 

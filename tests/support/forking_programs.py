@@ -4,8 +4,10 @@ import gc
 import multiprocessing
 import os
 import sys
+import threading
+import time
 
-from lazybridge_worker import Store
+from lazybridge_worker import Agent, Store
 from lazybridge_worker.cli import YOUNG_OBJECTS
 from tests.support.fleet_pipelines import chain, chained, numbered
 
@@ -63,6 +65,31 @@ def children_that_only_exit():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status == 0, status
     assert batch.status().done == 100
+
+
+def forks_while_kombu_is_slow():
+    """All its channels share a lock for each cached property. A child's own worker would wait for ever on this one."""
+    from kombu.transport.redis import Channel
+
+    holds, is_held = [], threading.Event()
+
+    class SlowLock:
+        def __enter__(self):
+            holds.append(self)
+            is_held.set()
+            time.sleep(0.02)
+
+        def __exit__(self, *_):
+            holds.pop()
+
+    Channel.subclient.lock = SlowLock()
+    Agent.chain(str.upper).submit("task").result(SECONDS)
+    for _ in range(3):
+        is_held.clear()
+        assert is_held.wait(SECONDS)
+        if not (child := os.fork()):
+            os._exit(len(holds))
+        assert os.waitpid(child, 0)[1] == 0
 
 
 def application():

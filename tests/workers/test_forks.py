@@ -61,6 +61,11 @@ def test_a_child_that_exits_leaves_its_parents_connections_alone(standin):
     assert (standin.stats()["calls"], standin.stats()["repeated"]) == (300, 0)
 
 
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+def test_a_child_inherits_no_lock_from_the_thread_that_answers_celerys_commands():
+    run("-m", PROGRAMS, "forks_while_kombu_is_slow")
+
+
 def test_the_workers_of_a_preloading_gunicorn_submit(tmp_path, standin):
     port, tasks = free_port(), [f"task{number}" for number in range(12)]
 
