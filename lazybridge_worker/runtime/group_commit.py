@@ -52,13 +52,13 @@ class GroupCommit:
         claimant: Claimant,
         writes: Sequence[TicketWrite[Any]],
         followed: Followed,
-        asked: Lookup | None = None,
+        asked: Lookup,
     ) -> None:
         self._dispatch, self._changes, self._tx = dispatch, dispatch.changes, dispatch.tx
         self._claimant, self._writes, self._followed = claimant, writes, followed
         others = follow_others(dispatch, [write for write in writes if type(write) is Commit], followed)
         self._recorded: dict[str, str] = {}
-        for each in filter(None, (asked, Lookup(self._tx, others if asked else writes))):
+        for each in asked, Lookup(self._tx, others):
             self._changes.track(each.tickets())
             self._recorded.update(each.attempts())
         self._checkpoints: list[NewCheckpoint] = []

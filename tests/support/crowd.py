@@ -12,6 +12,7 @@ from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.faults import NO_TRIES
 from lazybridge_worker.runtime.group_commit import GroupCommit
+from lazybridge_worker.runtime.lookup import Lookup
 from lazybridge_worker.runtime.replays import Replays
 from lazybridge_worker.runtime.writes import Claim, Commit, Release, Try, Wait
 from lazybridge_worker.store import batches, checkpoints, tickets
@@ -50,7 +51,7 @@ class Crowd:
             changes, claimant = Changes(tx, batches.lock(tx, [self.id])), Claimant(worker, Offer(), 0)
             before(changes)
             dispatch = Dispatch(changes, lambda _: self.flow, Replays(), claimant)
-            GroupCommit(dispatch, claimant, writes, {}).write([self.id])
+            GroupCommit(dispatch, claimant, writes, {}, Lookup(tx, writes)).write([self.id])
             dispatch.close()
             assert not named or batches.with_work(tx, [self.flow.hash])
 

@@ -14,6 +14,7 @@ from lazybridge_worker.runtime.claimant import Claimant
 from lazybridge_worker.runtime.dispatch import Dispatch
 from lazybridge_worker.runtime.following import follow_kept
 from lazybridge_worker.runtime.group_commit import GroupCommit
+from lazybridge_worker.runtime.lookup import Lookup
 from lazybridge_worker.runtime.writes import Claim, Commit, Try
 from lazybridge_worker.store import batches, checkpoints, results, runs, tickets
 from lazybridge_worker.store.database import Database
@@ -52,7 +53,7 @@ class Row:
         with self.database.writing() as tx:
             changes = Changes(tx, batches.lock(tx, [self.id]))
             dispatch = Dispatch(changes, lambda _: self.flow, self.replays[worker], claimant)
-            GroupCommit(dispatch, claimant, writes, followed).write([])
+            GroupCommit(dispatch, claimant, writes, followed, Lookup(tx, writes)).write([])
             dispatch.close()
 
     def commit(self, worker, ticket, text, claim=False, beside=()):
