@@ -166,10 +166,11 @@ def fail_at_the_provider(rig):
     rig.get_midway(workers=1, rows=100)
     wait_until(lambda: rig.standin.stats()["refused"][500])
     assert rig.standin.stats()["repeated"] == 0
-    rig.standin.configure(cut_rate=0.1)
+    rig.standin.configure(cut_rate=0.3, latency=0.05)
+    wait_until(lambda: rig.standin.stats()["repeated"])
+    rig.standin.configure(cut_rate=0)  # a call that is billed and cut three times fails its row
     rig.allowed = None
     findings = rig.finish()
-    assert findings.repeated
     assert rig.batch.status().calls == CALLS_A_ROW * len(rig.rows)
     return findings
 
