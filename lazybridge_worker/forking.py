@@ -60,7 +60,7 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
-starting = Section()  # of a broker or a worker, and any use of kombu: a child would wait for ever on their locks
+starting = Section()  # of a broker or a worker, and uses of kombu or DNS: a child would wait for ever on their locks
 transactions = Section()
 _to_close: WeakSet[Closable] = WeakSet()
 _lock_files: WeakSet[FileIO] = WeakSet()

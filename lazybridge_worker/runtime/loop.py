@@ -43,11 +43,24 @@ class _LastingExecutor(Executor):
         return start(call())
 
 
+class _Loop(uvloop.Loop):
+    async def getaddrinfo(self, host: Any, port: Any, *, flags: int = 0, **options: Any) -> Any:
+        """Not in libuv's threads. A child that is forked while they are looking can never look up an address."""
+        with suppress(socket.gaierror):  # every new connection asks about a numeric one
+            return socket.getaddrinfo(host, port, flags=flags | socket.AI_NUMERICHOST, **options)
+        return await threads.call(_look_up, host, port, flags=flags, **options)
+
+
+def _look_up(*args: Any, **options: Any) -> Any:
+    with forking.starting.entered():
+        return socket.getaddrinfo(*args, **options)
+
+
 def shared_loop() -> asyncio.AbstractEventLoop:
     global _loop, _thread
     with _starting:
         if _loop is None:
-            _loop = uvloop.new_event_loop()
+            _loop = _Loop()
             _loop.set_default_executor(_LastingExecutor())
             _thread = threading.Thread(target=_loop.run_forever, name="lazybridge-loop", daemon=True)
             _thread.start()

@@ -1,14 +1,18 @@
 """Programs that fork, each run in a process of its own by `python -m`, and a web application for gunicorn."""
 
+import asyncio
 import gc
 import multiprocessing
 import os
+import socket
 import sys
 import threading
 import time
+from concurrent.futures import wait
 
 from lazybridge_worker import Agent, Store
 from lazybridge_worker.cli import YOUNG_OBJECTS
+from lazybridge_worker.runtime.loop import block_on, shared_loop, start
 from tests.support.fleet_pipelines import chain, chained, numbered
 
 SECONDS = 60
@@ -90,6 +94,21 @@ def forks_while_kombu_is_slow():
         if not (child := os.fork()):
             os._exit(len(holds))
         assert os.waitpid(child, 0)[1] == 0
+
+
+def forks_amid_look_ups(host, at_once, forks):
+    """Each new connection makes one, even to a numeric address."""
+
+    async def look_up(count):
+        await asyncio.gather(*(shared_loop().getaddrinfo(host, 80, family=socket.AF_INET) for _ in range(count)))
+
+    for _ in range(int(forks)):
+        looking = start(look_up(int(at_once)))
+        block_on(asyncio.sleep(0))
+        if not (child := os.fork()):
+            os._exit(not wait([start(look_up(1))], 5).done)
+        assert os.waitpid(child, 0)[1] == 0
+        looking.result()
 
 
 def application():

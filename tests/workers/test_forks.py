@@ -66,6 +66,12 @@ def test_a_child_inherits_no_lock_from_the_thread_that_answers_celerys_commands(
     run("-m", PROGRAMS, "forks_while_kombu_is_slow")
 
 
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("load", [("127.0.0.1", "20", "100"), ("localhost", "300", "30")], ids=["a number", "a name"])
+def test_a_child_can_connect_though_its_parent_was_connecting(load):
+    run("-m", PROGRAMS, "forks_amid_look_ups", *load)
+
+
 def test_the_workers_of_a_preloading_gunicorn_submit(tmp_path, standin):
     port, tasks = free_port(), [f"task{number}" for number in range(12)]
 
