@@ -24,6 +24,13 @@ class TaskLine:
 
         `store` is given a function that takes them. More can join until it calls that, as it waits for the store.
         """
+
+        def take() -> list[T]:
+            with self._changed:
+                if self._waiting.get(kind) is group:
+                    del self._waiting[kind]
+            return group.tasks
+
         with self._changed:
             group = self._waiting.setdefault(kind, _Group())
             group.tasks.append(task)
@@ -32,13 +39,6 @@ class TaskLine:
             if group.was_tried:
                 return
             self._is_busy = True
-
-        def take() -> list[T]:
-            with self._changed:
-                if self._waiting.get(kind) is group:
-                    del self._waiting[kind]
-            return group.tasks
-
         try:
             store(take)
         finally:

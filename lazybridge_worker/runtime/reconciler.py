@@ -101,7 +101,7 @@ class Reconciler:
         for ticket, delivery in deliveries.items():
             if ticket not in wanted:
                 delivery.calls.halt()
-        for ticket, grant in list(runner.claimed_ahead.items()):
+        for ticket, grant in runner.claimed_ahead.copy().items():  # a submitter's thread may add to it
             if not runner.is_fresh(grant):
                 del runner.claimed_ahead[ticket]
         for claim in found.claims:
