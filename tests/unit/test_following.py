@@ -3,6 +3,8 @@
 from contextlib import closing
 from types import SimpleNamespace
 
+import pytest
+
 from lazybridge_worker import Pipeline, step
 from lazybridge_worker.client.intake import Intake
 from lazybridge_worker.client.launch import Launch
@@ -62,47 +64,45 @@ class Row:
         return commit.following
 
 
-def test_a_reply_that_came_second_fills_no_later_prompt(tmp_path, monkeypatch):
+@pytest.fixture
+def row(tmp_path):
+    with closing(Database(str(tmp_path / "store.db"))) as database:
+        yield Row(database)
+
+
+def test_a_reply_that_came_second_fills_no_later_prompt(row, monkeypatch):
     monkeypatch.setattr(replays, "WORTH_KEEPING", 1)
-    with closing(Database(str(tmp_path / "store.db"))) as database:
-        row = Row(database)
-        row.commit("first", row.due(), "a", claim=True)
-        b = row.due()
-        row.commit("second", b, "recorded")  # from a worker that was given up for dead
-        row.commit("first", b, "too late")
-        assert row.commit("first", row.due(), "c", claim=True).prompt.text == "recorded"
+    row.commit("first", row.due(), "a", claim=True)
+    b = row.due()
+    row.commit("second", b, "recorded")  # from a worker that was given up for dead
+    row.commit("first", b, "too late")
+    assert row.commit("first", row.due(), "c", claim=True).prompt.text == "recorded"
 
 
-def test_nor_does_it_when_the_next_stage_is_committed_beside_it(tmp_path):
-    with closing(Database(str(tmp_path / "store.db"))) as database:
-        row = Row(database)
-        row.commit("first", row.due(), "a", claim=True)
-        b = row.due()
-        row.commit("second", b, "recorded")
-        late = row.commit_of(b, "too late")
-        assert row.commit("first", row.due(), "c", claim=True, beside=[late]).prompt.text == "recorded"
+def test_nor_does_it_when_the_next_stage_is_committed_beside_it(row):
+    row.commit("first", row.due(), "a", claim=True)
+    b = row.due()
+    row.commit("second", b, "recorded")
+    late = row.commit_of(b, "too late")
+    assert row.commit("first", row.due(), "c", claim=True, beside=[late]).prompt.text == "recorded"
 
 
-def test_a_run_that_is_never_read_back_still_counts_a_duplicates_cost(tmp_path):
-    with closing(Database(str(tmp_path / "store.db"))) as database:
-        row = Row(database)
-        row.commit("first", a := row.due(), "a", claim=True)
-        duplicate = row.commit_of(a, "again")
-        duplicate.checkpoint["paid"] = as_json(Usage(1, 1, 0.5, 1)._asdict())
-        row.write("second", duplicate)
-        for text in "bcd":
-            row.commit("first", row.due(), text)
-        with database.reading() as tx:
-            (result,) = results.read(tx, runs.get(tx, [a.run_id]))
-        assert (result.outcome.text, result.outcome.usage.cost_usd) == ("d", 0.5)
+def test_a_run_that_is_never_read_back_still_counts_a_duplicates_cost(row):
+    row.commit("first", a := row.due(), "a", claim=True)
+    duplicate = row.commit_of(a, "again")
+    duplicate.checkpoint["paid"] = as_json(Usage(1, 1, 0.5, 1)._asdict())
+    row.write("second", duplicate)
+    for text in "bcd":
+        row.commit("first", row.due(), text)
+    with row.database.reading() as tx:
+        (result,) = results.read(tx, runs.get(tx, [a.run_id]))
+    assert (result.outcome.text, result.outcome.usage.cost_usd) == ("d", 0.5)
 
 
-def test_a_reply_that_lost_to_a_revocation_is_forgotten_though_that_is_repeated_beside_it(tmp_path, monkeypatch):
+def test_a_reply_that_lost_to_a_revocation_is_forgotten_though_that_is_repeated_beside_it(row, monkeypatch):
     monkeypatch.setattr(replays, "WORTH_KEEPING", 1)
-    with closing(Database(str(tmp_path / "store.db"))) as database:
-        row = Row(database)
-        row.commit("first", row.due(), "a", claim=True)
-        b = row.due()
-        row.commit("second", b, "revoked")
-        row.write("first", row.commit_of(b, "too late"), row.commit_of(b, "revoked"))
-        assert row.commit("first", row.due(), "c", claim=True).prompt.text == "revoked"
+    row.commit("first", row.due(), "a", claim=True)
+    b = row.due()
+    row.commit("second", b, "revoked")
+    row.write("first", row.commit_of(b, "too late"), row.commit_of(b, "revoked"))
+    assert row.commit("first", row.due(), "c", claim=True).prompt.text == "revoked"
